@@ -84,4 +84,4 @@ def dataset(name: str) -> pd.DataFrame:
         for column, levels in _LEVELS[name].items()
     }
     with (files(__name__) / f"{name}.csv").open("rb") as source:
-        return pd.read_csv(source, dtype=factors, float_precision="round_trip")
+        return pd.read_csv(source, dtype=factors)
