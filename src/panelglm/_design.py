@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -67,6 +68,14 @@ class Response:
     classes: pd.Index | None = None  # `levels` as the caller's own values
 
 
+class View(NamedTuple):
+    """A column that is shared with the caller, and a trace of what it held at the fit."""
+
+    name: str
+    values: Floats
+    fingerprint: tuple[float, bytes]
+
+
 @dataclass(frozen=True)
 class Design:
     """The rows that a model uses, in the caller's order."""
@@ -83,3 +92,4 @@ class Design:
     clusters: tuple[Grouping, ...] = ()
     used: Mask | None = None  # over the input rows; None when all are used
     index: pd.Index | None = None  # of all the input rows; None for 0, 1, 2, ...
+    views: tuple[View, ...] = ()  # for Recipe.check_unchanged

@@ -1,0 +1,216 @@
+"""A plan and a table to a Design: drop rows, code the variables, make the columns."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._design import Design, Floats, Grouping, Mask, Matrix, RandomTerm, Response
+from .._errors import DataError, FormulaError
+from .evaluate import evaluate, find_groups, find_weights
+from .frame import Frame, Result
+from .groups import group_labels, match_groups
+from .matrix import Layout, check_layouts, lay_out, make_matrix
+from .plan import Effects, Group
+from .syntax import Node, column_names
+from .terms import Side
+from .values import Block, Factor, Numbers, Value, level_names, union
+
+RESPONSE = "~"  # the key of the response's levels, which no label can clash with
+
+
+def fitting_design(frame: Frame, subset: Any = None) -> Design:
+    """The design of a fit, which learns the frame's constants as it goes."""
+    plan = frame.plan
+    if not frame.rows:
+        raise DataError("The data has no rows; check the filter or file that it came from.")
+    if plan.options.panel:
+        frame.panel_index  # noqa: B018 - raises for duplicates, with or without a lag
+    used = _drop_rows(frame, plan.all_inputs, subset)
+    weights = find_weights(frame)
+    if weights is not None and not weights.any():
+        raise DataError(
+            f"No rows are left to fit: all the weights in {plan.options.weights!r} are 0."
+        )
+    groupings = [_own_grouping(frame, group) for group in plan.groups]
+    if not plan.strata:
+        for group in plan.groups:
+            frame.constants.groups[group.name] = find_groups(frame, group)[1]
+    clusters = tuple([_own_grouping(frame, group) for group in plan.clusters])
+    return _design(frame, _response(frame), groupings, used, weights, clusters)
+
+
+def new_design(frame: Frame, with_groups: bool) -> Design:
+    """The design of new data, from the constants of a fit."""
+    plan, table = frame.plan, frame.table
+    read = [
+        group
+        for group in plan.groups
+        if with_groups
+        and not (plan.random and any(name not in table for name in column_names(*group.variables)))
+    ]
+    inputs = plan.predictor_inputs + tuple(node for group in read for node in group.variables)
+    with_response = plan.strata is not None and _has_response(frame)
+    used = _drop_rows(frame, inputs + (plan.inputs(plan.response) if with_response else ()), None)
+    groupings = []
+    for group in plan.groups:
+        if plan.strata and read:
+            groupings.append(_own_grouping(frame, group))
+            continue
+        known = (np.empty(0),) if plan.strata else frame.constants.groups[group.name]
+        codes = np.full(frame.rows, -1, dtype=np.intp)
+        if group in read:
+            own, keys = find_groups(frame, group)
+            codes = match_groups(keys, known)[own]
+        labels = partial(group_labels, group.name, known)
+        groupings.append(Grouping(group.name, codes, len(known[0]), labels))
+    return _design(frame, _response(frame) if with_response else None, groupings, used, None, ())
+
+
+def _has_response(frame: Frame) -> bool:
+    if any(name not in frame.table for name in column_names(*frame.plan.response)):
+        return False
+    missing = union(_gaps(frame, frame.plan.inputs(frame.plan.response)).values())
+    return missing is None or not missing.all()
+
+
+def _gaps(frame: Frame, nodes: Sequence[Node]) -> dict[str, Mask]:
+    gaps = {}
+    for node in nodes:
+        value = evaluate(frame, node)
+        if isinstance(value, float):
+            value = frame.spread(node, value)
+        if isinstance(value, Value) and value.missing is not None:
+            gaps[node.label] = value.missing
+    return gaps
+
+
+def _drop_rows(frame: Frame, inputs: Sequence[Node], subset: Any) -> Mask | None:
+    gaps = _gaps(frame, inputs)
+    dropped = union(gaps.values())
+    if subset is not None:
+        subset = np.asarray(subset)
+        if subset.dtype != bool or subset.shape != (frame.rows,):
+            raise DataError(f"subset must be True or False for each of the {frame.rows:,} rows.")
+        dropped = union([dropped, ~subset])
+    if dropped is None or not dropped.any():
+        return None
+    if frame.learning and dropped.all():
+        counts = sorted(((int(gap.sum()), label) for label, gap in gaps.items()), reverse=True)
+        causes = [f"{label} is missing in {count:,}" for count, label in counts[:5]]
+        raise DataError(
+            f"No rows are left to fit: of {frame.rows:,} rows, "
+            f"{', '.join(causes) or 'the subset has none'}; fill the values or drop the term."
+        )
+    used = ~dropped
+    frame.keep(used)
+    return used
+
+
+def _complete(frame: Frame, node: Node) -> Result:
+    value = evaluate(frame, node)
+    if isinstance(value, Value) and value.missing is not None:
+        raise DataError(
+            f"{node.label} is missing in {frame.describe(value.missing)} after the group means "
+            "are taken; compute it as a column of the data."
+        )
+    return value
+
+
+def _own_grouping(frame: Frame, group: Group) -> Grouping:
+    codes, keys = find_groups(frame, group)
+    return Grouping(group.name, codes, len(keys[0]), partial(group_labels, group.name, keys))
+
+
+def _response(frame: Frame) -> Response:
+    plan = frame.plan
+    node, left = plan.response[0], plan.formula.left
+    assert left is not None
+    name, value = getattr(left, "name", left.label), _complete(frame, node)
+    if len(plan.response) == 2:
+        failures = frame.floats(plan.response[1], _complete(frame, plan.response[1]))
+        return Response(name, frame.floats(node, value), failures=failures)
+    if frame.learning:
+        if isinstance(value, Factor):
+            frame.refuse_disguised(node, value)
+        has_levels = plan.options.categorical or not isinstance(value, Numbers | float)
+    else:
+        has_levels = RESPONSE in frame.constants.levels
+    if not has_levels:
+        return Response(name, frame.floats(node, value), ordered=True)
+    factor = frame.coded(node, value, RESPONSE)
+    return Response(
+        name,
+        factor.codes.astype(np.float64),
+        tuple(level_names(factor.levels)),
+        factor.ordered,
+        classes=pd.Index(
+            factor.levels.tolist() if factor.levels.dtype == object else factor.levels
+        ),
+    )
+
+
+def _offset(frame: Frame, side: Side) -> Floats | None:
+    if not side.offsets:
+        return None
+    nodes = [offset.children[0] for offset in side.offsets]
+    with np.errstate(over="ignore"):
+        offset = reduce(np.add, [frame.floats(node, _complete(frame, node)) for node in nodes])
+    if len(nodes) > 1:
+        frame.check_finite("The sum of the offsets", offset)
+    return offset
+
+
+def _random_term(
+    frame: Frame, grouping: Grouping, terms: Sequence[Effects], layouts: Sequence[Layout]
+) -> RandomTerm:
+    merged = {label: codings for layout in layouts for label, codings in layout.items()}
+    if len(merged) < sum(map(len, layouts)):
+        raise FormulaError(f"A random slope of {grouping.name} appears in two terms; remove one.")
+    matrix = make_matrix(frame, merged, terms[0].side.intercept, None)
+    blocks: list[int] = []
+    for effects, layout in zip(terms, layouts, strict=True):
+        size = effects.side.intercept + sum([len(matrix.terms[label]) for label in layout])
+        blocks += [size] if effects.correlated else [1] * size
+    return RandomTerm(grouping, matrix, tuple(blocks))
+
+
+def _design(
+    frame: Frame,
+    response: Response | None,
+    groupings: list[Grouping],
+    used: Mask | None,
+    weights: Floats | None,
+    clusters: tuple[Grouping, ...],
+) -> Design:
+    plan = frame.plan
+    predictors: dict[str, Factor | Block] = {
+        node.label: frame.predictor(node, _complete(frame, node)) for node in plan.predictors
+    }
+    layouts = [lay_out(side, predictors) for side in plan.sides]
+    check_layouts(frame.rows, layouts)
+    pending = iter(layouts)  # the fixed sides, then those of the random terms
+
+    def fixed(side: Side) -> Matrix:
+        return make_matrix(frame, next(pending), side.intercept, _offset(frame, side))
+
+    return Design(
+        rows=frame.rows,
+        response=response,
+        main=fixed(plan.main),
+        zero=fixed(plan.zero) if plan.zero else None,
+        nominal=fixed(plan.nominal) if plan.nominal else None,
+        strata=groupings[0] if plan.strata else None,
+        absorbed=tuple(groupings) if plan.absorbed else (),
+        random=tuple(
+            _random_term(frame, grouping, terms, [next(pending) for _ in terms])
+            for grouping, (_, terms) in zip(groupings, plan.random, strict=False)
+        ),
+        weights=weights,
+        clusters=clusters,
+        used=used,
+        index=frame.table.index,
+        views=tuple(frame.table.views) if used is None else (),
+    )

@@ -1,0 +1,110 @@
+"""Rows numbered by group, group means, and steps through time within a unit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from .._design import Floats, Ints
+from .._errors import DataError
+from .values import Array, Factor, level_name, level_names, match, parse_numbers, rank
+
+Keys = tuple[Array, ...]  # for each variable of a grouping factor, its value in each group
+
+
+def number_groups(factors: Sequence[Factor]) -> tuple[Ints, Keys]:
+    """Number the combinations that occur, in sorted order. No value may be missing."""
+    codes = factors[0].codes
+    keys: Keys = (factors[0].levels,)
+    for factor in factors[1:]:
+        size = max(len(factor.levels), 1)
+        codes, pairs = rank(codes * size + factor.codes)
+        keys = (*(key[pairs // size] for key in keys), factor.levels[pairs % size])
+    return codes, keys
+
+
+def match_groups(keys: Keys, known: Keys) -> Ints:
+    """Each group's position among the known ones, or -1."""
+    if len(keys) == 1:
+        return match(keys[0], known[0])
+    new, old = [], []
+    for key, known_key in zip(keys, known, strict=True):
+        codes, levels = pd.factorize(known_key)
+        new.append(match(key, levels))
+        old.append(codes)
+    return match(*(pd.MultiIndex.from_arrays(side).to_numpy() for side in (new, old)))
+
+
+def group_labels(name: str, keys: Keys) -> pd.Index:
+    if len(keys) == 1:
+        return pd.Index(keys[0].tolist() if keys[0].dtype == object else keys[0], name=name)
+    return pd.Index(list(map(":".join, zip(*map(level_names, keys), strict=True))), name=name)
+
+
+def group_means(values: Floats, codes: Ints, count: int, weights: Floats | None) -> Floats:
+    # Averaging the distances from one member makes the mean of a constant exact, so that
+    # within() of it is zero rather than rounding noise that could pass for a predictor.
+    member = np.zeros(count)
+    member[codes] = values
+    distances = values - member[codes]
+    sizes = np.bincount(codes, weights, count)
+    sums = np.bincount(codes, distances if weights is None else distances * weights, count)
+    return member + sums / np.where(sizes > 0, sizes, 1)
+
+
+@dataclass(frozen=True)
+class PanelIndex:
+    """The rows that have a unit and a time, sorted by both."""
+
+    time_name: str
+    times: Array
+    rows: Ints
+    cells: Ints  # unit * len(times) + time, ascending
+    size: int
+
+    @classmethod
+    def of(cls, names: Sequence[str], unit: Factor, time: Factor) -> "PanelIndex":
+        rows = np.flatnonzero((unit.codes >= 0) & (time.codes >= 0))
+        cells = unit.codes[rows] * len(time.levels) + time.codes[rows]
+        order = np.argsort(cells, kind="stable")
+        rows, cells = rows[order], cells[order]
+        repeats = rows[1:][cells[1:] == cells[:-1]]
+        if len(repeats):
+            first = ", ".join(
+                f"{name} = {level_name(factor.levels[factor.codes[repeats[0]]])}"
+                for name, factor in zip(names, (unit, time), strict=True)
+            )
+            raise DataError(
+                f"panel needs one row for each unit and time, but there are {len(repeats):,} "
+                f"duplicate rows (first at {first}); drop or combine them."
+            )
+        return cls(names[1], time.levels, rows, cells, len(unit.codes))
+
+    def earlier(self, steps: int) -> Ints:
+        """For each row, the row of its unit `steps` earlier in time, or -1."""
+        source = np.full(self.size, -1, dtype=np.intp)
+        if len(self.rows):
+            clock = self._clock()
+            time = self.cells % len(clock)
+            target = pd.Index(clock).get_indexer(clock - steps)[time]
+            wanted = self.cells - time + target
+            place = np.searchsorted(self.cells, wanted).clip(max=len(self.cells) - 1)
+            found = (target >= 0) & (self.cells[place] == wanted)
+            source[self.rows[found]] = self.rows[place[found]]
+        return source
+
+    def _clock(self) -> Array:
+        if self.times.dtype.kind in "iu":
+            return self.times.astype(np.int64)
+        if isinstance(self.times[0], pd.Period):
+            return np.array([period.ordinal for period in self.times])
+        clock = parse_numbers(self.times)
+        whole = (clock == np.floor(clock)) & (np.abs(clock) < 2**53)
+        if not whole.all() or len(np.unique(clock)) < len(clock):
+            raise DataError(
+                f"Lags count whole time steps, but {self.time_name!r} has the value "
+                f"{level_name(self.times[whole.argmin()])!r}; number the periods (years, say), "
+                "or convert dates with .dt.to_period()."
+            )
+        return clock.astype(np.int64)

@@ -1,0 +1,147 @@
+"""Terms to columns, with R's treatment contrasts and names."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from .._design import Floats, Matrix
+from .._errors import DataError
+from .frame import Frame
+from .terms import MAX_COLUMNS, Side
+from .values import Block, Factor, level_names
+
+MAX_LEVELS = 1_000
+MAX_BYTES = 8 * 2**30
+
+
+class Coding(NamedTuple):
+    """How one variable enters one term."""
+
+    label: str
+    value: Factor | Block
+    skipped: int  # 1 when the first level is the baseline
+    width: int
+
+
+Layout = dict[str, list[Coding]]  # by term label
+
+
+def check_levels(label: str, factor: Factor, *, dropping_first: bool) -> None:
+    count = len(factor.levels)
+    if count > MAX_LEVELS:
+        name = label.removeprefix("factor(")[:-1] if label.startswith("factor(") else label
+        raise DataError(
+            f"{label} has {count:,} levels, and dummies are limited to {MAX_LEVELS:,}; "
+            f"write fe({name}) to absorb them, which gives the same slopes."
+        )
+    if count < 2 and dropping_first:
+        raise DataError(
+            f"{label} has only one level, {''.join(level_names(factor.levels))!r}, in the rows "
+            "used, so it has no contrast; remove it from the formula."
+        )
+
+
+def check_size(rows: int, columns: int, widest: str) -> None:
+    if columns > MAX_COLUMNS or 8 * rows * columns > MAX_BYTES:
+        raise DataError(
+            f"The design would have {columns:,} columns and take {8 * rows * columns / 2**30:.1f} "
+            f"GB; the limits are {MAX_COLUMNS:,} columns and {MAX_BYTES >> 30} GB. Its widest term "
+            f"is {widest}: drop terms, or absorb a factor with fe()."
+        )
+
+
+def lay_out(side: Side, predictors: Mapping[str, Factor | Block]) -> Layout:
+    """Choose between contrasts and a dummy for every level, allocating nothing."""
+    layout: Layout = {}
+    spans_intercept = side.intercept
+    for term in side.terms:
+        codings = layout[term.label] = []
+        for node, has_margin in zip(term.variables, term.has_margin, strict=True):
+            value = predictors[node.label]
+            if isinstance(value, Block):
+                codings.append(Coding(node.label, value, 0, len(value.columns)))
+                continue
+            # Without an intercept, R gives the first factor that it meets all its dummies.
+            skipped = int(has_margin and spans_intercept)
+            spans_intercept = True
+            check_levels(node.label, value, dropping_first=bool(skipped))
+            codings.append(Coding(node.label, value, skipped, len(value.levels) - skipped))
+    return layout
+
+
+def check_layouts(rows: int, layouts: Sequence[Layout]) -> None:
+    widths = [
+        {label: math.prod([coding.width for coding in term]) for label, term in layout.items()}
+        for layout in layouts
+    ]
+    if any(widths):
+        every = {label: width for part in widths for label, width in part.items()}
+        columns = sum([sum(part.values()) for part in widths])
+        check_size(rows, columns, max(every, key=every.__getitem__))
+
+
+def make_matrix(frame: Frame, layout: Layout, intercept: bool, offset: Floats | None) -> Matrix:
+    names: list[str] = []
+    columns: list[Floats] = []
+    terms = {}
+    for label, codings in layout.items():
+        start, first = len(columns), codings[0].value
+        if len(codings) == 1 and isinstance(first, Block):
+            names += [label + suffix for suffix in first.suffixes]
+            columns += first.columns
+        else:
+            names += _names(codings)
+            columns += _products(frame, label, codings)
+        terms[label] = range(start, len(columns))
+    if len(set(names)) < len(names):
+        raise DataError(
+            f"Two columns of the design would both be named {Counter(names).most_common(1)[0][0]!r}"
+            "; rename a column or a level."
+        )
+    return Matrix(tuple(names), tuple(columns), intercept, terms, offset)
+
+
+def _names(codings: list[Coding]) -> list[str]:
+    """The first variable varies fastest, as in R."""
+    pieces = []
+    for label, value, skipped, _ in reversed(codings):
+        suffixes = value.suffixes if isinstance(value, Block) else level_names(value.levels)
+        pieces.append([label + suffix for suffix in suffixes[skipped:]])
+    return [":".join(reversed(combination)) for combination in product(*pieces)]
+
+
+def _products(frame: Frame, label: str, codings: list[Coding]) -> list[Floats]:
+    """A row is in one cell of the factors, so each product of numbers is written just once."""
+    factors: list[tuple[Factor, int, int]] = []
+    numeric: list[list[tuple[int, Floats]]] = []
+    width = 1
+    for _, value, skipped, count in codings:
+        if isinstance(value, Factor):
+            factors.append((value, skipped, width))
+        else:
+            numeric.append([(k * width, column) for k, column in enumerate(value.columns)])
+        width *= count
+    result = np.zeros((width, frame.rows))
+    if factors:
+        inside = reduce(np.logical_and, [f.codes >= skipped for f, skipped, _ in factors])
+        rows = np.flatnonzero(inside)
+        cells = sum((f.codes[rows] - skipped) * stride for f, skipped, stride in factors)
+        places = cells * frame.rows + rows
+    for combination in product(*numeric):
+        shift = sum(position for position, _ in combination)
+        if not combination:
+            result.ravel()[places] = 1.0
+            continue
+        with np.errstate(all="ignore"):
+            values = reduce(np.multiply, [column for _, column in combination])
+        frame.check_finite(label, values)
+        if factors:
+            result[shift:].ravel()[places] = values[rows]
+        else:
+            result[shift] = values
+    return list(result)

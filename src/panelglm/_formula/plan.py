@@ -1,0 +1,319 @@
+"""All that can be worked out from a formula and its options before the data is read."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from .._errors import FormulaError
+from .edit import expand_dot
+from .parser import parse
+from .signatures import HYBRIDS, SHIFTS, bind, check_calls
+from .syntax import (
+    Call,
+    Formula,
+    Node,
+    column_names,
+    is_call,
+    is_chain,
+    name_node,
+    unwrap,
+    walk,
+)
+from .terms import Side, expand, is_bar, split_parts
+
+
+class Options(NamedTuple):
+    two_part: bool = False
+    categorical: bool = False
+    force_intercept: bool = False
+    nominal: str | None = None
+    weights: str | None = None
+    clusters: tuple[str, ...] = ()
+    panel: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """A grouping factor: the combinations of one or more variables."""
+
+    variables: tuple[Node, ...]
+
+    @cached_property
+    def name(self) -> str:
+        return ":".join(getattr(node, "name", node.label) for node in self.variables)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """One term such as (1 + x | id)."""
+
+    side: Side
+    correlated: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    formula: Formula
+    options: Options
+    response: tuple[Node, ...]  # two for cbind()
+    main: Side
+    zero: Side | None
+    nominal: Side | None
+    strata: Group | None
+    absorbed: tuple[Group, ...]
+    random: tuple[tuple[Group, tuple[Effects, ...]], ...]
+    removed: tuple[str, ...] = ()  # named, as in ". - id", but not read; a typo there matters
+
+    @cached_property
+    def fixed_sides(self) -> tuple[Side, ...]:
+        return tuple(side for side in (self.main, self.zero, self.nominal) if side)
+
+    @cached_property
+    def sides(self) -> tuple[Side, ...]:
+        return self.fixed_sides + tuple(e.side for _, terms in self.random for e in terms)
+
+    @cached_property
+    def predictors(self) -> tuple[Node, ...]:
+        return _variables(self.sides)
+
+    @cached_property
+    def fixed_predictors(self) -> tuple[Node, ...]:
+        return _variables(self.fixed_sides)
+
+    @cached_property
+    def offsets(self) -> tuple[Node, ...]:
+        return tuple(node.children[0] for side in self.fixed_sides for node in side.offsets)
+
+    @cached_property
+    def groups(self) -> tuple[Group, ...]:
+        if self.strata:
+            return (self.strata,)
+        return self.absorbed + tuple(group for group, _ in self.random)
+
+    @cached_property
+    def clusters(self) -> tuple[Group, ...]:
+        return tuple(Group((name_node(name),)) for name in self.options.clusters)
+
+    @cached_property
+    def weights(self) -> Node | None:
+        return None if self.options.weights is None else name_node(self.options.weights)
+
+    @cached_property
+    def predictor_inputs(self) -> tuple[Node, ...]:
+        """What must be present in a row for its predictors and offsets to be known."""
+        return self.inputs(self.predictors + self.offsets)
+
+    @cached_property
+    def all_inputs(self) -> tuple[Node, ...]:
+        """What must be present in a row for the fit to use it."""
+        nodes = [*self.response, *self.predictor_inputs]
+        nodes += [node for group in self.groups + self.clusters for node in group.variables]
+        return self.inputs(nodes + ([self.weights] if self.weights else []))
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(column_names(*self.all_inputs) + (self.options.panel or ())))
+
+    def inputs(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
+        return _distinct(part for node in nodes for part in self._before_means(node))
+
+    def _before_means(self, node: Node) -> Iterator[Node]:
+        """The largest pieces free of within() and between(), which wait for rows to be dropped."""
+        if not _has_call(node, HYBRIDS):
+            yield node
+        elif isinstance(node, Call) and node.function in HYBRIDS:
+            yield from self._before_means(bind(node)["x"])
+            yield from self.hybrid_group(node).variables
+        elif is_call(node, *SHIFTS):
+            raise FormulaError(f"In {node.label}, shift first: write within(lag(x)).")
+        else:
+            for child in filter(column_names, node.children):
+                yield from self._before_means(child)
+
+    def hybrid_group(self, call: Call) -> Group:
+        """The group over which a within() or between() call averages."""
+        if given := bind(call).get("group"):
+            return Group(_crossed(given))
+        if len(self.groups) == 1:
+            return self.groups[0]
+        if self.options.panel:
+            return Group((name_node(self.options.panel[0]),))
+        raise FormulaError(
+            f"{call.label} needs one group, and the formula has {len(self.groups) or 'none'}; "
+            f"name it, as in {call.function}({bind(call)['x'].label}, id)."
+        )
+
+    @cached_property
+    def lagged_response(self) -> bool:
+        response = set(column_names(*self.response))
+        return any(
+            is_call(node, "lag", "diff") and not response.isdisjoint(column_names(node))
+            for predictor in self.predictors
+            for node in walk(predictor)
+        )
+
+
+@lru_cache(maxsize=256)
+def make_plan(text: str, options: Options, columns: tuple[str, ...] = ()) -> Plan:
+    """Plan a formula; `columns` are the data's, and needed only when it has a dot."""
+    formula = parse(text)
+    plan = _read(formula, options)
+    if formula.has_dot:
+        roles = [node for group in plan.groups for node in group.variables]
+        taken = {*column_names(*plan.response, *roles), options.weights}
+        taken.update(options.clusters, options.panel or ())
+        plan = _read(expand_dot(formula, (name for name in columns if name not in taken)), options)
+    _check(plan)
+    if formula.has_dot:
+        unread = set(column_names(formula.right)) - {".", *plan.columns}
+        plan = replace(plan, removed=tuple(sorted(unread)))
+    return plan
+
+
+def _read(formula: Formula, options: Options) -> Plan:
+    response = _response(formula)
+    parts = split_parts(formula)
+    if len(parts) == 2 and not options.two_part:
+        label = parts[1].label
+        raise formula.error(
+            parts[1],
+            "A bar outside parentheses starts the zero part of a zip, zinb or hurdle model. "
+            f"Write + fe({label}) for fixed effects, or + (1 | {label}) for a random intercept.",
+        )
+    main = expand(formula, parts[0])
+    zero = None
+    if options.two_part:
+        zero = expand(formula, parts[1]) if len(parts) == 2 else main.without_panel_terms()
+        if zero.panel_terms:
+            node = zero.panel_terms[0]
+            raise formula.error(node, f"{node.label} belongs in the count part, before the bar.")
+    strata, absorbed, random = _panel_terms(formula, main.panel_terms)
+    if options.force_intercept or strata or absorbed:
+        main = replace(main, intercept=True)
+    nominal = None if options.nominal is None else _nominal(options.nominal)
+    return Plan(formula, options, response, main, zero, nominal, strata, absorbed, random)
+
+
+def _response(formula: Formula) -> tuple[Node, ...]:
+    left = formula.left
+    if left is None:
+        raise formula.error(formula.right, "The formula needs a response before the ~.")
+    if not is_call(left, "cbind"):
+        return (left,)
+    if len(left.children) != 2:
+        raise formula.error(left, "cbind() takes two columns: successes and failures.")
+    return left.children
+
+
+def _nominal(text: str) -> Side:
+    formula = parse(text)
+    side = expand(formula, formula.right)
+    if formula.left or side.offsets or side.panel_terms or is_bar(formula.right):
+        raise FormulaError(f'nominal takes only fixed terms, as in "~ x + z", but is {text!r}.')
+    for variable in _variables([side]):
+        check_calls(formula, variable)
+    return replace(side, intercept=True)
+
+
+def _panel_terms(
+    formula: Formula, nodes: tuple[Node, ...]
+) -> tuple[Group | None, tuple[Group, ...], tuple[tuple[Group, tuple[Effects, ...]], ...]]:
+    strata: list[Node] = []
+    groups: dict[frozenset[str], tuple[Group, list[Effects]]] = {}
+
+    def effects_of(variables: tuple[Node, ...]) -> list[Effects]:
+        key = frozenset(node.label for node in variables)
+        return groups.setdefault(key, (Group(variables), []))[1]
+
+    for node in nodes:
+        if getattr(node, "function", None) != getattr(nodes[0], "function", None):
+            raise formula.error(
+                node,
+                f"{nodes[0].label} and {node.label} are different ways to treat groups; "
+                "use only one of strata(), fe() and random terms.",
+            )
+        if not isinstance(node, Call):
+            effects, nested = _random_term(formula, unwrap(node))
+            for variables in nested:
+                effects_of(variables).append(effects)
+        elif any(node.keywords) or not node.children:
+            raise formula.error(node, f"Name the group, as in {node.function}(id).")
+        elif node.function == "strata":
+            strata += [part for child in node.children for part in _crossed(child)]
+        elif len(node.children) == 1:
+            effects_of(_crossed(node.children[0]))
+        else:
+            raise formula.error(node, "Write fe(a) + fe(b), or fe(a:b) for their combinations.")
+    return (
+        Group(_distinct(strata)) if strata else None,
+        tuple(group for group, effects in groups.values() if not effects),
+        tuple(
+            (group, tuple(sorted(effects, key=lambda term: not term.side.intercept)))
+            for group, effects in groups.values()
+            if effects
+        ),
+    )
+
+
+def _random_term(formula: Formula, bar: Node) -> tuple[Effects, list[tuple[Node, ...]]]:
+    side = expand(formula, bar.children[0])
+    if len(bar.children) > 2 or side.offsets or side.panel_terms:
+        raise formula.error(bar, "A random term has fixed terms, one bar and a group: (x | id).")
+    if not (side.intercept or side.terms):
+        raise formula.error(bar, "This random term has no effects; write (1 | id).")
+    group = unwrap(bar.children[1])
+    nested: list[tuple[Node, ...]] = []
+    for level in group.children if is_chain(group, "/") else (group,):
+        nested.insert(0, _distinct(_crossed(level) + (nested[0] if nested else ())))
+    return Effects(side, is_chain(bar, "|")), nested
+
+
+def _crossed(node: Node) -> tuple[Node, ...]:
+    """The variables of a group written as a, or as a:b."""
+    node = unwrap(node)
+    if is_chain(node, ":"):
+        return _distinct(part for child in node.children for part in _crossed(child))
+    if not column_names(node) or is_chain(node, "+", "-", "*", "/") or _has_call(node, HYBRIDS):
+        raise FormulaError(
+            f"{node.label} is not a group; name a column, or combine columns as in a:b. "
+            "Give each grouping factor a term of its own."
+        )
+    return (node,)
+
+
+def _check(plan: Plan) -> None:
+    formula = plan.formula
+    for side in plan.fixed_sides:
+        for offset in side.offsets:
+            if len(offset.children) != 1:
+                raise formula.error(offset, "offset() takes one value, as in offset(log(n)).")
+    groups = tuple(node for group in plan.groups for node in group.variables)
+    for variable in plan.response + plan.predictors + plan.offsets + groups:
+        check_calls(formula, variable)
+        if not plan.options.panel and _has_call(variable, SHIFTS):
+            raise formula.error(
+                variable, f'{variable.label} needs the panel index; pass panel=("id", "year").'
+            )
+    for variable in plan.predictors:
+        if formula.left and variable.label == formula.left.label:
+            raise FormulaError(f"The response {variable.label} is also a predictor; remove it.")
+    for group, terms in plan.random:
+        if sum(effects.side.intercept for effects in terms) > 1:
+            raise FormulaError(
+                f"{group.name} has more than one random intercept; "
+                f"write a further slope as (0 + x | {group.name})."
+            )
+    plan.all_inputs  # noqa: B018 - raises for within() without a group
+
+
+def _has_call(node: Node, functions: tuple[str, ...]) -> bool:
+    return any(is_call(part, *functions) for part in walk(node))
+
+
+def _variables(sides: Iterable[Side]) -> tuple[Node, ...]:
+    return _distinct(node for side in sides for term in side.terms for node in term.variables)
+
+
+def _distinct(nodes: Iterable[Node]) -> tuple[Node, ...]:
+    return tuple({node.label: node for node in nodes}.values())

@@ -1,0 +1,39 @@
+"""The orthonormal polynomials of poly(), by their three-term recurrence.
+
+With x centred, q[0] = 1/b[0] and b[k+1] q[k+1] = (x - a[k]) q[k] - b[k] q[k-1].
+The constants are stored as (centre, b[0], a[0], b[1], a[1], b[2], ...).
+"""
+
+import numpy as np
+import pandas as pd
+
+from .._design import Floats
+from .._errors import DataError
+
+MAX_DEGREE = 30
+
+
+def orthogonal_constants(label: str, values: Floats, degree: int) -> list[float]:
+    if len(pd.unique(values[:1000])) <= degree and (count := len(pd.unique(values))) <= degree:
+        raise DataError(
+            f"{label} needs more than {degree} distinct values, but has {count}; lower the degree."
+        )
+    centre, norm = values.mean(), np.sqrt(len(values))
+    constants = [centre, norm]
+    x = values - centre
+    previous, current = np.zeros(len(x)), np.full(len(x), 1 / norm)
+    for _ in range(degree):
+        shift = (x * current * current).sum()
+        following = (x - shift) * current - norm * previous
+        norm = np.sqrt(np.square(following).sum())
+        previous, current = current, following / norm
+        constants += [shift, norm]
+    return constants
+
+
+def orthogonal_columns(values: Floats, constants: Floats) -> list[Floats]:
+    x, shifts, norms = values - constants[0], constants[2::2], constants[1::2]
+    columns: list[Floats] = [np.zeros(len(x)), np.full(len(x), 1 / norms[0])]
+    for k, shift in enumerate(shifts):
+        columns.append(((x - shift) * columns[-1] - norms[k] * columns[-2]) / norms[k + 1])
+    return columns[2:]

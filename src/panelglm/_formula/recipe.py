@@ -1,0 +1,149 @@
+"""The way in: a formula and data to a Design, and a Recipe that repeats it on new data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._design import Design
+from .._errors import DataError, ModelError
+from . import storage
+from .assemble import fitting_design, new_design
+from .evaluate import evaluate
+from .frame import Constants, Frame
+from .parser import parse
+from .plan import Options, Plan, make_plan
+from .signatures import FACTORS, HYBRIDS, SHIFTS, bind
+from .syntax import Call, Name, Node
+from .table import fingerprint, open_table
+from .values import Factor, total
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What a fit keeps of its formula and data in order to code new rows."""
+
+    formula: str  # with the dot expanded
+    options: Options
+    constants: Constants
+    variables: dict[str, tuple[Any, ...] | None]  # the fixed terms' columns: levels, or None
+
+    @property
+    def plan(self) -> Plan:
+        return make_plan(self.formula, self.options, ())
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Every column of the data that the model reads."""
+        built_in = {name for name, value in self.constants.numbers.items() if not len(value)}
+        return tuple(name for name in self.plan.columns if name not in built_in)
+
+    @property
+    def lagged_response(self) -> bool:
+        return self.plan.lagged_response
+
+    def apply(self, newdata: Any, *, groups: bool = True) -> Design:
+        """The design of new rows. With `groups` false, every group counts as unseen."""
+        return new_design(Frame(self.plan, open_table(newdata), self.constants, False), groups)
+
+    @staticmethod
+    def check_unchanged(design: Design) -> None:
+        """Raise if the caller has since edited a column that the design only views."""
+        for view in design.views:
+            if fingerprint(view.values, total(view.values)) != view.fingerprint:
+                raise DataError(
+                    f"Column {view.name!r} has been changed in place since the fit; "
+                    "fit again, or fit on a copy of the data."
+                )
+
+    def to_json(self) -> dict[str, Any]:
+        return storage.dump(self.formula, self.options, self.constants, self.variables)
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "Recipe":
+        return cls(*storage.load(stored))
+
+
+def build_design(
+    formula: str,
+    data: Any,
+    *,
+    two_part: bool = False,
+    categorical: bool = False,
+    force_intercept: bool = False,
+    nominal: str | None = None,
+    weights: str | None = None,
+    clusters: Sequence[str] = (),
+    panel: Sequence[str] | None = None,
+    subset: Any = None,
+) -> tuple[Design, Recipe]:
+    """The arrays of a model, and the recipe that makes them from new data.
+
+    `two_part` allows ``y ~ count | zero``. `categorical` turns a numeric response into levels.
+    `force_intercept` codes factors as though the formula had an intercept. Rows outside the
+    mask `subset` are dropped like those with a missing value.
+    """
+    has_dot = parse(formula).has_dot
+    if nominal is not None:
+        parse(nominal)
+    if weights is not None:
+        _names("weights", [weights], 'a column name, such as "w"')
+    clusters = _names("cluster", clusters, "a column name or a list of them")
+    if panel is not None:
+        panel = _names("panel", panel, 'two column names, such as ("id", "year")', count=2)
+    options = Options(two_part, categorical, force_intercept, nominal, weights, clusters, panel)
+    table = open_table(data)
+    plan = make_plan(formula, options, table.names() if has_dot else ())
+    for name in plan.removed:
+        if name not in table:
+            raise table.unknown(name)
+    frame = Frame(plan, table, Constants(), True)
+    design = fitting_design(frame, subset)
+    return design, Recipe(plan.formula.text, options, frame.constants, _variables(frame))
+
+
+def _names(option: str, given: Any, wanted: str, count: int | None = None) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, tuple | list) else (given,)
+    for name in names:
+        if not isinstance(name, str):
+            raise ModelError(f"{option} must be {wanted}, not {type(name).__name__}.")
+    if count is not None and not len(names) == len(set(names)) == count:
+        raise ModelError(f"{option} must be {wanted}, not {given!r}.")
+    return names
+
+
+def _variables(frame: Frame) -> dict[str, tuple[Any, ...] | None]:
+    variables: dict[str, tuple[Any, ...] | None] = {}
+    for predictor in frame.plan.fixed_predictors:
+        fitted = frame.constants.levels.get(predictor.label)
+        for column, as_factor, direct in _uses(predictor):
+            if variables.get(column.name) is not None:
+                continue
+            if direct and fitted is not None:
+                variables[column.name] = tuple(fitted.tolist())
+                continue
+            value = evaluate(frame, column)
+            if as_factor or isinstance(value, Factor):
+                variables[column.name] = tuple(
+                    frame.factor(column, value).compact().levels.tolist()
+                )
+            elif not isinstance(value, float | bool):
+                variables[column.name] = None
+    return variables
+
+
+def _uses(
+    node: Node, as_factor: bool = False, direct: bool = True
+) -> Iterator[tuple[Name, bool, bool]]:
+    """Each column read, whether it is made a factor, and whether its levels reach the term."""
+    if isinstance(node, Name):
+        yield node, as_factor, direct
+    elif isinstance(node, Call) and node.function in (*FACTORS, "relevel", *SHIFTS, *HYBRIDS):
+        given = bind(node)
+        as_factor = node.function != "diff" and (as_factor or node.function not in SHIFTS)
+        if node.function in HYBRIDS:
+            as_factor = False
+        keeps_levels = node.function not in ("diff", *HYBRIDS) and "labels" not in given
+        yield from _uses(given["x"], as_factor, direct and keeps_levels)
+    else:
+        for child in node.children:
+            yield from _uses(child, False, False)

@@ -1,0 +1,87 @@
+"""The functions that a formula may call, and the matching of their arguments."""
+
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from .._errors import FormulaError
+from .syntax import Call, Formula, Node, is_dot, walk
+
+ELEMENTWISE = (
+    *("exp", "expm1", "log1p", "log2", "log10", "sqrt", "abs", "sign"),
+    *("sin", "cos", "tan", "tanh", "asinh", "floor", "ceiling"),
+)
+SUMMARIES = ("mean", "median", "sd", "min", "max")
+FACTORS = ("factor", "as.factor", "ordered", "as.ordered")
+SHIFTS = ("lag", "lead", "diff")
+HYBRIDS = ("within", "between")
+
+
+class _Signature(NamedTuple):
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    named_only: tuple[str, ...] = ()
+
+
+_X = ("x",)
+_VARIADIC = ("c", "pmin", "pmax")
+_SIGNATURES = {
+    **dict.fromkeys((*ELEMENTWISE, "I", "as.numeric", "as.integer", "is.na"), _Signature(_X)),
+    **dict.fromkeys(SUMMARIES, _Signature(_X, (), ("na.rm",))),
+    **dict.fromkeys(FACTORS, _Signature(_X, ("levels", "labels"), ("ordered",))),
+    **dict.fromkeys(SHIFTS, _Signature(_X, ("k",))),
+    **dict.fromkeys(HYBRIDS, _Signature(_X, ("group",))),
+    "log": _Signature(_X, ("base",)),
+    "round": _Signature(_X, ("digits",)),
+    "relevel": _Signature(("x", "ref")),
+    "ifelse": _Signature(("test", "yes", "no")),
+    "scale": _Signature(_X, ("center", "scale")),
+    "poly": _Signature(_X, ("degree",), ("raw",)),
+}
+_MISPLACED = {
+    "cbind": "cbind(successes, failures) must be the whole left side.",
+    "C": "There is no function C(); write factor().",
+    **{
+        name: f"{name}() must be a term of its own on the right side, added with +."
+        for name in ("offset", "strata", "fe")
+    },
+}
+
+
+def bind(call: Call) -> dict[str, Node]:
+    """The arguments by parameter name: named ones first, then the rest in order, as in R."""
+    required, optional, named_only = _SIGNATURES[call.function]
+    allowed = required + optional + named_only
+    given = list(zip(call.keywords, call.children, strict=True))
+    bound = {keyword: argument for keyword, argument in given if keyword}
+    free = [name for name in required + optional if name not in bound]
+    bound.update(zip(free, (argument for keyword, argument in given if not keyword), strict=False))
+    if len(bound) != len(given) or not set(required) <= bound.keys() <= set(allowed):
+        usage = ", ".join([*required, *(f"{name} = ..." for name in optional + named_only)])
+        raise FormulaError(f"The arguments of {call.label} do not match {call.function}({usage}).")
+    return bound
+
+
+def check_calls(formula: Formula, variable: Node) -> None:
+    """Raise, pointing at the place, unless every call in a variable can be evaluated."""
+    for node in walk(variable):
+        if is_dot(node):
+            raise formula.error(node, "A dot stands for the other columns only among fixed terms.")
+        if not isinstance(node, Call):
+            continue
+        if node.function in _SIGNATURES:
+            try:
+                bind(node)
+            except FormulaError as error:
+                raise formula.error(node, str(error)) from None
+        elif node.function not in _VARIADIC:
+            raise formula.error(node, _unknown(node.function))
+        elif any(node.keywords) or not node.children:
+            raise formula.error(node, f"{node.function}() takes one or more unnamed values.")
+
+
+def _unknown(function: str) -> str:
+    if function in _MISPLACED:
+        return _MISPLACED[function]
+    nearest = get_close_matches(function, [*_SIGNATURES, *_VARIADIC, *_MISPLACED], 1)
+    advice = f"did you mean {nearest[0]}()?" if nearest else "compute that column in the data."
+    return f"A formula has no function {function}(); {advice}"

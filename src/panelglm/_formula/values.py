@@ -1,0 +1,182 @@
+"""What a column or an expression holds, row by row: numbers, a factor or several columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, time
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from .._design import Floats, Ints, Mask
+from .syntax import number_label
+
+Array = NDArray[Any]
+LOGICAL_LEVELS = np.array([False, True])
+
+
+@dataclass(slots=True)
+class Numbers:
+    """A NaN outside `missing` was made by a function: an error, not a reason to drop the row."""
+
+    values: Array  # float64, or integers as read, since ids can be too long for a float
+    missing: Mask | None = None
+    finite: bool = False  # known to be so outside `missing`
+
+    @property
+    def floats(self) -> Floats:
+        return self.values.astype(np.float64, copy=False)
+
+    def take(self, rows: Ints) -> "Numbers":
+        missing = None if self.missing is None else mask_or_none(self.missing[rows])
+        return Numbers(self.values[rows], missing, self.finite)
+
+
+@dataclass(slots=True)
+class Factor:
+    codes: Ints  # -1 where missing
+    levels: Array
+    kind: Literal["factor", "text", "logical", "date"] = "factor"
+    ordered: bool = False
+    missing: Mask | None = None
+
+    def take(self, rows: Ints) -> "Factor":
+        codes = self.codes[rows]
+        missing = None if self.missing is None else mask_or_none(codes < 0)
+        return Factor(codes, self.levels, self.kind, self.ordered, missing)
+
+    def recode(self, positions: Ints, levels: Array) -> "Factor":
+        """Move each level to its position among `levels`; -1 makes it missing."""
+        codes = np.append(positions, -1)[self.codes]
+        return Factor(codes, levels, self.kind, self.ordered, mask_or_none(codes < 0))
+
+    def compact(self) -> "Factor":
+        """Without the levels that no row has."""
+        present = np.zeros(len(self.levels) + 1, dtype=bool)
+        present[self.codes] = True
+        present = present[:-1]
+        if present.all():
+            return self
+        return self.recode(np.cumsum(present, dtype=np.intp) - 1, self.levels[present])
+
+
+@dataclass(slots=True)
+class Block:
+    """Several numeric columns under one label, as from poly()."""
+
+    columns: Sequence[Floats]
+    suffixes: Sequence[str]
+    missing: Mask | None = None
+
+    def take(self, rows: Ints) -> "Block":
+        missing = None if self.missing is None else mask_or_none(self.missing[rows])
+        return replace(self, columns=[column[rows] for column in self.columns], missing=missing)
+
+
+Value = Numbers | Factor | Block
+
+
+def total(values: Floats) -> float:
+    """The sum, which is finite only if every value is. einsum is fastest, and never warns."""
+    return float(np.einsum("i->", values))
+
+
+def mask_or_none(mask: Mask) -> Mask | None:
+    return mask if mask.any() else None
+
+
+def union(masks: Iterable[Mask | None]) -> Mask | None:
+    result = None
+    for mask in masks:
+        if mask is not None:
+            result = mask if result is None else result | mask
+    return result
+
+
+def logical(truth: Array, missing: Mask | None = None) -> Factor:
+    codes = truth.astype(np.intp)
+    if missing is not None:
+        codes[missing] = -1
+    return Factor(codes, LOGICAL_LEVELS, "logical", True, missing)
+
+
+def objects(values: Sequence[Any]) -> Array:
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def factor_of_numbers(numbers: Numbers) -> Factor:
+    """Finite numbers as levels, in numeric order."""
+    if numbers.missing is None:
+        return Factor(*rank(numbers.values), ordered=True)
+    codes = np.full(len(numbers.values), -1, dtype=np.intp)
+    codes[~numbers.missing], levels = rank(numbers.values[~numbers.missing])
+    return Factor(codes, levels, ordered=True, missing=numbers.missing)
+
+
+def rank(values: Array) -> tuple[Ints, Array]:
+    """Each value's position among the sorted distinct values, and those values."""
+    if len(values):
+        low, high = values.min().item(), values.max().item()
+        if high - low <= 4 * len(values) + 1024 and max(-low, high) < 2**53:
+            whole = values.astype(np.intp, copy=False)
+            if values.dtype.kind != "f" or (whole == values).all():
+                return _rank_small_range(whole - int(low), int(low), int(high), values.dtype)
+    codes, levels = pd.factorize(values, sort=True)
+    return codes, levels
+
+
+def _rank_small_range(codes: Ints, low: int, high: int, dtype: np.dtype[Any]) -> tuple[Ints, Array]:
+    present = np.zeros(high - low + 1, dtype=bool)
+    present[codes] = True
+    steps = present.nonzero()[0]
+    if len(steps) < len(present):
+        positions = np.empty(len(present), dtype=np.intp)
+        positions[steps] = np.arange(len(steps))
+        codes = positions[codes]
+    return codes, (steps + low).astype(dtype, copy=False)
+
+
+def level_name(level: object) -> str:
+    """A level as it appears in coefficient names: 5.0 is 5, and True is TRUE."""
+    if isinstance(level, str):
+        return level
+    if isinstance(level, bool | np.bool_):
+        return "TRUE" if level else "FALSE"
+    if isinstance(level, float) and np.isfinite(level):
+        return str(int(level)) if level.is_integer() and abs(level) < 1e18 else number_label(level)
+    if isinstance(level, datetime) and level.time() == time():
+        return level.date().isoformat()
+    return str(level)
+
+
+def level_names(levels: Array) -> list[str]:
+    return [level_name(level) for level in levels.tolist()]
+
+
+def match(levels: Array, known: Array) -> Ints:
+    """Each level's position in `known`, or -1: by value, then by name, so "7" finds 7."""
+    if levels.dtype.kind in "if" and known.dtype.kind in "if":
+        positions = pd.Index(known).get_indexer(levels)
+        return np.asarray(positions, dtype=np.intp)
+    by_value = {level: position for position, level in enumerate(known.tolist())}
+    found = [by_value.get(level, -1) for level in levels.tolist()]
+    if -1 in found:
+        by_name = {name: position for position, name in enumerate(level_names(known))}
+        found = [
+            by_name.get(name, -1) if position < 0 else position
+            for name, position in zip(level_names(levels), found, strict=True)
+        ]
+    return np.array(found, dtype=np.intp)
+
+
+def parse_numbers(levels: Array) -> Floats:
+    """Each level as a number, or NaN where it is not one."""
+    numbers = np.full(len(levels), np.nan)
+    for position, level in enumerate(levels.tolist()):
+        try:
+            # Python reads "2020_1" as a number, and nobody else does.
+            numbers[position] = np.nan if "_" in str(level) else float(level)
+        except (TypeError, ValueError):
+            continue
+    return numbers
