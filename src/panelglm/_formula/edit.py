@@ -33,7 +33,7 @@ def keep_terms(formula: str, kept: Collection[FixedTerm], *, two_part: bool = Fa
     wanted = {(term.part == "zero", term.variables) for term in kept}
     sides = [expand(parsed, part) for part in _parts(parsed, two_part)]
     return _join(
-        parsed.left and parsed.left.label,
+        _left(parsed),
         (
             side.text(
                 term
@@ -51,7 +51,7 @@ def update_formula(old: str, change: str) -> str:
     A change without a bar leaves the zero part of a formula that has one as it is.
     """
     before, after = parse(old), parse(change)
-    left = before.left and before.left.label
+    left = _left(before)
     if after.left is not None:
         left = _fill_dots(after, after.left, left or ".")
     changes = split_parts(after)
@@ -68,7 +68,7 @@ def expand_dot(formula: Formula, columns: Iterable[str]) -> Formula:
     if not total:
         raise FormulaError("The dot stands for the other columns, but the data has none.")
     right = _fill_dots(formula, formula.right, f"({total})")
-    literal = parse(_join(formula.left and formula.left.label, [right]))
+    literal = parse(_join(_left(formula), [right]))
     simple = parse(_simplify(literal.text))
     # Writing the terms out can turn b:a into a:b, and so rename coefficients.
     return simple if fixed_terms(simple.text) == fixed_terms(literal.text) else literal
@@ -82,14 +82,18 @@ def _parts(formula: Formula, two_part: bool) -> tuple[Node, ...]:
     return (*parts, parse("~" + expand(formula, parts[0]).without_panel_terms().text()).right)
 
 
-def _join(left: str | None, parts: Iterable[str]) -> str:
-    return f"{left or ''} ~ {' | '.join(parts)}".strip()
+def _left(formula: Formula) -> str:
+    return formula.left.label if formula.left else ""
+
+
+def _join(left: str, parts: Iterable[str]) -> str:
+    return f"{left} ~ {' | '.join(parts)}".strip()
 
 
 def _simplify(text: str) -> str:
     formula = parse(text)
     parts = (expand(formula, part).text() for part in split_parts(formula))
-    return _join(formula.left and formula.left.label, parts)
+    return _join(_left(formula), parts)
 
 
 def _fill_dots(formula: Formula, node: Node, filling: str) -> str:

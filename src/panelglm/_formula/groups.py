@@ -33,7 +33,8 @@ def match_groups(keys: Keys, known: Keys) -> Ints:
         codes, levels = pd.factorize(known_key)
         new.append(match(key, levels))
         old.append(codes)
-    return match(*(pd.MultiIndex.from_arrays(side).to_numpy() for side in (new, old)))
+    found = pd.MultiIndex.from_arrays(old).get_indexer(pd.MultiIndex.from_arrays(new))
+    return np.asarray(found, dtype=np.intp)
 
 
 def group_labels(name: str, keys: Keys) -> pd.Index:

@@ -162,8 +162,7 @@ class _Parser:
         self.pending.pop()
         if kind == "number":
             value = float(text.rstrip("L"))
-            label = text if text.endswith("L") else syntax.number_label(value)
-            return Constant(label, position, (), value)
+            return Constant(syntax.number_label(value), position, (), value)
         if kind == "text":
             return Constant(syntax.quote(text, '"'), position, (), text)
         if kind == "name" and text in _WORDS:

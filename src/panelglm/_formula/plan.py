@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import filterfalse
 from typing import NamedTuple
 
 from .._errors import FormulaError
@@ -16,11 +17,12 @@ from .syntax import (
     column_names,
     is_call,
     is_chain,
+    is_dot,
     name_node,
     unwrap,
     walk,
 )
-from .terms import Side, expand, is_bar, split_parts
+from .terms import Side, check_order, expand, is_bar, split_parts
 
 
 class Options(NamedTuple):
@@ -128,8 +130,9 @@ class Plan:
         elif is_call(node, *SHIFTS):
             raise FormulaError(f"In {node.label}, shift first: write within(lag(x)).")
         else:
-            for child in filter(column_names, node.children):
-                yield from self._before_means(child)
+            for child in node.children:
+                if column_names(child) or _has_call(child, HYBRIDS + SHIFTS):
+                    yield from self._before_means(child)
 
     def hybrid_group(self, call: Call) -> Group:
         """The group over which a within() or between() call averages."""
@@ -161,6 +164,8 @@ def make_plan(text: str, options: Options, columns: tuple[str, ...] = ()) -> Pla
     plan = _read(formula, options)
     if formula.has_dot:
         roles = [node for group in plan.groups for node in group.variables]
+        for node in (*roles, *plan.offsets, *filterfalse(is_dot, plan.predictors)):
+            check_calls(formula, node)  # refuses a dot that is not a term
         taken = {*column_names(*plan.response, *roles), options.weights}
         taken.update(options.clusters, options.panel or ())
         plan = _read(expand_dot(formula, (name for name in columns if name not in taken)), options)
@@ -266,6 +271,7 @@ def _random_term(formula: Formula, bar: Node) -> tuple[Effects, list[tuple[Node,
     nested: list[tuple[Node, ...]] = []
     for level in group.children if is_chain(group, "/") else (group,):
         nested.insert(0, _distinct(_crossed(level) + (nested[0] if nested else ())))
+        check_order(formula, level, len(nested[0]))
     return Effects(side, is_chain(bar, "|")), nested
 
 

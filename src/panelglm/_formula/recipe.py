@@ -12,7 +12,7 @@ from .evaluate import evaluate
 from .frame import Constants, Frame
 from .parser import parse
 from .plan import Options, Plan, make_plan
-from .signatures import FACTORS, HYBRIDS, SHIFTS, bind
+from .signatures import FACTORS, HYBRIDS, bind
 from .syntax import Call, Name, Node
 from .table import fingerprint, open_table
 from .values import Factor, total
@@ -137,13 +137,13 @@ def _uses(
     """Each column read, whether it is made a factor, and whether its levels reach the term."""
     if isinstance(node, Name):
         yield node, as_factor, direct
-    elif isinstance(node, Call) and node.function in (*FACTORS, "relevel", *SHIFTS, *HYBRIDS):
+    elif isinstance(node, Call) and node.function in (*FACTORS, "relevel"):
         given = bind(node)
-        as_factor = node.function != "diff" and (as_factor or node.function not in SHIFTS)
-        if node.function in HYBRIDS:
-            as_factor = False
-        keeps_levels = node.function not in ("diff", *HYBRIDS) and "labels" not in given
-        yield from _uses(given["x"], as_factor, direct and keeps_levels)
+        yield from _uses(given["x"], True, direct and "labels" not in given)
+    elif isinstance(node, Call) and node.function in ("lag", "lead"):
+        yield from _uses(bind(node)["x"], as_factor, direct)
+    elif isinstance(node, Call) and node.function in HYBRIDS:
+        yield from _uses(bind(node)["x"], False, False)
     else:
         for child in node.children:
             yield from _uses(child, False, False)

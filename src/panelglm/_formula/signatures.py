@@ -49,6 +49,8 @@ _MISPLACED = {
 
 def bind(call: Call) -> dict[str, Node]:
     """The arguments by parameter name: named ones first, then the rest in order, as in R."""
+    if call.function in _VARIADIC:
+        return {str(position): child for position, child in enumerate(call.children)}
     required, optional, named_only = _SIGNATURES[call.function]
     allowed = required + optional + named_only
     given = list(zip(call.keywords, call.children, strict=True))

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._design import Floats, View
+from .._design import Floats, Ints, View
 from .._errors import DataError
-from .values import Factor, Numbers, Value, level_name, logical, mask_or_none, objects, total
+from .values import Array, Factor, Numbers, Value, level_name, logical, mask_or_none, objects, total
 
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _DATES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
@@ -153,7 +153,7 @@ class _MappingTable(Table):
 
 
 def _is_scalar(column: Any) -> bool:
-    sized = hasattr(column, "__len__") and getattr(column, "ndim", 1)
+    sized = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
     return not sized or isinstance(column, str | bytes)
 
 
@@ -185,6 +185,8 @@ class _NarwhalsTable(Table):
             return None
         series = self.frame.get_column(name)
         dtype = series.dtype
+        if dtype.is_nested():
+            raise _nested(name)
         if dtype.is_integer() and series.null_count():
             return pd.arrays.IntegerArray(
                 series.fill_null(0).to_numpy(), series.is_null().to_numpy()
@@ -194,7 +196,7 @@ class _NarwhalsTable(Table):
         if self.frame.implementation.is_pyarrow():
             return series.to_native().to_pandas().array
         if dtype == narwhals.Enum:
-            levels = series.cat.get_categories().to_list()
+            levels = series.to_native().dtype.categories.to_list()
             return pd.Categorical(series.to_numpy(), levels, ordered=True)
         if dtype == narwhals.Categorical:
             return pd.Categorical(series.to_numpy())
@@ -238,7 +240,7 @@ def _convert_objects(name: str, array: Any) -> Value | Floats:
     try:
         codes, distinct = pd.factorize(array) if type(array) is np.ndarray else array.factorize()
     except (TypeError, NotImplementedError):
-        raise DataError(f"Column {name!r} holds lists or the like; give one value a row.") from None
+        raise _nested(name) from None
     levels = np.asarray(distinct.astype(object))
     codes = codes.astype(np.intp, copy=False)
     missing = mask_or_none(codes < 0)
@@ -249,8 +251,13 @@ def _convert_objects(name: str, array: Any) -> Value | Floats:
         return Numbers(np.append(levels, 0).astype(np.int64)[codes], missing, True)
     if content in _NUMERIC:
         return np.append(levels, np.nan).astype(np.float64)[codes]
+    if content == "string":
+        order = _text_order(distinct, levels)
+        positions = np.empty_like(order)
+        positions[order] = np.arange(len(order))
+        return Factor(codes, levels, "text").recode(positions, levels[order])
     found = levels.tolist()
-    if content not in _DATES and content != "string":
+    if content not in _DATES:
         found = [v.decode(errors="replace") if type(v) is bytes else level_name(v) for v in found]
     try:
         ordered = sorted(dict.fromkeys(found))
@@ -259,3 +266,14 @@ def _convert_objects(name: str, array: Any) -> Value | Floats:
     position = dict(zip(ordered, range(len(ordered)), strict=True))
     factor = Factor(codes, levels, "date" if content in _DATES else "text", content in _DATES)
     return factor.recode(np.array([position[v] for v in found], dtype=np.intp), objects(ordered))
+
+
+def _text_order(distinct: Any, levels: Array) -> Ints:
+    """By code point. Arrow sorts UTF-8 bytes, which gives the same order several times faster."""
+    if isinstance(distinct, pd.arrays.ArrowExtensionArray):
+        return np.asarray(distinct.argsort(), dtype=np.intp)
+    return np.array(sorted(range(len(levels)), key=levels.tolist().__getitem__), dtype=np.intp)
+
+
+def _nested(name: str) -> DataError:
+    return DataError(f"Column {name!r} holds lists or the like; give one value a row.")

@@ -8,6 +8,7 @@ from operator import and_, or_
 from .syntax import Chain, Constant, Formula, Node, Parentheses, Unary, is_call, is_chain, unwrap
 
 MAX_COLUMNS = 5_000
+MAX_ORDER = 30  # variables in one interaction or nested group
 _MAX_PRODUCTS = 1_000_000  # in a whole expansion, so that a refusal comes at once
 _TERM_OPERATORS = ("+", "-", "*", "/", ":", "^", "%in%")
 
@@ -65,6 +66,7 @@ def expand(formula: Formula, node: Node) -> Side:
     panel_terms: list[Node] = []
     for term in sorted(expansion.terms(node), key=int.bit_count):
         members = list(_bits(term))
+        check_order(formula, expansion.variables[members[-1]], len(members))
         for variable in (expansion.variables[member] for member in members):
             if is_call(variable, "offset", "strata", "fe") or is_bar(unwrap(variable)):
                 if len(members) > 1:
@@ -77,6 +79,13 @@ def expand(formula: Formula, node: Node) -> Side:
             fixed.append(members)
     terms = tuple(_with_margins(fixed, expansion.variables))
     return Side(terms, expansion.intercept, tuple(offsets), tuple(panel_terms))
+
+
+def check_order(formula: Formula, place: Node, count: int) -> None:
+    if count > MAX_ORDER:
+        raise formula.error(
+            place, f"This term combines {count:,} variables; the limit is {MAX_ORDER}."
+        )
 
 
 def _bits(term: int) -> Iterator[int]:

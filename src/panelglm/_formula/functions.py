@@ -1,0 +1,256 @@
+"""The functions that a formula may call, on evaluated arguments."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from .._design import Floats
+from .._errors import DataError, FormulaError
+from .frame import Frame, Result
+from .matrix import check_size
+from .operators import Operand, apply_numeric, constant_list, truth_of, whole_number
+from .polynomial import MAX_DEGREE, orthogonal_columns, orthogonal_constants
+from .signatures import ELEMENTWISE, FACTORS, SHIFTS, SUMMARIES
+from .syntax import Call, Literal, Node
+from .values import (
+    Block,
+    Factor,
+    Numbers,
+    Value,
+    level_name,
+    level_names,
+    logical,
+    mask_or_none,
+    match,
+    objects,
+    parse_numbers,
+    union,
+)
+
+Arguments = dict[str, Operand]
+_NUMPY_NAMES = {"ceiling": "ceil", "asinh": "arcsinh", "pmin": "minimum", "pmax": "maximum"}
+
+
+def _with_defaults(call: Call, given: Arguments, **defaults: Literal) -> Arguments:
+    return {name: (call, value) for name, value in defaults.items()} | given
+
+
+def _flag(node: Node, value: Result) -> bool:
+    if isinstance(value, Value) or value not in (True, False):
+        raise FormulaError(f"{node.label} must be TRUE or FALSE here.")
+    return bool(value)
+
+
+def _identity(frame: Frame, call: Call, given: Arguments) -> Result:
+    return given["x"][1]
+
+
+def _combine(frame: Frame, call: Call, given: Arguments) -> Result:
+    return tuple(item for operand in given.values() for item in constant_list(*operand))
+
+
+def _elementwise(frame: Frame, call: Call, given: Arguments) -> Result:
+    function = getattr(np, _NUMPY_NAMES.get(call.function, call.function))
+    operands = given.values()
+    if function.nin == 1:
+        return apply_numeric(frame, function, *operands)
+    return apply_numeric(frame, lambda *arrays: reduce(function, arrays), *operands)
+
+
+def _log(frame: Frame, call: Call, given: Arguments) -> Result:
+    if "base" not in given:
+        return apply_numeric(frame, np.log, given["x"])
+    return apply_numeric(frame, lambda x, base: np.log(x) / np.log(base), given["x"], given["base"])
+
+
+def _round(frame: Frame, call: Call, given: Arguments) -> Result:
+    given = _with_defaults(call, given, digits=0.0)
+    digits = min(max(whole_number(*given["digits"]), -300), 300)
+    return apply_numeric(frame, lambda x: np.round(x, digits), given["x"])
+
+
+def _is_na(frame: Frame, call: Call, given: Arguments) -> Result:
+    missing = frame.spread(*given["x"]).missing
+    return logical(np.zeros(frame.rows, dtype=bool) if missing is None else missing)
+
+
+def _as_numeric(frame: Frame, call: Call, given: Arguments) -> Result:
+    node, value = given["x"]
+    key = call.label + " ranks"
+    kind = value.kind if isinstance(value, Factor) else None
+    if key in frame.constants.levels or (kind == "factor" and frame.learning):
+        factor = frame.coded(node, value, key, drop_unused=False)
+        value = Numbers(factor.codes + 1, factor.missing, True)
+    elif isinstance(value, Factor) and kind in ("text", "factor"):
+        value = Numbers(np.append(parse_numbers(value.levels), np.nan)[value.codes], value.missing)
+    return apply_numeric(
+        frame, np.trunc if call.function == "as.integer" else np.positive, (node, value)
+    )
+
+
+def _ifelse(frame: Frame, call: Call, given: Arguments) -> Result:
+    test, unknown = truth_of(frame, given["test"])
+    yes, no = frame.spread(*given["yes"]), frame.spread(*given["no"])
+    gaps = [False if value.missing is None else value.missing for value in (yes, no)]
+    missing = union([unknown, mask_or_none(np.where(test, gaps[0], gaps[1]))])
+    kinds = {value.kind if isinstance(value, Factor) else None for value in (yes, no)}
+    if kinds <= {"logical", None}:
+        chosen = np.where(test, frame.numbers(call, yes).floats, frame.numbers(call, no).floats)
+        return Numbers(chosen, missing) if None in kinds else logical(chosen > 0, missing)
+    factors = frame.factor(call, yes), frame.factor(call, no)
+    levels = objects(sorted({name for factor in factors for name in level_names(factor.levels)}))
+    first, second = (f.recode(match(f.levels, levels), levels).codes for f in factors)
+    codes = np.where(test, first, second)
+    if missing is not None:
+        codes[missing] = -1
+    return Factor(codes, levels, "text", False, missing)
+
+
+def _factor(frame: Frame, call: Call, given: Arguments) -> Result:
+    given = _with_defaults(call, given, ordered=call.function.endswith("ordered"))
+    factor = frame.factor(*given["x"])
+    ordered = _flag(*given["ordered"]) or factor.ordered or "levels" in given
+    if "levels" in given:
+        listed = constant_list(*given["levels"])
+        if len(set(map(level_name, listed))) < len(listed):
+            raise FormulaError(f"{call.label} lists a level twice; remove one.")
+        positions = match(factor.levels, objects(listed))
+        levels = objects(listed)
+        levels[positions[positions >= 0]] = factor.levels[positions >= 0]  # the caller's own
+        factor = factor.recode(positions, levels)
+    elif "labels" in given:
+        factor = frame.coded(given["x"][0], factor, call.label + " ranks")
+    if "labels" in given:
+        labels = objects([level_name(label) for label in constant_list(*given["labels"])])
+        if len(labels) != len(factor.levels):
+            raise FormulaError(
+                f"{call.label} has {len(labels)} labels for {len(factor.levels)} levels."
+            )
+        distinct = objects(list(dict.fromkeys(labels)))
+        factor = factor.recode(match(labels, distinct), distinct)
+    return replace(factor, kind="factor", ordered=ordered)
+
+
+def _relevel(frame: Frame, call: Call, given: Arguments) -> Result:
+    factor, reference = frame.factor(*given["x"]), given["ref"][1]
+    if not isinstance(reference, str | float | bool):
+        raise FormulaError(f'{call.label} needs a single level, as in ref = "b".')
+    key = call.label + " ranks"
+    if isinstance(reference, float):  # a position, as in R
+        factor = frame.coded(given["x"][0], factor, key, drop_unused=False)
+        first = whole_number(*given["ref"]) - 1
+    else:
+        first = int(match(objects([reference]), factor.levels)[0])
+    if not 0 <= first < len(factor.levels):
+        if not frame.learning:  # new data is coded by the fitted levels in any case
+            return factor
+        raise DataError(
+            f"{call.label} has no such level; give one of these in quotes, or its position: "
+            f"{', '.join(level_names(factor.levels[:20]))}."
+        )
+    order = np.r_[first, :first, first + 1 : len(factor.levels)]
+    moved = factor.recode(np.argsort(order), factor.levels[order])
+    return replace(moved, kind="factor", ordered=False)
+
+
+def _observed(frame: Frame, node: Node, numbers: Numbers) -> Floats:
+    """The values that constants are learnt from."""
+    frame.require_finite(node, numbers)
+    values = numbers.floats if numbers.missing is None else numbers.floats[~numbers.missing]
+    if not len(values):
+        raise DataError(f"No rows are left to fit: {node.label} is missing in every row.")
+    return values
+
+
+def _spread_about(values: Floats, centre: float) -> float:
+    return float(np.sqrt(np.square(values - centre).sum() / max(len(values) - 1, 1)))
+
+
+def _summary(frame: Frame, call: Call, given: Arguments) -> Result:
+    node, value = given["x"]
+
+    def compute() -> Any:
+        values = _observed(frame, node, frame.numbers(node, value))
+        if call.function == "sd":
+            return _spread_about(values, values.mean())
+        return getattr(np, call.function)(values)
+
+    return float(frame.learn(call.label, 1, compute)[0])
+
+
+def _scale(frame: Frame, call: Call, given: Arguments) -> Result:
+    given = _with_defaults(call, given, center=True, scale=True)
+    numbers = frame.numbers(*given["x"])
+    centre, scale = given["center"][1], given["scale"][1]
+    if not (isinstance(centre, bool | float) and isinstance(scale, bool | float)):
+        raise FormulaError(f"In {call.label}, center and scale are TRUE, FALSE or a number.")
+
+    def compute() -> tuple[float, float]:
+        values = _observed(frame, given["x"][0], numbers)
+        if centre is True and scale is True and values.min() == values.max():
+            raise DataError(f"{call.label} is undefined: the column never varies; remove it.")
+        shift = float(values.mean() if centre is True else centre)
+        if isinstance(scale, bool):
+            return shift, _spread_about(values, shift) if scale else 1.0
+        return shift, scale
+
+    shift, divisor = frame.learn(call.label, 2, compute)
+    return Numbers((numbers.floats - shift) / divisor, numbers.missing)
+
+
+def _poly(frame: Frame, call: Call, given: Arguments) -> Result:
+    given = _with_defaults(call, given, degree=1.0, raw=False)
+    numbers, degree = frame.numbers(*given["x"]), whole_number(*given["degree"])
+    if not 1 <= degree <= MAX_DEGREE:
+        raise FormulaError(f"The degree of {call.label} must be from 1 to {MAX_DEGREE}.")
+    check_size(frame.rows, degree, call.label)
+    if _flag(*given["raw"]):
+        columns = [numbers.floats**power for power in range(1, degree + 1)]
+    else:
+        constants = frame.learn(
+            call.label,
+            2 * degree + 2,
+            lambda: orthogonal_constants(
+                call.label, _observed(frame, given["x"][0], numbers), degree
+            ),
+        )
+        columns = orthogonal_columns(numbers.floats, constants)
+    if degree == 1:
+        return Numbers(columns[0], numbers.missing)
+    return Block(columns, [str(power + 1) for power in range(degree)], numbers.missing)
+
+
+def _shift(frame: Frame, call: Call, given: Arguments) -> Result:
+    given = _with_defaults(call, given, k=1.0)
+    steps = whole_number(*given["k"])
+    source = frame.panel_index.earlier(-steps if call.function == "lead" else steps)
+    shifted = frame.spread(*given["x"]).take(source)
+    shifted.missing = union([shifted.missing, mask_or_none(source < 0)])
+    if isinstance(shifted, Factor):
+        shifted.codes[source < 0] = -1
+        if shifted.kind == "text" and frame.learning:
+            frame.refuse_disguised(given["x"][0], shifted)
+    if call.function == "diff":
+        return apply_numeric(frame, np.subtract, given["x"], (call, shifted))
+    return shifted
+
+
+FUNCTIONS: dict[str, Callable[[Frame, Call, Arguments], Result]] = {
+    **dict.fromkeys((*ELEMENTWISE, "pmin", "pmax"), _elementwise),
+    **dict.fromkeys(("as.numeric", "as.integer"), _as_numeric),
+    **dict.fromkeys(SUMMARIES, _summary),
+    **dict.fromkeys(FACTORS, _factor),
+    **dict.fromkeys(SHIFTS, _shift),
+    "I": _identity,
+    "c": _combine,
+    "log": _log,
+    "round": _round,
+    "is.na": _is_na,
+    "ifelse": _ifelse,
+    "relevel": _relevel,
+    "scale": _scale,
+    "poly": _poly,
+}
