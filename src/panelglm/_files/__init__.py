@@ -1,0 +1,147 @@
+"""Read a data file into a frame."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from panelglm._errors import DataError, PanelGLMError
+from panelglm._files._delimited import read_delimited
+from panelglm._files._excel import read_excel
+from panelglm._files._options import Options
+from panelglm._files._typed import read_labelled, read_parquet, read_r
+
+
+class _Format(NamedTuple):
+    name: str
+    reader: Callable[[Path, Options], pd.DataFrame]
+    options: set[str]  # those it takes, besides _COMMON
+
+
+_COMMON = {"columns", "text", "ignore_case"}
+_WRITTEN = {"decimal", "header", "footer", "na"}
+_TEXT = _Format("delimited text", read_delimited, _WRITTEN | {"encoding", "sep"})
+_FORMATS = {
+    suffix: kind
+    for suffixes, kind in [
+        (".xlsx .xlsm .xlsb .xls .ods", _Format("a workbook", read_excel, _WRITTEN | {"sheet"})),
+        (".parquet .pq", _Format("Parquet", read_parquet, set())),
+        (".dta", _Format("Stata data", read_labelled, {"encoding"})),
+        (".sav .zsav", _Format("SPSS data", read_labelled, {"encoding"})),
+        (".rds .rda .rdata", _Format("R data", read_r, {"encoding", "sheet"})),
+    ]
+    for suffix in suffixes.split()
+}
+
+
+def read(
+    path: str | os.PathLike[str],
+    encoding: str = "utf-8",
+    *,
+    columns: Iterable[str] | None = None,
+    sep: str | None = None,
+    decimal: str | None = None,
+    header: int | None = None,
+    footer: int | None = None,
+    na: Iterable[str] | None = None,
+    text: Iterable[str] = (),
+    ignore_case: bool = False,
+    sheet: str | None = None,
+) -> pd.DataFrame:
+    """Read a CSV, TSV, Excel, Parquet, Stata, SPSS or R file, keeping the order of its levels.
+
+    Titles, empty rows, stray spaces, full-width forms and local number formats are understood.
+    Where a file can be read in two ways, the error names the place and the option to set.
+
+    Parameters
+    ----------
+    path : str or path
+        A local file. Its suffix gives the format; an unknown suffix means delimited text.
+    encoding : str
+        Of a text file, such as ``"cp932"``. It is never guessed.
+    columns : list of str, optional
+        Read only these. The values of the others are neither converted nor checked.
+    sep : str, optional
+        The character between cells; by default found from the first lines.
+    decimal : {".", ","}, optional
+        The decimal mark; the other one then separates thousands.
+    header : int, optional
+        The line or row that has the column names, counted from 1.
+    footer : int, optional
+        How many non-empty rows at the end are not data.
+    na : list of str, optional
+        What stands for a missing value, in place of the usual spellings. Empty cells always do.
+    text : list of str, optional
+        Columns to keep as written: never numbers, and no spellings merged.
+    ignore_case : bool
+        Merge levels that differ only in letter case, under the commonest spelling.
+    sheet : str, optional
+        The sheet of a workbook, or the data frame in an R file, if there are several.
+
+    Returns
+    -------
+    pandas.DataFrame
+
+    Raises
+    ------
+    DataError
+        If the file is absent, damaged or ambiguous, or an option does not apply to its format.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import panelglm as pg
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "wages.csv")
+    ...     _ = path.write_text("Wages in 2020\\n\\nid;wage\\n01;1.200,5\\n001;980\\n")
+    ...     pg.read(path).to_dict("list")
+    {'id': ['01', '001'], 'wage': [1200.5, 980.0]}
+    """
+    options = Options(
+        encoding=encoding,
+        columns=None if columns is None else _strings(columns),
+        sep="\t" if sep == "\\t" else sep,  # as typed in a shell
+        decimal=decimal,
+        header=header,
+        footer=footer,
+        na=None if na is None else _strings(na),
+        text=_strings(text),
+        ignore_case=ignore_case,
+        sheet=sheet,
+    )
+    file = Path(path).expanduser()
+    kind = _FORMATS.get(file.suffix.lower(), _TEXT)
+    try:
+        _check(options, kind)
+        file.stat()
+        return kind.reader(file, options)
+    except DataError as error:
+        raise DataError(f"{file}: {error}") from None
+    except (PanelGLMError, MemoryError):
+        raise
+    except Exception as error:  # each format's library has its own errors for a damaged file
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise DataError(f"{file} cannot be read as {kind.name}: {cause}") from error
+
+
+def _strings(values: Iterable[str]) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(map(str, values))
+
+
+def _check(options: Options, kind: _Format) -> None:
+    for field in fields(options):
+        given = getattr(options, field.name) != field.default
+        if given and field.name not in _COMMON | kind.options:
+            raise DataError(f"{field.name}= does not apply to {kind.name}; leave it out.")
+    if options.columns == ():
+        raise DataError("columns= is empty; name a column, or leave it out to read them all.")
+    if options.decimal not in (None, ".", ","):
+        raise DataError(f"decimal= must be '.' or ',', not {options.decimal!r}.")
+    if options.sep is not None and not (len(options.sep) == 1 and options.sep.isascii()):
+        raise DataError(f"sep= must be one ASCII character, not {options.sep!r}.")
+    for name, count, least in [("header", options.header, 1), ("footer", options.footer, 0)]:
+        if count is not None and not (isinstance(count, int) and count >= least):
+            raise DataError(f"{name}= must be a whole number from {least} up, not {count!r}.")
