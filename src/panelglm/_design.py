@@ -34,6 +34,14 @@ class Matrix:
         """The coefficient names, intercept first."""
         return (INTERCEPT, *self.names) if self.intercept else self.names
 
+    def linear(self, coefficients: Floats, rows: int) -> Floats:
+        """The predictor, offset included, from coefficients that end with those of the columns."""
+        slopes = len(self.columns)
+        eta = np.full(rows, coefficients[0] if len(coefficients) > slopes else 0.0)
+        for column, slope in zip(self.columns, coefficients[-slopes:], strict=False):
+            eta += slope * column
+        return eta if self.offset is None else eta + self.offset
+
 
 @dataclass(frozen=True)
 class Grouping:

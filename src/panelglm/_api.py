@@ -1,0 +1,92 @@
+"""The one way in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from panelglm._fit import Fit
+from panelglm._options import Options
+from panelglm._results.state import fit_state
+
+
+def fit(
+    formula: str,
+    data: Any,
+    family: str = "gaussian",
+    *,
+    link: str | None = None,
+    weights: str | None = None,
+    vcov: str | None = None,
+    cluster: str | Sequence[str] | None = None,
+    panel: Sequence[str] | None = None,
+    quadrature: int | str = "auto",
+    reml: bool = False,
+    thresholds: str = "flexible",
+    nominal: str | None = None,
+    reference: object = None,
+    variance: str | None = None,
+    bias_correction: bool = False,
+    threads: int | None = None,
+) -> Fit:
+    """Fit a regression to panel data.
+
+    Parameters
+    ----------
+    formula : str
+        As in R. ``strata(id)`` gives the conditional likelihood, ``fe(id)`` absorbs intercepts,
+        ``(1 | id)`` adds random effects, and ``within(x) + between(x)`` makes a hybrid model.
+    data : frame or mapping of columns
+        pandas, polars, Arrow or Dask. It is never modified.
+    family : str
+        gaussian, binomial, poisson, negbin, gamma, inverse_gaussian, quasibinomial, quasipoisson,
+        quasi, ordinal, multinomial, zip, zinb, hurdle_poisson or hurdle_negbin.
+    link : str, optional
+        R's default for the family if left out.
+    weights : str, optional
+        The column of prior weights.
+    vcov : {"HC0", "HC1", "HC2", "HC3"}, optional
+        A robust covariance.
+    cluster : str or two of them, optional
+        The columns to cluster the covariance by.
+    panel : (str, str), optional
+        The unit and time columns that ``lag()``, ``lead()`` and ``diff()`` follow.
+    quadrature : "auto" or int
+        Nodes for a random effect's integral: as many as it takes, or a count (1 is Laplace).
+    reml : bool
+        Restricted maximum likelihood, for linear mixed models.
+    thresholds : {"flexible", "equidistant", "symmetric"}
+        The structure of ordinal thresholds.
+    nominal : str, optional
+        Ordinal terms freed from the parallel assumption, as ``"~ x"``.
+    reference : optional
+        The multinomial base level; by default the first.
+    variance : str, optional
+        For the quasi family: constant, mu, mu^2, mu^3 or mu(1-mu).
+    bias_correction : bool
+        The analytic correction for binomial ``fe()``.
+    threads : int, optional
+        By default OMP_NUM_THREADS, or the processors available. Results do not depend on it.
+
+    Examples
+    --------
+    >>> import panelglm as pg
+    >>> males = pg.dataset("males")
+    >>> fit = pg.fit("union ~ wage + married + strata(nr)", males, "binomial")
+    >>> round(float(fit.coef["wage"]), 5)
+    0.51015
+    """
+    options = Options(
+        link,
+        weights,
+        vcov,
+        cluster,
+        panel,
+        quadrature,
+        reml,
+        thresholds,
+        nominal,
+        reference,
+        variance,
+        bias_correction,
+        threads,
+    )
+    return Fit(fit_state(formula, data, family, options))

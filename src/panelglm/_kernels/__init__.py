@@ -1,0 +1,27 @@
+"""The native kernels, in the best build that this processor can run."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from panelglm._errors import PanelGLMError
+from panelglm._kernels.processor import builds
+
+SIMD: str = os.environ.get("PANELGLM_SIMD") or builds()[-1]
+if SIMD not in builds():
+    raise PanelGLMError(
+        f"PANELGLM_SIMD is {SIMD!r}, but this processor runs {', '.join(builds())}; "
+        "choose one of those or unset it."
+    )
+
+if TYPE_CHECKING:
+    from panelglm._kernels import core_baseline as core
+else:
+    core = importlib.import_module(f"panelglm._kernels.core_{SIMD}")
+
+# How much an evaluation works out, as in families.pxi.
+GRADIENT, OBSERVED, EXPECTED = 1, 2, 3
+# How the solver ended, as in newton.pxi.
+CONVERGED, SINGULAR, INVALID, STALLED = range(4)
+
+__all__ = ["SIMD", "builds", "core"]

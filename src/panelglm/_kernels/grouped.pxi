@@ -1,0 +1,304 @@
+# One grouping factor: its effects are integrated out, or, without a prior, maximised out.
+#
+# The integral is adaptive Gauss-Hermite quadrature (Liu and Pierce 1994): nodes sit at
+# mode + root z. One node is the Laplace approximation. The gradient is the total derivative of
+# the rule, nodes moving, which takes third derivatives at the mode. The Hessian is Louis's (1982)
+# E[h''] + Var[h'], taken along the path on which the mode moves with the parameters; on that
+# path h' hardly varies over the nodes, so nothing large cancels.
+
+cdef class Grouped(ModeSum):
+    """The parameters are the entries and then the cells of L in `cells`, as (row, column).
+
+    With no `nodes` the effects are fixed. `modes` is shared between threads, and updated.
+    """
+
+    cdef Py_ssize_t cell_count, node_count
+    cdef Py_ssize_t* cell_row
+    cdef Py_ssize_t* cell_column
+    cdef const double* nodes
+    cdef const double* log_weights
+    cdef Rows at_mode, at_node
+    cdef Point node
+    # Posterior means: g; g z'; the cells' scores; bend; then for each cell (a, b), bend[:, a] u[b]
+    # and bend[a, a'] u[b] u[b']; then slope.
+    cdef vec* means
+    cdef vec* mean_g
+    cdef vec* mean_gz
+    cdef vec* mean_score
+    cdef vec* mean_bend
+    cdef vec* mean_cross
+    cdef vec* mean_cells
+    cdef vec* mean_slope
+    cdef Py_ssize_t mean_count
+    cdef vec* moments  # for each effect b and slot pair, the posterior mean of d2 u[b] by row
+    cdef vec* node_g
+    cdef vec* link
+    cdef vec* spread
+    cdef vec* pull
+    cdef vec* term
+
+    def __init__(self, Bundles bundles not None, modes, cells=(), nodes=None, log_weights=None):
+        cdef Py_ssize_t d = bundles.source.effects, m = len(cells)
+        self.cell_count = m
+        self.cell_row = self.copy_indices([cell[0] for cell in cells])
+        self.cell_column = self.copy_indices([cell[1] for cell in cells])
+        self.node_count = 1 if nodes is None else len(nodes)
+        self.nodes = <double*>self.hold(nodes, cnp.NPY_DOUBLE, self.node_count * d)
+        self.log_weights = <double*>self.hold(log_weights, cnp.NPY_DOUBLE, self.node_count)
+        self.attach(bundles, bundles.source.entries + m, self.node_count + d)
+        self.allocate_modes(d, nodes is not None, modes, 1)
+        self.at_mode, self.at_node = self.new_rows(nodes is not None), self.new_rows(False)
+        self.node = self.new_point()
+        self.mean_count = 2 * d + 2 * d * d + m * (1 + d + m)
+        self.means = self.mean_g = self.vectors(self.mean_count)
+        self.mean_gz = self.mean_g + d
+        self.mean_score = self.mean_gz + d * d
+        self.mean_bend = self.mean_score + m
+        self.mean_cross = self.mean_bend + d * d
+        self.mean_cells = self.mean_cross + m * d
+        self.mean_slope = self.mean_cells + m * m
+        self.moments = self.vectors(d * pair(self.family.slots, 0) * self.capacity)
+        self.node_g = self.vectors(d * self.node_count)
+        self.link = self.vectors(d * (self.size + 1))
+        self.spread = self.vectors(3 * d * d)
+        self.pull = self.vectors(4 * d)
+        self.term = self.vectors(self.capacity)
+
+    cdef void begin(self, const double* theta) noexcept nogil:
+        cdef Py_ssize_t k
+        for k in range(self.cell_count):
+            self.factor[self.cell_row[k] * self.d + self.cell_column[k]] = theta[self.source.entries + k]
+
+    cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
+        cdef const Bundle* b = self.bundles.bundle + index
+        cdef Py_ssize_t a, k
+        self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
+        cdef Rows mode = window(self.at_mode, b), mean = window(self.rows, b)
+        cdef vec live = live_lanes(b), value, volume = 1.0
+        # Differences of the Laplace gradient need the mode to nearly full precision.
+        if self.prior:
+            value = self.find_mode(b, &mode, self.kept, 1e-22, 1e-22)
+        else:
+            value = self.find_mode(b, &mode, self.kept, 1e-14, 1e-40)
+            if order == EXPECTED:
+                self.visit(b, &mode, &self.mode, True)
+                self.newton_step()
+        value = 0.5 * value + self.mode.h[0] + self.integrate(b, &mode, &mean, order)
+        if self.prior:
+            for a in range(self.d):
+                volume = volume * self.root[a * self.d + a]
+            value = value + vlog(volume)
+        out[0] += lane_sum(live * value)
+        self.follow_the_mode(b, &mode, &mean)
+        for k in range(self.cell_count):
+            out[1 + self.source.entries + k] += lane_sum(live * self.mean_score[k])
+            if self.scores:
+                self.scatter(b, self.mean_score[k], self.scores + self.source.entries + k, self.size)
+        if order > GRADIENT:
+            self.add_curvature(b, &mean, live, out)
+
+    cdef void add_chunk(self, int order, double* out) noexcept nogil:
+        cdef Rows r = self.rows
+        r.eta = self.base
+        fill(r.value, r.n, 0.0)
+        add_eta_free_terms(self.family, &r)
+        self.add_rows(order, out)
+
+    cdef vec integrate(self, const Bundle* b, Rows* mode, Rows* mean, int order) noexcept nogil:
+        """Fill in the posterior means. Returns the log of the rule's sum, relative to the mode."""
+        cdef Py_ssize_t q, a, c, k, i, d = self.d, n = b.length, s = self.capacity
+        cdef Py_ssize_t slots = self.family.slots, pairs = pair(slots, 0)
+        cdef Py_ssize_t moments = d * pairs if order > GRADIENT and self.cell_count else 0
+        cdef const double* z
+        cdef vec mass = 0.0, weight
+        fill(self.means, self.mean_count, 0.0)
+        for k in range(slots + (pairs if order > GRADIENT else 0)):
+            fill(mean.d1 + k * s, n, 0.0)  # d2 follows d1
+        for k in range(moments):
+            fill(self.moments + k * s, n, 0.0)
+        if self.node_count == 1:
+            self.add_node(b, mode, &self.mode, 1.0, mean, order)
+            return 0.0
+        cdef Rows r = window(self.at_node, b)
+        r.y, r.w = mode.y, mode.w
+        self.copy_fixed_slots(b, &r)
+        for q in range(self.node_count):
+            z = self.nodes + q * d
+            for a in range(d):
+                self.node.u[a] = self.mode.u[a]
+                for c in range(a, d):
+                    self.node.u[a] = self.node.u[a] + self.root[a * d + c] * z[c]
+            self.visit(b, &r, &self.node, False)
+            weight = vexp(self.node.h[0] - self.mode.h[0] + self.log_weights[q])
+            mass = mass + weight + 0.0 * self.node.h[0]  # a NaN must not be lost
+            self.add_node(b, &r, &self.node, weight, mean, order)
+            for a in range(d):
+                self.node_g[q * d + a] = self.node.g[a]
+                for c in range(d):
+                    self.mean_gz[a * d + c] = self.mean_gz[a * d + c] + weight * self.node.g[a] * z[c]
+            if order > GRADIENT:
+                i = self.queued + q
+                self.queue_weight[i] = weight
+                self.entry_dots(r.d1, b.at, n, self.queue[0] + i, self.queue_size)
+                for k in range(self.source.entries if b.wide else 0):
+                    self.queue[k][i] = across(b, self.queue[k][i])
+                for k in range(self.cell_count):
+                    self.queue[self.source.entries + k][i] = (
+                        self.node.slope[self.cell_row[k]] * self.node.u[self.cell_column[k]]
+                    )
+        weight = 1.0 / mass
+        scale_by(self.means, weight, self.mean_count)
+        for k in range(slots + (pairs if order > GRADIENT else 0)):
+            scale_by(mean.d1 + k * s, weight, n)
+        for k in range(moments):
+            scale_by(self.moments + k * s, weight, n)
+        if order > GRADIENT:
+            scale_by(self.queue_weight + self.queued, weight, self.node_count)
+        return vlog(mass)
+
+    cdef inline void add_node(
+        self, const Bundle* b, Rows* r, const Point* p, vec weight, Rows* mean, int order
+    ) noexcept nogil:
+        cdef Py_ssize_t a, k, j, d = self.d, m = self.cell_count, n = b.length, s = self.capacity
+        cdef Py_ssize_t pairs = pair(self.family.slots, 0)
+        cdef vec share
+        for k in range(self.family.slots):
+            add_scaled(mean.d1 + k * s, weight, r.d1 + k * s, n)
+        add_scaled(self.mean_g, weight, p.g, d)
+        for k in range(m):
+            self.mean_score[k] = (
+                self.mean_score[k] + weight * p.slope[self.cell_row[k]] * p.u[self.cell_column[k]]
+            )
+        if order == GRADIENT:
+            return
+        for k in range(pairs):
+            add_scaled(mean.d2 + k * s, weight, r.d2 + k * s, n)
+            for a in range(d if m else 0):
+                add_scaled(self.moments + (a * pairs + k) * s, weight * p.u[a], r.d2 + k * s, n)
+        add_scaled(self.mean_bend, weight, p.bend, d * d)
+        add_scaled(self.mean_slope, weight, p.slope, d)
+        for k in range(m):
+            share = weight * p.u[self.cell_column[k]]
+            add_scaled(self.mean_cross + k * d, share, p.bend + self.cell_row[k] * d, d)
+            for j in range(k + 1):
+                self.mean_cells[k * m + j] = self.mean_cells[k * m + j] + (
+                    share * p.u[self.cell_column[j]] * p.bend[self.cell_row[k] * d + self.cell_row[j]]
+                )
+
+    cdef void follow_the_mode(self, const Bundle* b, Rows* mode, Rows* mean) noexcept nogil:
+        """Add to the gradient what comes from the nodes' moving with the mode and its curvature.
+
+        Both vanish as the rule becomes exact. The curvature K enters as -trace(B dK).
+        """
+        cdef Py_ssize_t a, c, k, d = self.d, n = b.length, s = self.capacity
+        cdef Py_ssize_t slots = self.family.slots
+        cdef vec* tau = self.pull
+        cdef vec* v = self.pull + d
+        cdef vec* shift = self.pull + 2 * d
+        cdef vec* lb = self.spread
+        cdef vec* variance = self.spread + d * d
+        cdef vec* slb = self.spread + 2 * d * d
+        cdef const vec* third
+        cdef vec weight
+        fill(tau, d, 0.0)
+        if self.prior:
+            small_product(self.other, self.mean_gz, True, self.root, False, d)
+            for a in range(d):
+                for c in range(a + 1):
+                    self.work[a * d + c] = self.work[c * d + a] = (
+                        0.5 * (self.other[a * d + c] + <double>(a == c))
+                    )
+            small_product(self.other, self.root, False, self.work, False, d)
+            small_product(self.work, self.other, False, self.root, True, d)
+            small_product(lb, self.factor, False, self.work, False, d)
+            small_product(variance, lb, False, self.factor, True, d)
+            small_product(slb, self.mode.bend, False, lb, False, d)
+            for k in range(slots):
+                fill(self.term, n, 0.0)
+                for a in range(d):
+                    for c in range(a + 1):
+                        third = mode.d3 + (pair(self.slot_of(a), self.slot_of(c)) * slots + k) * s
+                        weight = variance[a * d + c] * (1.0 if a == c else 2.0)
+                        add_product(
+                            self.term, weight, self.times_column(third, a, b), self.column_of(c, b), n
+                        )
+                add_scaled(mean.d1 + k * s, 1.0, self.term, n)
+                for a in range(d):
+                    if self.slot_of(a) == k:
+                        tau[a] = self.effect_sum(self.term, a, b)
+        small_apply(v, self.factor, True, tau, d)
+        add_scaled(v, 1.0, self.mean_g, d)
+        small_apply(shift, self.root, True, v, d)
+        small_apply(v, self.root, False, shift, d)
+        small_apply(shift, self.factor, False, v, d)
+        for a in range(d):
+            for k in range(slots):
+                add_product(
+                    mean.d1 + k * s, shift[a], mode.d2 + pair(self.slot_of(a), k) * s,
+                    self.column_of(a, b), n,
+                )
+            add_scaled(tau, shift[a], self.mode.bend + a * d, d)
+        for k in range(self.cell_count):
+            a, c = self.cell_row[k], self.cell_column[k]
+            self.mean_score[k] = self.mean_score[k] + (
+                2.0 * slb[a * d + c] + self.mode.slope[a] * v[c] + tau[a] * self.mode.u[c]
+            )
+
+    cdef void add_curvature(self, const Bundle* b, Rows* mean, vec live, double* out) noexcept nogil:
+        """Everything in the Hessian but the entries' block of E[h''], which goes by rows."""
+        cdef Py_ssize_t a, c, k, j, q, first, d = self.d, m = self.cell_count, s = self.capacity
+        cdef Py_ssize_t entries = self.source.entries, size = self.size
+        cdef Py_ssize_t nodes = self.node_count if self.node_count > 1 else 0
+        cdef const Py_ssize_t* start = self.source.slot_start
+        cdef double* hessian = out + 1 + size
+        cdef vec* link = self.link
+        cdef vec* v = self.pull
+        cdef vec* root = self.spread
+        cdef vec* weight = self.queue_weight + self.queued
+        cdef vec* score
+        cdef vec centre
+        for k in range(self.family.slots):
+            first = start[k]
+            for a in range(d):
+                lane_dots(
+                    self.times_column(mean.d2 + pair(self.slot_of(a), k) * s, a, b),
+                    self.x + first, start[k + 1] - first, b.at, b.length, link + first * d + a, d,
+                )
+            for c in range(m):
+                a = self.cell_row[c]
+                j = self.cell_column[c] * pair(self.family.slots, 0) + pair(self.slot_of(a), k)
+                lane_dots(
+                    self.times_column(self.moments + j * s, a, b),
+                    self.x + first, start[k + 1] - first, b.at, b.length, self.lane_sums, 1,
+                )
+                for j in range(start[k + 1] - first):
+                    hessian[(entries + c) * size + first + j] += lane_sum(self.lane_sums[j])
+        for k in range(m):
+            for j in range(k + 1):
+                hessian[(entries + k) * size + entries + j] += lane_sum(live * self.mean_cells[k * m + j])
+        # link[j] becomes root' E[d2 h / du d theta_j], whose squares complete the Schur complement.
+        self.set_root(d, self.mean_bend, root)
+        for j in range(size):
+            for a in range(d):
+                link[j * d + a] = (
+                    across(b, link[j * d + a]) if j < entries else self.mean_cross[(j - entries) * d + a]
+                )
+            small_apply(v, self.factor, True, link + j * d, d)
+            if j >= entries:
+                c = self.cell_column[j - entries]
+                v[c] = v[c] + self.mean_slope[self.cell_row[j - entries]]
+            small_apply(link + j * d, root, True, v, d)
+            for a in range(d):
+                self.queue[j][self.queued + nodes + a] = link[j * d + a]
+            if nodes:
+                small_apply(v, root, False, link + j * d, d)
+                score, centre = self.queue[j] + self.queued, 0.0
+                for q in range(nodes):
+                    for a in range(d):
+                        score[q] = score[q] + v[a] * self.node_g[q * d + a]
+                    centre = centre + weight[q] * score[q]
+                for q in range(nodes):
+                    score[q] = score[q] - centre
+        fill(weight + nodes, d, 1.0)
+        scale_by(weight, live, nodes + d)
+        self.queued += nodes + d

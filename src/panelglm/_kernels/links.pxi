@@ -1,0 +1,96 @@
+# Inverse links. The first four are distribution functions, and keep both tails in logs.
+
+cdef enum:
+    LOGIT, PROBIT, CLOGLOG, CAUCHIT, LOG, IDENTITY, SQRT, INVERSE, INVERSE_SQUARE
+
+LINKS = ("logit", "probit", "cloglog", "cauchit", "log", "identity", "sqrt", "inverse", "1/mu^2")
+
+
+cdef struct Tails:
+    Jet lower, upper  # log F and log(1 - F)
+
+
+cdef inline Tails both_tails(Jet lower, Jet upper) noexcept nogil:
+    cdef Tails t
+    t.lower, t.upper = lower, upper
+    return t
+
+
+cdef inline Tails logistic_tails(vec z) noexcept nogil:
+    cdef vec e = vexp(-vabs(z))
+    cdef vec excess = vlog1p(e)
+    cdef vec large = 1.0 / (1.0 + e)
+    cdef vec small = e * large
+    cdef lanemask left = less(z, 0.0)
+    cdef vec p = where(left, small, large), q = where(left, large, small)
+    cdef vec d2 = -small * large
+    cdef vec d3 = d2 * (q - p)
+    return both_tails(Jet(vmin(z, 0.0) - excess, q, d2, d3), Jet(-vmax(z, 0.0) - excess, -p, d2, d3))
+
+
+cdef inline Jet log_tail(vec value, vec hazard, vec slope, vec bend) noexcept nogil:
+    """slope and bend are the first two derivatives of the log density."""
+    cdef vec d2 = hazard * (slope - hazard)
+    return Jet(value, hazard, d2, d2 * (slope - hazard) + hazard * (bend - d2))
+
+
+cdef inline Tails symmetric_tails(int link, vec z) noexcept nogil:
+    cdef vec density, small, log_small, hazard, slope, bend, scaled
+    cdef lanemask left = less(z, 0.0)
+    if link == PROBIT:
+        scaled = 0.5 * verfcx(vabs(z) * 0.7071067811865476)
+        density = vexp(-0.5 * z * z)
+        small = scaled * density
+        log_small = reduced_log(scaled, scaled - 1.0) - 0.5 * z * z
+        density = density * 0.3989422804014327
+        hazard = 0.3989422804014327 / scaled
+        slope = -z
+        bend = -1.0
+    else:
+        scaled = 1.0 / (1.0 + z * z)
+        small = vatan(1.0 / vmax(vabs(z), 1e-100)) * (1.0 / M_PI)
+        log_small = vlog(small)
+        density = scaled * (1.0 / M_PI)
+        hazard = density / small
+        slope = -2.0 * z * scaled
+        bend = slope * slope - 2.0 * scaled
+    cdef vec log_large = vlog1p(-small), other = density / (1.0 - small)
+    return both_tails(
+        log_tail(where(left, log_small, log_large), where(left, hazard, other), slope, bend),
+        log_tail(where(left, log_large, log_small), -where(left, other, hazard), slope, bend),
+    )
+
+
+cdef inline Tails tails(int link, vec z) noexcept nogil:
+    cdef vec u
+    cdef Jet upper
+    if link == LOGIT:
+        return logistic_tails(z)
+    if link == CLOGLOG:
+        u = -vexp(vmin(vmax(z, -200.0), 100.0))  # beyond these the third derivative overflows
+        upper = Jet(u, u, u, u)
+        return both_tails(chain(log1mexp(u), upper), upper)
+    return symmetric_tails(link, z)
+
+
+cdef Jet mean_of(int link, vec eta) noexcept nogil:
+    cdef vec mu, r
+    cdef Jet lower
+    if link == IDENTITY:
+        return Jet(eta, 1.0, 0.0, 0.0)
+    if link == LOG:
+        mu = vexp(eta)
+        return Jet(mu, mu, mu, mu)
+    if link == SQRT:
+        return Jet(if_positive(eta, eta * eta), 2.0 * eta, 2.0, 0.0)
+    if link == INVERSE:
+        mu = 1.0 / eta
+        r = mu * mu
+        return Jet(mu, -r, 2.0 * r * mu, -6.0 * r * r)
+    if link == INVERSE_SQUARE:
+        r = 1.0 / eta
+        mu = vsqrt(r)
+        return Jet(mu, -0.5 * mu * r, 0.75 * mu * r * r, -1.875 * mu * r * r * r)
+    lower = tails(link, eta).lower
+    mu = vexp(lower.v)
+    return chain(Jet(mu, mu, mu, mu), lower)

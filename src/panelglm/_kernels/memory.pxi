@@ -1,0 +1,76 @@
+# Scratch memory that lives as long as its owner, and pointers into NumPy arrays.
+
+cdef class Arena:
+    cdef void** last  # each allocation begins with a link to the one before
+    cdef list arrays
+
+    cdef void* take(self, Py_ssize_t size) except NULL:
+        cdef void** block = <void**>aligned_malloc(size + 64, 64)
+        if block == NULL:
+            raise MemoryError()
+        block[0] = self.last
+        self.last = block
+        return <char*>block + 64
+
+    cdef vec* vectors(self, Py_ssize_t n) except NULL:
+        return <vec*>self.take(n * sizeof(vec))
+
+    cdef double* doubles(self, Py_ssize_t n) except NULL:
+        return <double*>self.take(n * sizeof(double))
+
+    cdef Py_ssize_t* indices(self, Py_ssize_t n) except NULL:
+        return <Py_ssize_t*>self.take(n * sizeof(Py_ssize_t))
+
+    cdef vec** pointers(self, Py_ssize_t n) except NULL:
+        return <vec**>self.take(n * sizeof(vec*))
+
+    cdef Py_ssize_t* copy_indices(self, values) except NULL:
+        cdef Py_ssize_t* out = self.indices(len(values))
+        cdef Py_ssize_t i
+        for i, value in enumerate(values):
+            out[i] = value
+        return out
+
+    cdef void* hold(self, array, int dtype, Py_ssize_t size) except? NULL:
+        """The data of an array, which is kept alive; NULL for None."""
+        if array is None:
+            return NULL
+        if self.arrays is None:
+            self.arrays = []
+        self.arrays.append(array)
+        return data_of(array, dtype, size)
+
+    def __dealloc__(self):
+        cdef void** block
+        while self.last != NULL:
+            block = self.last
+            self.last = <void**>block[0]
+            aligned_free(block)
+
+
+cdef void* data_of(cnp.ndarray array, int dtype, Py_ssize_t size) except? NULL:
+    """Checks an array once, so that the loops need not. A memoryview costs ten times as much."""
+    if array is None or not (
+        cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(array), dtype)
+        and cnp.PyArray_IS_C_CONTIGUOUS(array)
+        and cnp.PyArray_ISNOTSWAPPED(array)
+        and cnp.PyArray_SIZE(array) == size
+    ):
+        raise TypeError(f"a kernel needs a contiguous array of type {dtype} and size {size}")
+    return cnp.PyArray_DATA(array)
+
+
+cdef inline double* floats(array, Py_ssize_t size) except? NULL:
+    return <double*>data_of(array, cnp.NPY_DOUBLE, size)
+
+
+cdef inline Py_ssize_t* ints(array, Py_ssize_t size) except? NULL:
+    return <Py_ssize_t*>data_of(array, cnp.NPY_INTP, size)
+
+
+cdef inline void clear(void* p, Py_ssize_t doubles) noexcept nogil:
+    memset(p, 0, doubles * sizeof(double))
+
+
+cdef inline void copy(void* target, const void* source, Py_ssize_t doubles) noexcept nogil:
+    memcpy(target, source, doubles * sizeof(double))

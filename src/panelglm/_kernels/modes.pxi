@@ -1,0 +1,176 @@
+# Each group's most likely effects, by Newton's method in all lanes at once.
+#
+# The effects are b = L u. With a prior, u is standard normal and a zero variance is an ordinary
+# point; without one, L is 1 and b is a fixed effect. h(u) is the log of the integrand.
+
+cdef struct Point:
+    # A bundle at one value of u. Python objects are not aligned for vectors, so all are pointers.
+    vec* h
+    vec* u
+    vec* b
+    vec* slope  # of the log-likelihood in b
+    vec* bend  # its second derivatives
+    vec* g  # the gradient of h in u
+
+
+cdef class ModeSum(BundleSum):
+    cdef Py_ssize_t d
+    cdef double prior, reach
+    cdef double* kept  # the last modes, from which the next search starts
+    cdef public bint remember
+    cdef Point mode
+    cdef vec* factor
+    cdef vec* root
+    cdef vec* work
+    cdef vec* other
+    cdef vec* step
+    cdef vec* anchor
+    cdef vec* weighted
+
+    cdef int allocate_modes(self, Py_ssize_t d, double prior, modes, Py_ssize_t sets) except -1:
+        self.d, self.prior, self.remember = d, prior, True
+        self.kept = <double*>self.hold(modes, cnp.NPY_DOUBLE, self.bundles.units * d * sets)
+        self.mode = self.new_point()
+        self.factor = self.vectors(4 * d * d + 2 * d + self.capacity)
+        self.root, self.work = self.factor + d * d, self.factor + 2 * d * d
+        self.other, self.step = self.factor + 3 * d * d, self.factor + 4 * d * d
+        self.anchor, self.weighted = self.step + d, self.step + 2 * d
+        fill(self.factor, d * d, 0.0)
+        self.factor[0] = 1.0
+        # On the scale of logs or logits, longer steps overshoot.
+        self.reach = 3.0 if self.family.link <= LOG else INFINITY
+        return 0
+
+    cdef Point new_point(self) except *:
+        cdef Py_ssize_t d = self.d
+        cdef vec* v = self.vectors(4 * d + d * d + 1)
+        return Point(v + 4 * d + d * d, v, v + d, v + 2 * d, v + 4 * d, v + 3 * d)
+
+    cdef inline Py_ssize_t slot_of(self, Py_ssize_t a) noexcept nogil:
+        return self.source.slot[self.source.entries + a]
+
+    cdef inline vec* column_of(self, Py_ssize_t a, const Bundle* b) noexcept nogil:
+        return self.x[self.source.entries + a] + b.at
+
+    cdef inline const vec* times_column(self, const vec* v, Py_ssize_t a, const Bundle* b) noexcept nogil:
+        if self.source.column[self.source.entries + a] < 0:
+            return v
+        multiply(self.weighted, v, self.column_of(a, b), b.length)
+        return self.weighted
+
+    cdef inline vec effect_sum(self, const vec* v, Py_ssize_t a, const Bundle* b) noexcept nogil:
+        cdef vec s
+        lane_dots(v, self.x + self.source.entries + a, 1, b.at, b.length, &s, 1)
+        return across(b, s)
+
+    cdef inline void visit_in(
+        self, Py_ssize_t d, const Bundle* b, Rows* r, Point* p, bint expected
+    ) noexcept nogil:
+        cdef Py_ssize_t a, c, i, k, s = self.capacity
+        cdef const vec* v
+        cdef const vec* z
+        cdef vec* eta
+        small_apply(p.b, self.factor, False, p.u, d)
+        for a in range(d):
+            k = self.slot_of(a)
+            eta, z = r.eta + k * s, self.column_of(a, b)
+            v = eta if a and k == self.slot_of(a - 1) else self.base + k * s + b.at
+            for i in range(b.length):
+                eta[i] = v[i] + p.b[a] * z[i]
+        family_rows(self.family, r, expected)
+        p.h[0] = across(b, total(r.value, b.length))
+        for a in range(d):
+            p.slope[a] = self.effect_sum(r.d1 + self.slot_of(a) * s, a, b)
+            for c in range(a + 1):
+                v = self.times_column(r.d2 + pair(self.slot_of(a), self.slot_of(c)) * s, a, b)
+                p.bend[a * d + c] = p.bend[c * d + a] = self.effect_sum(v, c, b)
+        small_apply(p.g, self.factor, True, p.slope, d)
+        for a in range(d):
+            p.g[a] = p.g[a] - self.prior * p.u[a]
+            p.h[0] = p.h[0] - 0.5 * self.prior * p.u[a] * p.u[a]
+
+    cdef void visit(self, const Bundle* b, Rows* r, Point* p, bint expected) noexcept nogil:
+        """Evaluate the bundle at p.u."""
+        # A constant dimension lets the compiler unroll the small loops.
+        if self.d == 1:
+            self.visit_in(1, b, r, p, expected)
+        elif self.d == 2:
+            self.visit_in(2, b, r, p, expected)
+        else:
+            self.visit_in(self.d, b, r, p, expected)
+
+    cdef void copy_fixed_slots(self, const Bundle* b, Rows* r) noexcept nogil:
+        cdef Py_ssize_t k, s = self.capacity
+        for k in range(self.slot_of(self.d - 1) + 1, self.family.slots):
+            copy(r.eta + k * s, self.base + k * s + b.at, b.length * LANES)
+
+    cdef inline void set_root(self, Py_ssize_t d, const vec* bend, vec* root) noexcept nogil:
+        """root root' = inverse(prior - L' bend L)."""
+        cdef Py_ssize_t a
+        small_product(self.other, bend, False, self.factor, False, d)
+        small_product(self.work, self.factor, True, self.other, False, d)
+        for a in range(d * d):
+            self.work[a] = -self.work[a]
+        for a in range(d):
+            self.work[a * d + a] = self.work[a * d + a] + self.prior
+        small_inverse_root(root, self.work, 1e-3 if self.prior else 1e-200, d)
+
+    cdef inline vec newton_step_in(self, Py_ssize_t d) noexcept nogil:
+        cdef Py_ssize_t a
+        cdef vec decrement = 0.0
+        self.set_root(d, self.mode.bend, self.root)
+        small_apply(self.work, self.root, True, self.mode.g, d)
+        for a in range(d):
+            decrement = decrement + self.work[a] * self.work[a]
+        small_apply(self.other, self.root, False, self.work, d)
+        small_apply(self.work, self.factor, False, self.other, d)
+        return decrement
+
+    cdef vec newton_step(self) noexcept nogil:
+        """Leave the step in u in `other` and that in b in `work`; return the decrement."""
+        if self.d == 1:
+            return self.newton_step_in(1)
+        if self.d == 2:
+            return self.newton_step_in(2)
+        return self.newton_step_in(self.d)
+
+    cdef vec find_mode(
+        self, const Bundle* b, Rows* r, double* kept, double relative, double absolute
+    ) noexcept nogil:
+        """Leave `mode`, `root` and the rows at the mode. Returns what is left of the decrement.
+
+        A group without a mode gets NaN.
+        """
+        cdef Py_ssize_t a, lane, attempt, d = self.d
+        cdef Py_ssize_t[8] at
+        cdef vec best = -INFINITY, decrement = 0.0, longest, scale
+        cdef lanemask better, settled
+        cdef Point* p = &self.mode
+        for lane in range(LANES):
+            at[lane] = self.bundles.unit[b.first + min(lane, b.count - 1)] * d
+        for a in range(d):
+            p.u[a] = gather(kept + a, at)
+            self.anchor[a], self.step[a] = 0.0, p.u[a]
+        self.copy_fixed_slots(b, r)
+        for attempt in range(400):
+            self.visit(b, r, p, False)
+            decrement = self.newton_step()
+            better = less(best - 1e-11 * vabs(best), p.h[0] + 1e-300)
+            settled = both(better, less(decrement, relative * vabs(p.h[0]) + absolute))
+            if all_lanes(settled) or (attempt > 40 and not all_lanes(less(-INFINITY, best))):
+                break
+            longest = 1e-300
+            for a in range(d):
+                longest = vmax(longest, vabs(self.work[a]))
+            scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt) / longest))
+            best = where(better, p.h[0], best)
+            for a in range(d):
+                self.anchor[a] = where(better, p.u[a], self.anchor[a])
+                self.step[a] = where(better, scale * self.other[a], 0.5 * self.step[a])
+                p.u[a] = self.anchor[a] + self.step[a]
+        if not all_lanes(settled):
+            return splat(NAN)
+        if self.remember:
+            for a in range(d):
+                self.scatter(b, p.u[a] + self.other[a], kept + a, d)
+        return decrement

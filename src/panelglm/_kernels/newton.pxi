@@ -1,0 +1,253 @@
+# The one solver: damped Newton steps, stopped on the Newton decrement.
+#
+# Where the objective's information is only a guide (Laplace), it starts BFGS updates, and
+# differences of the gradient replace it at the end.
+
+cdef enum:
+    CONVERGED, SINGULAR, INVALID, STALLED
+
+
+cdef double factorise(const double* a, double* root, Py_ssize_t n) noexcept nogil:
+    """Cholesky's factor of a, or of a positive matrix near it, with its diagonal inverted.
+
+    Returns the least pivot relative to its diagonal element. A pivot lost in rounding freezes its
+    direction. After a negative one, pivots grow enough to keep the factor bounded (Gill and Murray).
+    """
+    cdef Py_ssize_t i, j
+    cdef double pivot, size, least = 1.0, inverse
+    for j in range(n):
+        size = fabs(a[j * n + j])
+        pivot = a[j * n + j] - dot(root + j * n, root + j * n, j)
+        least = min(least, pivot / size if size > 0.0 else 0.0)
+        for i in range(j + 1, n):
+            root[i * n + j] = a[i * n + j] - dot(root + i * n, root + j * n, j)
+        pivot = fabs(pivot)
+        if least < -1e-10:
+            for i in range(j + 1, n):
+                if a[i * n + i] != 0.0:
+                    pivot = max(pivot, root[i * n + j] * root[i * n + j] / fabs(a[i * n + i]))
+        inverse = 1.0 / sqrt(pivot) if pivot > 1e-14 * size and pivot > 1e-290 else 0.0
+        root[j * n + j] = inverse
+        for i in range(j + 1, n):
+            root[i * n + j] *= inverse
+    return least
+
+
+cdef double solve(const double* root, const double* b, double* x, Py_ssize_t n) noexcept nogil:
+    """Solve with that factor, and return b'x."""
+    cdef Py_ssize_t i, j
+    cdef double square = 0.0
+    for i in range(n):
+        x[i] = (b[i] - dot(root + i * n, x, i)) * root[i * n + i]
+        square += x[i] * x[i]
+    for i in range(n - 1, -1, -1):
+        x[i] *= root[i * n + i]
+        add_doubles(x, -x[i], root + i * n, i)
+    return square
+
+
+cdef void solve_identity(const double* root, double* out, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t j
+    clear(out, n * n)
+    for j in range(n):
+        out[j * n + j] = 1.0
+        solve(root, out + j * n, out + j * n, n)
+
+
+def invert(information):
+    """The inverse, which is zero in the directions that `factorise` freezes."""
+    cdef Py_ssize_t n = len(information)
+    root, inverse = np.empty((n, n)), np.empty((n, n))
+    factorise(floats(information, n * n), floats(root, n * n), n)
+    solve_identity(floats(root, n * n), floats(inverse, n * n), n)
+    return inverse
+
+
+cdef inline bint usable(const double* result, Py_ssize_t n) noexcept nogil:
+    cdef double s = 0.0
+    cdef Py_ssize_t i
+    for i in range(n):
+        s += 0.0 * result[i]
+    return s == 0.0
+
+
+cdef class Newton(Arena):
+    """`unit` is a log-likelihood difference that matters, and `reach` the longest safe step.
+
+    A `linear` objective is quadratic, so one step ends it.
+    """
+
+    cdef Objective objective
+    cdef Py_ssize_t size, iterations
+    cdef public Py_ssize_t most
+    cdef double unit, reach, least
+    cdef bint linear, interruptible
+    cdef double* current
+    cdef double* trial
+    cdef double* root
+    cdef double* step
+    cdef double* point
+    cdef double* moved
+
+    def __init__(self, Objective objective not None, double unit, double reach, bint linear=False):
+        cdef Py_ssize_t n = objective.size
+        self.objective, self.size, self.unit = objective, n, unit
+        self.reach, self.linear, self.most = reach, linear, 200
+        self.current = self.doubles(3 * result_size(n) + 3 * n)
+        self.trial, self.root = self.current + result_size(n), self.current + 2 * result_size(n)
+        self.step = self.current + 3 * result_size(n)
+        self.point, self.moved = self.step + n, self.step + 2 * n
+
+    cdef int difference(self, const double* theta, Py_ssize_t first) except -1 nogil:
+        """Replace the information's last rows and columns by differences of the gradient."""
+        cdef Py_ssize_t i, j, n = self.size
+        cdef double* information = self.current + 1 + n
+        cdef double h, slope
+        for j in range(first, n):
+            copy(self.point, theta, n)
+            self.point[j] += 1e-6 * (0.5 + fabs(theta[j]))
+            h = self.point[j] - theta[j]
+            self.evaluate(self.point, GRADIENT, self.trial)
+            for i in range(n):
+                slope = (self.current[1 + i] - self.trial[1 + i]) / h
+                if first <= i < j:
+                    slope = 0.5 * (slope + information[i * n + j])
+                information[i * n + j] = information[j * n + i] = slope
+        return 0
+
+    cdef inline int evaluate(self, const double* theta, int order, double* out) except -1 nogil:
+        if self.interruptible:
+            with gil:
+                PyErr_CheckSignals()
+        return self.objective.compute(theta, order, out)
+
+    cdef void update_information(self, double length) noexcept nogil:
+        """BFGS, from the factor's own matrix, so that the result is positive definite."""
+        cdef Py_ssize_t i, j, n = self.size
+        cdef double* g = self.current + 1
+        cdef double* change = self.moved
+        cdef double* information = self.trial + 1 + n
+        cdef double before = dot(g, self.step, n), bend
+        for i in range(n):
+            change[i] = g[i] - self.trial[1 + i]
+            self.root[i * n + i] = 1.0 / self.root[i * n + i] if self.root[i * n + i] else 0.0
+        bend = length * dot(change, self.step, n)
+        for i in range(n):
+            for j in range(i + 1):
+                information[i * n + j] = dot(self.root + i * n, self.root + j * n, j + 1)
+                if bend > 1e-3 * length * length * before:
+                    information[i * n + j] += change[i] * change[j] / bend - g[i] * g[j] / before
+                information[j * n + i] = information[i * n + j]
+
+    cdef double search(self, const double* theta, double decrement, int order) except -1 nogil:
+        """The share of the step to take, with its result in `trial`; 0 if none gains."""
+        cdef Py_ssize_t j, _halving, n = self.size
+        cdef double longest = 0.0, room = self.reach, length, gain
+        for j in range(n):
+            longest = max(longest, fabs(self.step[j]))
+            room = max(room, 0.5 * fabs(theta[j]))
+        length = min(1.0, room / longest)
+        cdef double noise = 1e-13 * fabs(self.current[0]) + 1e-10 * self.unit
+        for _halving in range(40):
+            for j in range(n):
+                self.point[j] = theta[j] + length * self.step[j]
+            self.evaluate(self.point, order, self.trial)
+            gain = self.trial[0] - self.current[0]
+            if usable(self.trial, result_size(n) if order > GRADIENT else 1 + n):
+                if gain >= 1e-4 * length * decrement - noise:
+                    return length
+                # Near the top, rounding can hide a gain that the slope still shows.
+                if gain > -1e4 * noise and fabs(dot(self.trial + 1, self.step, n)) < 0.5 * decrement:
+                    return length
+            length *= 0.5
+        return 0.0
+
+    cdef int run(self, double* theta, double tolerance, Py_ssize_t screen, bint polish) except -1 nogil:
+        cdef Py_ssize_t j, n = self.size, rough = self.objective.rough, age = 0
+        cdef bint exact = rough < 0, differenced = exact
+        cdef double decrement, length, scale
+        self.iterations = 0
+        self.evaluate(theta, EXPECTED if screen else OBSERVED, self.current)
+        if not usable(self.current, result_size(n)):
+            return INVALID
+        if rough > 0:
+            self.difference(theta, n - rough)
+        while True:
+            self.least = factorise(self.current + 1 + n, self.root, n)
+            for j in range(screen if self.iterations == 0 else 0):
+                if not 0.0 < self.root[j * n + j] ** 2 * fabs(self.current[1 + n + j * n + j]) < 1e7:
+                    return SINGULAR
+            decrement = solve(self.root, self.current + 1, self.step, n)
+            # Stricter with few rows, where the last step would change the information more.
+            scale = self.unit * min(max((self.current[0] / (300.0 * self.unit)) ** 2, 0.1), 1e4)
+            if self.linear or decrement <= tolerance * scale:
+                if differenced or not polish:
+                    for j in range(n):
+                        theta[j] += self.step[j]
+                    self.current[0] += 0.5 * decrement
+                    self.iterations += 1
+                    return CONVERGED
+                length = 0.0
+            elif self.iterations >= self.most or not isfinite(decrement):
+                return STALLED
+            elif not exact and age > 10 + n:
+                length = 0.0
+            else:
+                length = self.search(theta, decrement, OBSERVED if exact else GRADIENT)
+            if length == 0.0:
+                if differenced:
+                    return STALLED
+                self.difference(theta, 0)
+                differenced, age = True, 0
+                continue
+            if not exact:
+                self.update_information(length)
+            copy(theta, self.point, n)
+            self.current, self.trial = self.trial, self.current
+            self.iterations += 1
+            differenced, age = exact, age + 1
+
+    def maximise(self, start, double tolerance=1e-12, Py_ssize_t screen=0, bint polish=True):
+        """Return status, iterations, least pivot, theta, value, information and its inverse.
+
+        SINGULAR means that the first `screen` parameters are nearly collinear at the start.
+        Without `polish`, information that is only a guide stays so.
+        """
+        cdef Py_ssize_t n = self.size
+        theta, information, inverse = np.array(start), np.empty((n, n)), np.zeros((n, n))
+        cdef double* point = floats(theta, n)
+        cdef double* out = floats(inverse, n * n)
+        cdef int status
+        self.interruptible = True
+        with nogil:
+            status = self.run(point, tolerance, min(screen, n), polish)
+            if status != INVALID:
+                solve_identity(self.root, out, n)
+        copy(floats(information, n * n), self.current + 1 + n, n * n)
+        return status, self.iterations, self.least, theta, self.current[0], information, inverse
+
+    def maximise_each(
+        self, Py_ssize_t first, Py_ssize_t last, theta, value, inverse, report,
+        double tolerance=1e-12, Py_ssize_t screen=0, bint expected=False,
+    ):
+        """Fit segments first to last - 1 of a batch, in place, without returning to Python.
+
+        `report` has a row a fit: status, iterations. With `expected`, the inverse is that of
+        the expected information.
+        """
+        cdef Py_ssize_t s, n = self.size, count = self.objective.segments
+        cdef double* thetas = floats(theta, count * n)
+        cdef double* values = floats(value, count)
+        cdef double* inverses = floats(inverse, count * n * n)
+        cdef Py_ssize_t* reports = ints(report, 2 * count)
+        self.interruptible = False
+        with nogil:
+            for s in range(max(first, 0), min(last, count)):
+                self.objective.focus(s, 1)
+                reports[2 * s] = self.run(thetas + s * n, tolerance, min(screen, n), True)
+                reports[2 * s + 1], values[s] = self.iterations, self.current[0]
+                if reports[2 * s] == CONVERGED:
+                    if expected:
+                        self.evaluate(thetas + s * n, EXPECTED, self.current)
+                        factorise(self.current + 1 + n, self.root, n)
+                    solve_identity(self.root, inverses + s * n * n, n)

@@ -1,0 +1,120 @@
+# Independent rows. The caller's columns are read in place, a block at a time.
+
+cdef class Pooled(Sum):
+    """`starts` holds the first row of each fit of a batch, and then the number of rows."""
+
+    cdef Py_ssize_t* part_rows
+    cdef vec* block
+
+    def __init__(self, Source source not None, starts=None):
+        cdef Py_ssize_t[2] whole = [0, source.rows]
+        cdef const Py_ssize_t* start = whole
+        cdef Py_ssize_t s, k, count, rows, parts = 0
+        if starts is not None:
+            self.segments = len(starts) - 1
+            start = ints(starts, self.segments + 1)
+        self.prepare(source, source.entries, BLOCK)
+        self.block = self.vectors(source.width * self.capacity)
+        self.segment_parts = self.indices(self.segments + 1)
+        self.part_rows = self.indices(self.segments + source.rows // 1024 + 1)
+        for s in range(self.segments):
+            rows = start[s + 1] - start[s]
+            if start[s] < 0 or rows < 0 or start[s + 1] > source.rows:
+                raise IndexError("the fits' rows must follow one another")
+            self.segment_parts[s] = parts
+            count = part_count(rows, self.size)
+            for k in range(count):
+                self.part_rows[parts + k] = start[s] + rows * k // count // 256 * 256
+            parts += count
+        self.segment_parts[self.segments], self.part_rows[parts] = parts, start[self.segments]
+        self.focus(0, 1)
+
+    cdef void load_block(self, Py_ssize_t row, Py_ssize_t count, const double* theta) noexcept nogil:
+        """The last vector is padded with copies of the last row, of weight zero."""
+        cdef Py_ssize_t j, i, whole = count // LANES, n = (count + LANES - 1) // LANES
+        cdef Py_ssize_t columns = self.source.columns
+        cdef const double* data
+        cdef vec* out
+        cdef double centre, scale
+        for j in range(self.source.width):
+            out, data = self.block + j * self.capacity, self.source.data[j]
+            centre = self.source.centre[j] if j < columns else 0.0
+            scale = self.source.scale[j] if j < columns else 1.0
+            if data == NULL:
+                fill(out, n, 1.0)
+            else:
+                data += row
+                for i in range(whole):
+                    out[i] = (load(data + i * LANES) - centre) * scale
+                if n > whole:
+                    for i in range(whole * LANES, n * LANES):
+                        (<double*>out)[i] = (data[min(i, count - 1)] - centre) * scale
+            if j == columns + 1:
+                for i in range(count, n * LANES):
+                    (<double*>out)[i] = 0.0
+        self.bind(self.block, self.capacity, n, theta, self.rows.eta)
+
+    cdef void add_part(
+        self, Py_ssize_t part, const double* theta, int order, double* out
+    ) noexcept nogil:
+        cdef Py_ssize_t row = self.part_rows[part], count, e, i
+        cdef const double* column
+        cdef const double* slope
+        while row < self.part_rows[part + 1]:
+            count = min(BLOCK * LANES, self.part_rows[part + 1] - row)
+            self.load_block(row, count, theta)
+            family_rows(self.family, &self.rows, order == EXPECTED)
+            add_eta_free_terms(self.family, &self.rows)
+            self.add_rows(order, out)
+            if self.scores:
+                for e in range(self.size):
+                    column = <double*>self.x[e]
+                    slope = <double*>(self.rows.d1 + self.source.slot[e] * self.capacity)
+                    for i in range(count):
+                        self.scores[(row + i) * self.size + e] = column[i] * slope[i]
+            row += count
+
+    def predictors(self, theta):
+        """Every slot's predictor, as slots by rows."""
+        cdef Py_ssize_t rows = self.source.rows, row = 0, count, k
+        result = np.empty((self.family.slots, rows))
+        cdef double* out = floats(result, self.family.slots * rows)
+        cdef const double* point = floats(theta, self.size)
+        with nogil:
+            while row < rows:
+                count = min(BLOCK * LANES, rows - row)
+                self.load_block(row, count, point)
+                for k in range(self.family.slots):
+                    copy(out + k * rows + row, self.rows.eta + k * self.capacity, count)
+                row += count
+        return result
+
+    def products(self, d1, d2=None):
+        """The gradient and information that these derivatives in the slots imply."""
+        cdef Py_ssize_t rows = self.source.rows, row = 0, count, k, slots = self.family.slots
+        cdef const double* slope = floats(d1, slots * rows)
+        cdef const double* bend = NULL
+        cdef int order = GRADIENT if d2 is None else OBSERVED
+        if d2 is not None:
+            bend = floats(d2, pair(slots, 0) * rows)
+        result = np.zeros(result_size(self.size))
+        cdef double* out = floats(result, result_size(self.size))
+        with nogil:
+            clear(self.partial, result_size(self.size))
+            fill(self.rows.value, self.capacity, 0.0)
+            while row < rows:
+                count = min(BLOCK * LANES, rows - row)
+                self.load_block(row, count, out)
+                for k in range(slots):
+                    pad(self.rows.d1 + k * self.capacity, slope + k * rows + row, count, 0.0)
+                for k in range(pair(slots, 0) if bend else 0):
+                    pad(self.rows.d2 + k * self.capacity, bend + k * rows + row, count, 0.0)
+                self.add_rows(order, self.partial)
+                row += count
+            self.merge(self.partial, order, out)
+        return split_result(result, self.size)[1:]
+
+
+cdef inline void pad(vec* out, const double* data, Py_ssize_t count, double padding) noexcept nogil:
+    out[(count - 1) // LANES] = padding
+    copy(out, data, count)

@@ -1,0 +1,275 @@
+# Effects of several grouping factors: Z u, Z'v, and a sparse Cholesky factor of Z'WZ.
+#
+# Row i touches effect index[a, i] with the value z[a, i], and index rises with a. Effects are
+# eliminated in their given order, so nested factors, finest first, cause no fill. Once columns
+# are mostly full, the rest is one dense block, which the caller hands to LAPACK.
+
+cdef class Effects(Arena):
+    cdef const Py_ssize_t* index
+    cdef readonly Py_ssize_t size, depth, rows
+
+    def __init__(self, index, Py_ssize_t size):
+        self.depth, self.rows = index.shape
+        self.size = size
+        self.index = <Py_ssize_t*>self.hold(index, cnp.NPY_INTP, self.depth * self.rows)
+        if index.size and not (index.min() >= 0 and index.max() < size):
+            raise IndexError("an effect's index is out of range")
+
+    def expand(self, z, u, base, out):
+        """out = base + Z u."""
+        cdef Py_ssize_t a, i, n = self.rows
+        cdef const double* value = floats(z, self.depth * n)
+        cdef const double* effect = floats(u, self.size)
+        cdef const double* source = floats(base, n)
+        cdef double* target = floats(out, n)
+        cdef const Py_ssize_t* index = self.index
+        with nogil:
+            for a in range(self.depth):
+                for i in range(n):
+                    target[i] = source[i] + value[a * n + i] * effect[index[a * n + i]]
+                source = target
+
+    def collect(self, z, v):
+        """Z'v."""
+        cdef Py_ssize_t a, i, n = self.rows, depth = self.depth
+        cdef const double* value = floats(z, depth * n)
+        cdef const double* source = floats(v, n)
+        result = np.zeros(self.size)
+        cdef double* out = floats(result, self.size)
+        cdef const Py_ssize_t* index = self.index
+        with nogil:
+            for i in range(n):
+                for a in range(depth):
+                    out[index[a * n + i]] += value[a * n + i] * source[i]
+        return result
+
+    def sensitivities(self, spread, d2, u, slope, v, d1):
+        """spread d2 + u slope + v d1, in place, with u and v taken at each row's effects."""
+        cdef Py_ssize_t a, i, k, n = self.rows
+        cdef double* out = floats(spread, self.depth * n)
+        cdef const double* bend = floats(d2, n)
+        cdef const double* mode = floats(u, self.size)
+        cdef const double* total = floats(slope, n)
+        cdef const double* move = floats(v, self.size)
+        cdef const double* own = floats(d1, n)
+        with nogil:
+            for a in range(self.depth):
+                for i in range(n):
+                    k = self.index[a * n + i]
+                    out[a * n + i] = out[a * n + i] * bend[i] + mode[k] * total[i] + move[k] * own[i]
+        return spread
+
+    def collect_entries(self, z, Pooled pooled not None, d2):
+        """Z' d2[0, slot] X, as effects by entries."""
+        cdef Py_ssize_t a, e, i, row = 0, count, n = self.rows, size = pooled.size
+        cdef const double* value = floats(z, self.depth * n)
+        cdef const double* bend = floats(d2, pair(pooled.family.slots, 0) * pooled.source.rows)
+        result = np.zeros((self.size, size))
+        cdef double* out = floats(result, self.size * size)
+        cdef Arena arena = Arena()
+        cdef double* by_row = arena.doubles(BLOCK * LANES * size)
+        cdef double* target
+        cdef const double* w
+        cdef double scale
+        with nogil:
+            while row < n:
+                count = min(BLOCK * LANES, n - row)
+                pooled.load_block(row, count, out)
+                for e in range(size):
+                    w, target = bend + pair(pooled.source.slot[e], 0) * n + row, <double*>pooled.x[e]
+                    for i in range(count):
+                        by_row[i * size + e] = w[i] * target[i]
+                for i in range(count):
+                    for a in range(self.depth):
+                        target = out + self.index[a * n + row + i] * size
+                        scale = value[a * n + row + i]
+                        add_doubles(target, scale, by_row + i * size, size)
+                row += count
+        return result
+
+
+cdef class SparseFactor(Arena):
+    """The pattern of L in L D L'. Column j < `split` is stored from start[j], diagonal first.
+
+    The dense block follows, by columns. The first `leading` effects always stay sparse.
+    """
+
+    cdef Effects effects
+    cdef vector[Py_ssize_t] start, below
+    cdef readonly Py_ssize_t split, sparse_size
+    cdef Py_ssize_t size
+    cdef Py_ssize_t* position  # of each row's pairs of effects
+
+    def __init__(self, Effects effects not None, Py_ssize_t leading):
+        cdef Py_ssize_t j, k, a, child, count, n = effects.rows, size = effects.size
+        self.effects, self.size = effects, size
+        cdef const Py_ssize_t* index = effects.index
+        cdef Arena arena = Arena()
+        cdef Py_ssize_t* seen = arena.indices(4 * size + n)
+        cdef Py_ssize_t* first_child = seen + size
+        cdef Py_ssize_t* sibling = seen + 2 * size
+        cdef Py_ssize_t* first_row = seen + 3 * size
+        cdef Py_ssize_t* next_row = seen + 4 * size
+        memset(seen, -1, 4 * size * sizeof(Py_ssize_t))
+        for k in range(n):
+            next_row[k], first_row[index[k]] = first_row[index[k]], k
+        self.start.push_back(0)
+        self.split = size
+        for j in range(size):
+            self.below.push_back(j)
+            seen[j] = j
+            k = first_row[j]
+            while k >= 0:
+                for a in range(1, effects.depth):
+                    self.mark(index[a * n + k], j, seen)
+                k = next_row[k]
+            child = first_child[j]
+            while child >= 0:
+                for k in range(self.start[child] + 1, self.start[child + 1]):
+                    self.mark(self.below[k], j, seen)
+                child = sibling[child]
+            count = self.below.size() - self.start[j]
+            if j >= leading and count > min(1000, 8 + (size - j) // 4):
+                self.split = j
+                break
+            sort(self.below.begin() + self.start[j], self.below.end())
+            self.start.push_back(self.below.size())
+            if count > 1:
+                k = self.below[self.start[j] + 1]
+                sibling[j], first_child[k] = first_child[k], j
+        self.sparse_size = self.start[self.split]
+        self.position = self.indices(pair(effects.depth, 0) * n)
+        for k in range(n):
+            for a in range(effects.depth):
+                for j in range(a + 1):
+                    self.position[k * pair(effects.depth, 0) + pair(a, j)] = self.find(
+                        index[a * n + k], index[j * n + k]
+                    )
+
+    cdef inline int mark(self, Py_ssize_t row, Py_ssize_t column, Py_ssize_t* seen) except -1:
+        if seen[row] != column:
+            seen[row] = column
+            self.below.push_back(row)
+        return 0
+
+    cdef inline Py_ssize_t find(self, Py_ssize_t row, Py_ssize_t column) noexcept nogil:
+        if column >= self.split:
+            return self.dense_origin(column) + row
+        cdef Py_ssize_t* rows = self.below.data()
+        return lower_bound(rows + self.start[column], rows + self.start[column + 1], row) - rows
+
+    cdef inline Py_ssize_t dense_origin(self, Py_ssize_t column) noexcept nogil:
+        return self.sparse_size + (column - self.split) * (self.size - self.split) - self.split
+
+    cdef double* stored(self, values) except? NULL:
+        return floats(values, self.sparse_size + (self.size - self.split) * (self.size - self.split))
+
+    def diagonal(self):
+        """Where the diagonal is stored."""
+        return np.array([self.find(j, j) for j in range(self.size)], np.intp)
+
+    def assemble(self, z, d2, values):
+        """values = -Z' d2 Z."""
+        cdef Py_ssize_t i, a, b, n = self.effects.rows, depth = self.effects.depth
+        cdef const double* value = floats(z, depth * n)
+        cdef const double* bend = floats(d2, n)
+        cdef double* out = self.stored(values)
+        cdef const Py_ssize_t* at = self.position
+        cdef double scaled
+        values.fill(0.0)
+        with nogil:
+            for i in range(n):
+                for a in range(depth):
+                    scaled = bend[i] * value[a * n + i]
+                    for b in range(a + 1):
+                        out[at[b]] -= scaled * value[b * n + i]
+                    at += a + 1
+
+    def eliminate(self, values):
+        """Factor the sparse columns in place, leaving the dense block's Schur complement."""
+        cdef double* v = self.stored(values)
+        cdef const Py_ssize_t* below = self.below.data()
+        cdef Py_ssize_t j, a, b, end
+        cdef double inverse, ratio
+        cdef double* column
+        with nogil:
+            for j in range(self.split):
+                inverse, end = 1.0 / v[self.start[j]], self.start[j + 1]
+                for b in range(self.start[j] + 1, end):
+                    ratio = v[b] * inverse
+                    if below[b] >= self.split:
+                        column = v + self.dense_origin(below[b])
+                        for a in range(b, end):
+                            column[below[a]] -= ratio * v[a]
+                    else:
+                        for a in range(b, end):
+                            v[self.find(below[a], below[b])] -= ratio * v[a]
+                    v[b] = ratio
+
+    def substitute(self, values, right, bint forward):
+        """The sparse columns' half of a solve, in place on `right` (effects by any columns)."""
+        cdef const double* v = self.stored(values)
+        cdef Py_ssize_t j, a, c, width = right.size // self.size
+        cdef double* x = floats(right, self.size * width)
+        cdef const Py_ssize_t* below = self.below.data()
+        cdef const Py_ssize_t* start = self.start.data()
+        cdef double s
+        with nogil:
+            if forward:
+                for j in range(self.split):
+                    for a in range(start[j] + 1, start[j + 1]):
+                        if width == 1:
+                            x[below[a]] -= v[a] * x[j]
+                        else:
+                            add_doubles(x + below[a] * width, -v[a], x + j * width, width)
+            else:
+                for j in range(self.split - 1, -1, -1):
+                    for c in range(width):
+                        s = x[j * width + c] / v[start[j]]
+                        for a in range(start[j] + 1, start[j + 1]):
+                            s -= v[a] * x[below[a] * width + c]
+                        x[j * width + c] = s
+
+    def invert(self, values, inverse):
+        """Complete the inverse on L's pattern from its dense block (Takahashi's recursion)."""
+        cdef const double* v = self.stored(values)
+        cdef double* out = self.stored(inverse)
+        cdef const Py_ssize_t* below = self.below.data()
+        cdef Py_ssize_t j, a, b, first, end, origin
+        cdef double s, own, known
+        cdef bint dense
+        with nogil:
+            for j in range(self.split - 1, -1, -1):
+                first, end = self.start[j], self.start[j + 1]
+                clear(out + first, end - first)
+                own = 1.0 / v[first]
+                for b in range(first + 1, end):
+                    dense, origin = below[b] >= self.split, self.dense_origin(below[b])
+                    s = out[b] - v[b] * out[origin + below[b] if dense else self.start[below[b]]]
+                    for a in range(b + 1, end):
+                        known = out[origin + below[a] if dense else self.find(below[a], below[b])]
+                        s -= v[a] * known
+                        out[a] -= v[b] * known
+                    out[b] = s
+                    own -= v[b] * s
+                out[first] = own
+
+    def apply_inverse(self, inverse, z):
+        """For each row, the inverse's block on its effects times its z."""
+        cdef Py_ssize_t i, a, b, n = self.effects.rows, depth = self.effects.depth
+        cdef const double* value = floats(z, depth * n)
+        cdef const double* known = self.stored(inverse)
+        result = np.empty((depth, n))
+        cdef double* out = floats(result, depth * n)
+        cdef const Py_ssize_t* at = self.position
+        cdef double s
+        with nogil:
+            for i in range(n):
+                for a in range(depth):
+                    s = known[at[a]] * value[a * n + i]
+                    for b in range(a):
+                        s += known[at[b]] * value[b * n + i]
+                        out[b * n + i] += known[at[b]] * value[a * n + i]
+                    out[a * n + i] = s
+                    at += a + 1
+        return result

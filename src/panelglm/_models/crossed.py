@@ -1,0 +1,139 @@
+"""Random effects of several grouping factors, nested or crossed, by the Laplace approximation.
+
+With K = I - L'Z' d2 Z L at the joint mode u, the value is h(u) - log det(K) / 2. Its gradient
+needs the inverse of K only where K has entries, and one more solve for how the mode moves.
+"""
+
+import numpy as np
+
+from panelglm._design import Floats, Grouping
+from panelglm._errors import ModelError
+from panelglm._kernels import GRADIENT, core
+from panelglm._models.joint import JointMode
+from panelglm._models.mixed import Mixed
+from panelglm._models.solve import Solution
+from panelglm._models.system import Cholesky, effect_indices
+
+
+class Crossed(Mixed):
+    def prepare(self) -> None:
+        super().prepare()
+        if self.options.quadrature not in ("auto", 1) and not self.family.linear:
+            raise ModelError(
+                "Quadrature integrates one grouping factor; nested and crossed effects use the "
+                'Laplace approximation. Use quadrature="auto" or 1.'
+            )
+        terms = self.design.random
+        # Finest first, which for nested factors is an order without fill.
+        self.order = sorted(range(len(terms)), key=lambda k: -terms[k].group.count)
+        self.modes = np.zeros(sum(t.group.count * len(t.matrix.labels) for t in terms))
+
+    def search(self, start: Floats) -> tuple[core.Objective, Solution]:
+        objective = self.objective()
+        return objective, self.maximise(objective, start, subsample=False)
+
+    def objective(self) -> core.Objective:
+        laplace = _Laplace(self)
+        rough = self.extra + self.family.shaped
+        objective: core.Objective = core.Callback(
+            laplace.evaluate, laplace.size + self.extra, rough
+        )
+        mapping = self.mapping()
+        return objective if mapping is None else core.Mapped(objective, mapping)
+
+    def effects(self, theta: Floats) -> dict[str, Floats]:
+        self.objective().evaluate(theta, GRADIENT)
+        effects, first = {}, 0
+        for k in self.order:
+            root = self.covariances[k].root(theta[self.layout.size :])
+            end = first + self.design.random[k].group.count * len(root)
+            effects[k], first = self.modes[first:end].reshape(-1, len(root)) @ root.T, end
+        return {covariance.group: effects[k] for k, covariance in enumerate(self.covariances)}
+
+    def scores(self, theta: Floats) -> tuple[Floats, Grouping | None]:
+        """By the coarsest factor, if the others are nested in it."""
+        top = self.design.random[self.order[-1]].group
+        for term in self.design.random:
+            parent = np.zeros(term.group.count, np.intp)
+            parent[term.group.codes] = top.codes
+            if (parent[term.group.codes] != top.codes).any():
+                raise ModelError(
+                    f"{term.group.name!r} is crossed with {top.name!r}, so the model has no "
+                    "independent units for a robust covariance; leave out vcov= and cluster=."
+                )
+        laplace, mapping = _Laplace(self), self.mapping()
+        point = theta if mapping is None else mapping @ theta
+        found = laplace.derivatives(point)
+        assert found is not None
+        _, slopes, _, cells, _ = found
+        rows = np.vstack([laplace.entry_columns() * slopes[laplace.entry_slots], cells])
+        scores = np.column_stack([np.bincount(top.codes, row, top.count) for row in rows])
+        return scores if mapping is None else scores @ mapping, top
+
+
+class _Laplace:
+    def __init__(self, model: Crossed) -> None:
+        self.model, self.rows = model, core.Pooled(model.source())
+        self.size = self.rows.size
+        self.entry_slots = [slot for slot, _, _ in model.layout.entries]
+        groupings = [model.design.random[k].group for k in model.order]
+        widths = [model.effect_bases[k].size for k in model.order]
+        self.effects, firsts = effect_indices(groupings, widths)
+        names = " and ".join(repr(grouping.name) for grouping in groupings)
+        self.system = Cholesky(self.effects, core.SparseFactor(self.effects, firsts[1]), names)
+        self.finder = JointMode(
+            model.family, model.kernel_y, model.outcome.weights, self.effects, self.system, True
+        )
+        # For each cell (a, b) of a factor L: its parameter, column a (None for ones), and b's row in z.
+        self.cells: list[tuple[int, Floats | None, int]] = []
+        depth = 0
+        for k in model.order:
+            basis, covariance = model.effect_bases[k], model.covariances[k]
+            columns = [None] * basis.intercept + list(basis.standardised() if basis.columns else ())
+            for j, (a, b) in enumerate(covariance.cells, covariance.first):
+                self.cells.append((j, columns[a], depth + b))
+            depth += basis.size
+        self.z = np.empty((depth, model.design.rows))
+
+    def entry_columns(self) -> Floats:
+        origin = self.rows.predictors(np.zeros(self.size))
+        units = zip(np.eye(self.size), self.entry_slots, strict=True)
+        columns = [self.rows.predictors(unit)[slot] - origin[slot] for unit, slot in units]
+        return np.reshape(columns, (self.size, self.model.design.rows))
+
+    def derivatives(self, theta: Floats) -> tuple[float, Floats, Floats, Floats, Floats] | None:
+        """The value; each row's total derivatives in its slots; d2; its derivatives in the cells; z."""
+        model, z, effects = self.model, self.z, self.effects
+        z.fill(0.0)
+        for j, column, b in self.cells:
+            z[b] += theta[self.size + j] if column is None else theta[self.size + j] * column
+        eta = self.rows.predictors(theta[: self.size])
+        mode = self.finder.find(eta, z, model.modes, 1e-22)
+        if mode is None:
+            return None
+        model.modes = mode.u + mode.step
+        spread = self.system.inverse_times(z)
+        slopes = mode.d3 * (0.5 * np.einsum("ai,ai->i", spread, z))
+        v = mode.step + self.system.solve(effects.collect(z, slopes[0]))
+        shift = np.zeros(effects.rows)
+        effects.expand(z, v, shift, shift)
+        slopes += mode.d1
+        for slot, own in enumerate(slopes):
+            own += mode.d2[slot * (slot + 1) // 2] * shift
+        by_effect = effects.sensitivities(spread, mode.d2[0], mode.u, slopes[0], v, mode.d1[0])
+        cells = np.empty((model.extra, effects.rows))
+        for j, column, b in self.cells:
+            cells[j] = by_effect[b] if column is None else by_effect[b] * column
+        return mode.value - 0.5 * np.log(self.system.pivots).sum(), slopes, mode.d2, cells, z
+
+    def evaluate(self, theta: Floats, order: int) -> tuple[float, Floats, Floats]:
+        information = np.eye(len(theta))
+        found = self.derivatives(theta)
+        if found is None:
+            return np.nan, theta, information
+        value, slopes, d2, cells, z = found
+        gradient, own = self.rows.products(slopes, None if order == GRADIENT else d2)
+        if order != GRADIENT:
+            cross = self.effects.collect_entries(z, self.rows, d2)
+            information[: self.size, : self.size] = own - cross.T @ self.system.solve(cross)
+        return value, np.concatenate([gradient, cells.sum(axis=1)]), information

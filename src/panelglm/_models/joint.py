@@ -1,0 +1,81 @@
+"""The joint mode of several grouping factors' effects, and the likelihood profiled over it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats
+from panelglm._families import UNBOUNDED, Family
+from panelglm._kernels import OBSERVED, core
+from panelglm._models.system import Cholesky, ConjugateGradients
+
+# Absorbed factors share their constant, so their equations are singular without it.
+SINGULAR_RIDGE = 1e-11
+
+
+class Mode(NamedTuple):
+    u: Floats
+    value: float  # with the prior's exponent
+    d1: Floats
+    d2: Floats
+    d3: Floats
+    step: Floats  # the Newton step that remains
+
+
+class JointMode:
+    """Newton's method for u in eta[0] + Z u, with a standard normal prior or with none."""
+
+    def __init__(
+        self,
+        family: Family,
+        y: Floats,
+        weights: Floats | None,
+        effects: core.Effects,
+        system: Cholesky | ConjugateGradients,
+        prior: bool,
+    ) -> None:
+        self.family, self.y, self.weights = family, y, weights
+        self.effects, self.system, self.prior = effects, system, float(prior)
+        self.factored = False
+
+    def factor(self, z: Floats, d2: Floats) -> bool:
+        ridge, share = (1.0, 0.0) if self.prior else (1e-200, SINGULAR_RIDGE)
+        self.factored = self.system.factor(z, d2, ridge, share)
+        return self.factored
+
+    def find(self, eta: Floats, z: Floats, u: Floats, tolerance: float) -> Mode | None:
+        """Ends with the system factored at the mode, and `eta` there. None if there is no mode."""
+        fixed, anchor, step, best = eta[0].copy(), np.zeros_like(u), u, -np.inf
+        reach = 4.0 if self.family.link in UNBOUNDED else np.inf
+        # The last search's factor is nearly right, and saves one of the two that a short move needs.
+        reuse = self.factored and not self.family.linear
+        for attempt in range(200):
+            self.effects.expand(z, u, fixed, eta[0])
+            rows, d1, d2, d3 = core.family_derivatives(
+                self.family, self.y, self.weights, eta, OBSERVED, bool(self.prior)
+            )
+            value = float(rows.sum()) - 0.5 * self.prior * float(np.einsum("i,i", u, u))
+            if not value >= best - 1e-12 * abs(best):
+                if attempt > 40 and best == -np.inf:
+                    break
+                step = 0.5 * step
+                u = anchor + step
+                continue
+            gradient = self.effects.collect(z, d1[0]) - self.prior * u
+            concave = True
+            # A linear model's curvature is the same at every u.
+            if not (reuse or (self.family.linear and best > -np.inf)):
+                concave = self.factor(z, d2[0])
+                if not concave and not self.factor(z, -np.abs(d2[0])):
+                    break
+            step = self.system.solve(gradient)
+            decrement = float(np.einsum("i,i", gradient, step))
+            if not reuse and decrement <= tolerance * abs(value) + 1e-24:
+                return Mode(u, value + 0.5 * decrement, d1, d2, d3, step) if concave else None
+            reuse = False
+            longest = np.abs(step).max() * (np.abs(z[:, 0]).max() if self.prior else 1.0)
+            if longest > reach * (1 + attempt):
+                step *= reach * (1 + attempt) / longest
+            anchor, best, u = u, value, u + step
+        self.factored = False
+        return None

@@ -1,0 +1,132 @@
+"""Random effects of one grouping factor, integrated out group by group."""
+
+import numpy as np
+
+from panelglm._design import Floats, Grouping
+from panelglm._errors import ConvergenceWarning, DataError, ModelError, warn
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, core
+from panelglm._models.groups import arrange
+from panelglm._models.layout import block
+from panelglm._models.mixed import Mixed
+from panelglm._models.quadrature import LADDERS, MOST_NODES, MOST_PER_AXIS, hermite_rule
+from panelglm._models.solve import TIGHT, Solution
+
+SETTLED = 2e-5  # the most that more nodes may move a standardised parameter
+
+
+class Random(Mixed):
+    def prepare(self) -> None:
+        super().prepare()
+        self.groups = arrange(self.design.random[0].group)
+        self.dimensions = d = len(self.covariances[0].labels)
+        self.modes = np.zeros((self.groups.grouping.count, d))
+        self.ladder: tuple[int, ...] = ()
+        asked = self.options.quadrature
+        if self.family.linear:
+            # Any rule is exact here, and three nodes give the exact Hessian too.
+            self.nodes = 3 if d <= 2 else 1
+        elif isinstance(asked, str):
+            self.ladder = LADDERS.get(d, ())
+        elif asked > MOST_PER_AXIS or int(asked) ** d > MOST_NODES:
+            raise ModelError(
+                f"quadrature={asked} in {d} dimension(s) is past the limit of {MOST_PER_AXIS} nodes "
+                f"a dimension and {MOST_NODES:,} in all; use fewer."
+            )
+        else:
+            self.nodes = int(asked)
+        if self.family.binary or self.family.categorical:
+            self._check_variation()
+
+    def _check_variation(self) -> None:
+        outcome, name = self.outcome, self.groups.grouping.name
+        _, low, high = self.groups.summarise(outcome.y, outcome.weights)
+        shares = self.family.binary and ((low > 0) & (low < 1)).any()
+        if not (shares or (low < high).any()):
+            raise DataError(
+                f"No group of {name!r} is informative: {outcome.name!r} never varies within one, so "
+                "the variance has no finite estimate. Fit a pooled model with one row a group."
+            )
+
+    def bundles(self) -> core.Bundles:
+        basis = self.effect_bases[0]
+        first = sum(len(own.columns) for own in self.layout.bases)
+        effects = block(0, first, len(basis.columns), basis.intercept)
+        if self.family.kind == "multinomial":
+            effects = tuple((slot, -1, -1) for slot in range(self.dimensions))
+        source = self.source(more=(basis,) if basis.columns else (), effects=effects)
+        return self.groups.bundles(
+            source, self.groups.by_size(), source.entries + self.extra, False
+        )
+
+    def kernel(self, bundles: core.Bundles, nodes: int) -> core.Grouped:
+        rule = hermite_rule(nodes, self.dimensions)
+        return core.Grouped(
+            bundles, self.modes, self.covariances[0].cells, rule.nodes, rule.log_weights
+        )
+
+    def objective(self, bundles: core.Bundles | None = None) -> core.Objective:
+        packed = bundles or self.bundles()
+        if self.nodes == 1:
+            rough = self.extra + self.family.shaped
+        else:  # Louis's Hessian is that of the integral, and so of the rule once it has settled
+            rough = -1 if self.ladder or self.family.linear else 0
+        return self.assemble(lambda: self.kernel(packed, self.nodes), rough, heavy=True)
+
+    def search(self, start: Floats) -> tuple[core.Objective, Solution]:
+        if not self.ladder:
+            return super().search(start)
+        bundles, theta, value, iterations = self.bundles(), start, np.inf, 0
+        # With many rows, one step a rule is enough, as the next rule's step corrects it.
+        tolerance = 1e-6 if self.large else 1e-10
+        for self.nodes in self.ladder:
+            objective, first = self.objective(bundles), self.nodes == self.ladder[0]
+            solution = self.maximise(
+                objective,
+                theta,
+                tolerance=1e-4 if first else tolerance,
+                polish=not first,
+                most=200 if self.nodes == self.ladder[-1] else 8 if first else 30,
+                subsample=self.large and first,
+            )
+            if solution.status == INVALID:
+                if first:
+                    break
+                theta = start
+                continue
+            move, iterations = solution.theta - theta, iterations + solution.iterations
+            longest, in_errors = (
+                np.abs(move).max(),
+                abs(move @ solution.information @ move) / self.unit,
+            )
+            still = longest < SETTLED or in_errors < 1e-8
+            level = abs(solution.value - value) < 1e-3 * self.unit + 1e-7 * abs(solution.value)
+            if solution.status == CONVERGED and still and level:
+                break
+            if in_errors < 1e-2 * longest**2:  # a flat direction, which only a full search ends
+                tolerance = TIGHT
+            theta, value = solution.theta, solution.value
+        else:
+            if not in_errors < 1e-4:
+                warn(
+                    ConvergenceWarning(
+                        f"The integral over {self.groups.grouping.name!r} had not settled at "
+                        f"{self.nodes} nodes a dimension: the last ones moved the estimates by "
+                        f"{np.sqrt(in_errors):.2g} standard errors. Its variance may be too large "
+                        "to estimate; consider strata() or fewer random terms."
+                    )
+                )
+        if solution.status == CONVERGED and longest >= SETTLED:
+            solution = self.maximise(objective, solution.theta, subsample=False)
+            iterations += solution.iterations
+        return objective, solution._replace(iterations=iterations)
+
+    def scores(self, theta: Floats) -> tuple[Floats, Grouping | None]:
+        grouping = self.groups.grouping
+        return self.unit_scores(
+            self.kernel(self.bundles(), self.nodes), theta, grouping.count
+        ), grouping
+
+    def effects(self, theta: Floats) -> dict[str, Floats]:
+        bundles, covariance = self.bundles(), self.covariances[0]
+        self.assemble(lambda: self.kernel(bundles, 1)).evaluate(theta, GRADIENT)
+        return {covariance.group: self.modes @ covariance.root(theta[self.layout.size :]).T}

@@ -1,0 +1,123 @@
+"""The normal equations of several grouping factors' effects."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from panelglm._design import Floats, Grouping
+from panelglm._errors import ModelError
+from panelglm._kernels import core
+
+MOST_DENSE = 10_000  # the block and its inverse then take 1.6 GB
+
+
+def effect_indices(
+    groupings: Sequence[Grouping], widths: Sequence[int]
+) -> tuple[core.Effects, list[int]]:
+    """Number the effects factor by factor and level by level. Also gives each factor's first."""
+    index = np.empty((sum(widths), len(groupings[0].codes)), np.intp)
+    firsts, row = [0], 0
+    for grouping, width in zip(groupings, widths, strict=True):
+        for a in range(width):
+            np.add(
+                grouping.codes * width if width > 1 else grouping.codes, firsts[-1] + a, index[row]
+            )
+            row += 1
+        firsts.append(firsts[-1] + grouping.count * width)
+    return core.Effects(index, firsts[-1]), firsts
+
+
+class Cholesky:
+    """A factor of ridge - Z' d2 Z: sparse columns, then a dense block for LAPACK."""
+
+    def __init__(self, effects: core.Effects, pattern: core.SparseFactor, names: str) -> None:
+        from scipy.linalg import lapack
+
+        self.lapack, self.pattern, self.split = lapack, pattern, pattern.split
+        self.dense_size = effects.size - pattern.split
+        if self.dense_size > MOST_DENSE:
+            raise ModelError(
+                f"Crossing {names} leaves a dense block of {self.dense_size:,} effects, which needs "
+                f"{16 * self.dense_size**2 / 1e9:.1f} GB; the limit is {MOST_DENSE:,} effects. "
+                "Merge or drop levels of the smaller factor, or use fe()."
+            )
+        self.values = np.zeros(pattern.sparse_size + self.dense_size**2)
+        self.dense = self._dense_block(self.values)
+        self.diagonal = pattern.diagonal()
+
+    def _dense_block(self, values: Floats) -> Floats:
+        return values[self.pattern.sparse_size :].reshape(self.dense_size, self.dense_size).T
+
+    def factor(self, z: Floats, d2: Floats, ridge: float = 0.0, share: float = 0.0) -> bool:
+        """Add `ridge`, and `share` of itself, to the diagonal. False if not positive definite."""
+        self.pattern.assemble(z, d2, self.values)
+        self.unfactored = self.values[self.diagonal] * (1 + share) + ridge
+        self.values[self.diagonal] = self.unfactored
+        self.pattern.eliminate(self.values)
+        if self.dense_size and self.lapack.dpotrf(self.dense, lower=1, clean=0, overwrite_a=1)[1]:
+            return False
+        self.pivots = self.values[self.diagonal]
+        self.pivots[self.split :] **= 2
+        return bool(self.pivots.min() > 0)
+
+    def solve(self, right: Floats) -> Floats:
+        x = right.copy()
+        self.pattern.substitute(self.values, x, True)
+        if self.dense_size and x.size:
+            x[self.split :] = self.lapack.dpotrs(self.dense, x[self.split :], lower=1)[0]
+        self.pattern.substitute(self.values, x, False)
+        return x
+
+    def inverse_times(self, z: Floats) -> Floats:
+        """For each row, the inverse's block on its effects times its z."""
+        inverse = self.values.copy()
+        if self.dense_size:
+            self.lapack.dpotri(self._dense_block(inverse), lower=1, overwrite_c=1)
+        self.pattern.invert(self.values, inverse)
+        return self.pattern.apply_inverse(inverse, z)
+
+
+class ConjugateGradients:
+    """The same solves, for absorbed factors that are too large and too crossed to factor.
+
+    The first factor's diagonal block is eliminated exactly, and the rest is iterated on.
+    """
+
+    def __init__(self, groupings: Sequence[Grouping], firsts: list[int]) -> None:
+        from scipy import sparse
+
+        codes = np.column_stack([g.codes + f for g, f in zip(groupings, firsts, strict=False)])
+        pointers = np.arange(0, codes.size + 1, len(groupings))
+        self.z = sparse.csr_array((np.ones(codes.size), codes.ravel(), pointers))
+        self.transposed, self.split = self.z.T.tocsr(), firsts[1]
+
+    def factor(self, z: Floats, d2: Floats, ridge: float = 0.0, share: float = 0.0) -> bool:
+        weighted = self.z.copy()
+        weighted.data *= -np.repeat(d2, len(z))
+        normal, k = self.transposed @ weighted, self.split
+        diagonal = normal.diagonal()[:, None]
+        self.ridge, diagonal = (ridge + share * diagonal)[k:], diagonal * (1 + share) + ridge
+        self.leading, self.trailing = diagonal[:k], diagonal[k:]
+        self.cross, self.rest = normal[:k, k:], normal[k:, k:]
+        self.cross_transposed = self.cross.T.tocsr()
+        return bool(diagonal.min() > 0)
+
+    def solve(self, right: Floats) -> Floats:
+        b, k = right.reshape(len(right), -1), self.split
+        residual = b[k:] - self.cross_transposed @ (b[:k] / self.leading)
+        x, direction = np.zeros_like(residual), residual / self.trailing
+        size = (residual * direction).sum(axis=0)
+        goal = 1e-22 * (size + (b[:k] ** 2 / self.leading).sum(axis=0))
+        for _ in range(10_000):
+            active = size > goal
+            if not active.any():
+                break
+            image = self.rest @ direction + self.ridge * direction
+            image -= self.cross_transposed @ (self.cross @ direction / self.leading)
+            step = active * size / np.where(active, (direction * image).sum(axis=0), 1.0)
+            x += step * direction
+            residual -= step * image
+            scaled = residual / self.trailing
+            size, before = (residual * scaled).sum(axis=0), size
+            direction = scaled + active * size / np.where(active, before, 1.0) * direction
+        return np.vstack([(b[:k] - self.cross @ x) / self.leading, x]).reshape(right.shape)

@@ -1,0 +1,7 @@
+"""Saving a fit."""
+
+from panelglm._results.results import Results
+
+
+class Saving(Results):
+    pass
