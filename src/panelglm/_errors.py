@@ -20,6 +20,14 @@ class DataError(PanelGLMError):
     """Data that the model cannot use."""
 
 
+class NoRowsError(DataError):
+    """No row is left to fit."""
+
+
+class UninformativeError(DataError):
+    """No group says anything of the coefficients."""
+
+
 class ModelError(PanelGLMError):
     """A model, option or method that is not defined."""
 
