@@ -18,8 +18,7 @@ foreach folder : headers
 endforeach
 cpp_args += cpp.get_supported_arguments(
   '-ffp-contract=fast', '-fno-math-errno', '-fno-strict-aliasing', '-Wno-psabi',
-  # The loops are vectorised by hand, and a family's row function must be inlined into its loop.
-  '-fno-tree-vectorize', '--param=max-inline-insns-single=2000',
+  '-fno-tree-vectorize', '-fno-tree-loop-distribute-patterns',  # the loops are vectorised by hand
 )
 
 checked = get_option('boundscheck') ? 'True' : 'False'

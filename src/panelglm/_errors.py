@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextvars import ContextVar
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -52,8 +53,15 @@ class BiasWarning(PanelGLMWarning):
     """The estimator is biased on a panel this short."""
 
 
+# Where a batch gathers each fit's warnings; `warnings.catch_warnings` is not safe in threads.
+COLLECTED: ContextVar[list[PanelGLMWarning] | None] = ContextVar("collected", default=None)
+
+
 def warn(warning: PanelGLMWarning) -> None:
     """Give a warning at the caller's line, however deep in the package it arose."""
+    if (found := COLLECTED.get()) is not None:
+        found.append(warning)
+        return
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):

@@ -13,6 +13,7 @@ cdef class Grouped(ModeSum):
     """
 
     cdef Py_ssize_t cell_count, node_count
+    cdef bint settling
     cdef Py_ssize_t* cell_row
     cdef Py_ssize_t* cell_column
     cdef const double* nodes
@@ -37,9 +38,12 @@ cdef class Grouped(ModeSum):
     cdef vec* pull
     cdef vec* term
 
-    def __init__(self, Bundles bundles not None, modes, cells=(), nodes=None, log_weights=None):
+    def __init__(
+        self, Bundles bundles not None, modes, cells=(), nodes=None, log_weights=None,
+        bint settling=False,
+    ):
         cdef Py_ssize_t d = bundles.source.effects, m = len(cells)
-        self.cell_count = m
+        self.cell_count, self.settling = m, settling
         self.cell_row = self.copy_indices([cell[0] for cell in cells])
         self.cell_column = self.copy_indices([cell[1] for cell in cells])
         self.node_count = 1 if nodes is None else len(nodes)
@@ -75,8 +79,11 @@ cdef class Grouped(ModeSum):
         self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
         cdef Rows mode = window(self.at_mode, b), mean = window(self.rows, b)
         cdef vec live = live_lanes(b), value, volume = 1.0
-        # Differences of the Laplace gradient need the mode to nearly full precision.
-        if self.prior:
+        # A rule that is near the integral hardly depends on its centre; differences of any
+        # other's gradient need the mode to nearly full precision.
+        if self.settling:
+            value = 0.0 * self.find_mode(b, &mode, self.kept, 1e-22, 1e-6)
+        elif self.prior:
             value = self.find_mode(b, &mode, self.kept, 1e-22, 1e-22)
         else:
             value = self.find_mode(b, &mode, self.kept, 1e-14, 1e-40)

@@ -32,3 +32,9 @@ static inline vec gather(const double* p, const Py_ssize_t* index, std::index_se
 static inline vec gather(const double* p, const Py_ssize_t* index) {
     return gather(p, index, std::make_index_sequence<LANES>());
 }
+
+// A call would pass these wide values through memory, and GCC's own limits leave some in place.
+#if defined(__GNUC__) && defined(__OPTIMIZE__)
+#undef CYTHON_INLINE
+#define CYTHON_INLINE inline __attribute__((always_inline))
+#endif

@@ -148,15 +148,20 @@ class Conditional(Model):
         ), grouping
 
     def loglik(self, value: float) -> float:
+        terms = self.stratum_constants()
+        return value if terms is None else value + float(terms.sum())
+
+    def stratum_constants(self) -> Floats | None:
+        """What turns each stratum's Poisson profile likelihood into the multinomial's."""
         if self.family.variance != "mu":
-            return value
+            return None
         groups, outcome = self.strata.groups, self.outcome
         totals = groups.summarise(outcome.y)[0]
         terms = core.log_factorial(totals) - groups.summarise(core.log_factorial(outcome.y))[0]
         terms += totals * (1 - np.log(np.maximum(totals, 1e-300)))
         if outcome.weights is not None:
             terms *= outcome.weights[groups.first_rows()]
-        return value + float(terms[self.strata.informative].sum())
+        return terms * self.strata.informative
 
     def informative_weights(self) -> Floats | None:
         kept = self.strata.informative[self.strata.groups.grouping.codes]

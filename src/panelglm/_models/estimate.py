@@ -145,10 +145,13 @@ def _collect(model: Model, solution: Solution, direction: Floats | None) -> Esti
 def _pearson(model: Model, solution: Solution) -> float:
     if model.family.linear:
         return max(-2 * solution.value, 0.0)
-    eta = model.row_predictors(solution.theta)
+    return float(pearson_rows(model, model.row_predictors(solution.theta)).sum())
+
+
+def pearson_rows(model: Model, eta: Floats) -> Floats:
     weights = model.informative_weights()
     _, d1, d2, _ = core.family_derivatives(model.family, model.outcome.y, weights, eta, EXPECTED)
-    return float((d1[0] ** 2 / np.where(d2[0] < 0, -d2[0], np.inf)).sum())
+    return d1[0] ** 2 / np.where(d2[0] < 0, -d2[0], np.inf)
 
 
 def listed(names: list[str], most: int = 8) -> str:

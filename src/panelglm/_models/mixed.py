@@ -144,7 +144,9 @@ class Mixed(Model):
 
     def search(self, start: Floats) -> tuple[core.Objective, Solution]:
         objective = self.objective()
-        return objective, self.maximise(objective, start)
+        return objective, self.maximise(
+            objective, start, subsample=self.large and not self.family.linear
+        )
 
     def _on_boundary(self, solution: Solution) -> Solution:
         """Set to zero the cells that differ from it by less than the solver resolves."""

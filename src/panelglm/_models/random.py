@@ -14,17 +14,42 @@ from panelglm._models.solve import TIGHT, Solution
 SETTLED = 2e-5  # the most that more nodes may move a standardised parameter
 
 
+class Climb:
+    """Judges, rule by rule, whether more nodes would still move the estimates."""
+
+    def __init__(self, unit: float, large: bool) -> None:
+        self.unit, self.value, self.flat = unit, np.inf, False
+        self.moves: list[float] = []
+        self.in_errors = np.inf
+        # With many rows, one step a rule is enough, as the next rule's step corrects it.
+        self.tolerance = 1e-6 if large else 1e-10
+
+    def has_settled(self, before: Floats, solution: Solution) -> bool:
+        move = solution.theta - before
+        longest = float(np.abs(move).max())
+        self.in_errors = float(np.sqrt(abs(move @ solution.information @ move) / self.unit))
+        if self.in_errors < 0.1 * longest:  # towards infinity, which only a full search ends
+            self.flat, self.tolerance = True, TIGHT
+        # From the fourth rule on the moves are the rules' own, and shrink at least geometrically.
+        shrinking = len(self.moves) >= 3 and longest**2 < 0.5 * SETTLED * self.moves[-1]
+        still = longest < SETTLED or self.in_errors < 1e-4 or shrinking
+        level = abs(solution.value - self.value) < 1e-3 * self.unit + 1e-6 * abs(solution.value)
+        self.moves.append(longest)
+        self.value = solution.value
+        return solution.status == CONVERGED and still and level
+
+
 class Random(Mixed):
     def prepare(self) -> None:
         super().prepare()
         self.groups = arrange(self.design.random[0].group)
         self.dimensions = d = len(self.covariances[0].labels)
         self.modes = np.zeros((self.groups.grouping.count, d))
+        self.origin = np.zeros(self.layout.size + self.extra)
         self.ladder: tuple[int, ...] = ()
         asked = self.options.quadrature
         if self.family.linear:
-            # Any rule is exact here, and three nodes give the exact Hessian too.
-            self.nodes = 3 if d <= 2 else 1
+            self.nodes = 1  # any rule is exact
         elif isinstance(asked, str):
             self.ladder = LADDERS.get(d, ())
         elif asked > MOST_PER_AXIS or int(asked) ** d > MOST_NODES:
@@ -58,64 +83,59 @@ class Random(Mixed):
             source, self.groups.by_size(), source.entries + self.extra, False
         )
 
-    def kernel(self, bundles: core.Bundles, nodes: int) -> core.Grouped:
+    def kernel(self, bundles: core.Bundles, nodes: int, settling: bool = False) -> core.Grouped:
         rule = hermite_rule(nodes, self.dimensions)
         return core.Grouped(
-            bundles, self.modes, self.covariances[0].cells, rule.nodes, rule.log_weights
+            bundles, self.modes, self.covariances[0].cells, rule.nodes, rule.log_weights, settling
         )
 
     def objective(self, bundles: core.Bundles | None = None) -> core.Objective:
         packed = bundles or self.bundles()
+        if self.family.linear and packed.segments == 1:
+            closed_form = core.Linear(packed, self.covariances[0].cells, self.origin)
+            closed_form.rough = self.extra + 1
+            return closed_form
         if self.nodes == 1:
             rough = self.extra + self.family.shaped
         else:  # Louis's Hessian is that of the integral, and so of the rule once it has settled
-            rough = -1 if self.ladder or self.family.linear else 0
-        return self.assemble(lambda: self.kernel(packed, self.nodes), rough, heavy=True)
+            rough = -1 if self.ladder else 0
+        return self.assemble(lambda: self.kernel(packed, self.nodes, rough < 0), rough, heavy=True)
 
     def search(self, start: Floats) -> tuple[core.Objective, Solution]:
+        self.origin = start
         if not self.ladder:
             return super().search(start)
-        bundles, theta, value, iterations = self.bundles(), start, np.inf, 0
-        # With many rows, one step a rule is enough, as the next rule's step corrects it.
-        tolerance = 1e-6 if self.large else 1e-10
+        bundles, theta, iterations = self.bundles(), start, 0
+        climb = Climb(self.unit, self.large)
         for self.nodes in self.ladder:
             objective, first = self.objective(bundles), self.nodes == self.ladder[0]
+            # One cheap rule's optimum is the next one's start; a subsample's will do if they all are.
+            rough = first and self.dimensions == 1
             solution = self.maximise(
                 objective,
                 theta,
-                tolerance=1e-4 if first else tolerance,
-                polish=not first,
-                most=200 if self.nodes == self.ladder[-1] else 8 if first else 30,
+                tolerance=1e-4 if rough else 1e-6 if first else climb.tolerance,
+                polish=not rough,
+                most=200 if self.nodes == self.ladder[-1] else 8 if rough else 20,
                 subsample=self.large and first,
             )
+            iterations += solution.iterations
             if solution.status == INVALID:
-                if first:
-                    break
-                theta = start
-                continue
-            move, iterations = solution.theta - theta, iterations + solution.iterations
-            longest, in_errors = (
-                np.abs(move).max(),
-                abs(move @ solution.information @ move) / self.unit,
-            )
-            still = longest < SETTLED or in_errors < 1e-8
-            level = abs(solution.value - value) < 1e-3 * self.unit + 1e-7 * abs(solution.value)
-            if solution.status == CONVERGED and still and level:
                 break
-            if in_errors < 1e-2 * longest**2:  # a flat direction, which only a full search ends
-                tolerance = TIGHT
-            theta, value = solution.theta, solution.value
+            if climb.has_settled(theta, solution):
+                break
+            theta = solution.theta
         else:
-            if not in_errors < 1e-4:
+            if not climb.in_errors < 1e-2:
                 warn(
                     ConvergenceWarning(
                         f"The integral over {self.groups.grouping.name!r} had not settled at "
                         f"{self.nodes} nodes a dimension: the last ones moved the estimates by "
-                        f"{np.sqrt(in_errors):.2g} standard errors. Its variance may be too large "
+                        f"{climb.in_errors:.2g} standard errors. Its variance may be too large "
                         "to estimate; consider strata() or fewer random terms."
                     )
                 )
-        if solution.status == CONVERGED and longest >= SETTLED:
+        if solution.status == CONVERGED and climb.flat:
             solution = self.maximise(objective, solution.theta, subsample=False)
             iterations += solution.iterations
         return objective, solution._replace(iterations=iterations)

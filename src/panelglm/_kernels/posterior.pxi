@@ -1,0 +1,215 @@
+# The log posterior in coordinates without constraints, and draws of the group effects.
+
+cdef extern from "<math.h>" nogil:
+    double cosh(double)
+    double log1p(double)
+    double tanh(double)
+
+# As in _bayes/parameters.py and _bayes/priors.py.
+cdef enum:
+    AS_SUM, AS_POSITIVE_SUM, AS_EXPONENTIAL, AS_LENGTH
+cdef enum:
+    FLAT_PRIOR, NORMAL_PRIOR, STUDENT_PRIOR, EXPONENTIAL_PRIOR
+
+
+cdef struct Quantity:
+    # What a prior is stated for. It adds log prior(q) + power * log(q), less constants.
+    double form, factor, power, prior, df, location, scale
+
+
+cdef class Density(Objective):
+    """likelihood(theta(v)) + priors + Jacobians. It has a gradient but no Hessian.
+
+    theta[j] is v[j] where `after[j]` is -2, exp(v[j]) where it is -1, else theta[after[j]] +
+    exp(v[j]). A row of a Cholesky factor, given in `spans` by its first and last cell, comes from
+    the atanh of its partial correlations and the log of its length (Lewandowski, Kurowicka and
+    Joe 2009). Quantity k is made from rows first[k] to first[k + 1] of `sums` @ theta.
+    """
+
+    cdef Objective likelihood
+    cdef Py_ssize_t count, span_count
+    cdef const Quantity* quantity
+    cdef Py_ssize_t* after
+    cdef Py_ssize_t* spans
+    cdef Py_ssize_t* first
+    cdef Py_ssize_t* row_start
+    cdef Py_ssize_t* column
+    cdef const double* weight
+    cdef double* theta
+    cdef double* radius
+    cdef double* total
+
+    def __init__(self, Objective likelihood not None, after, spans, sums, first, quantities):
+        self.likelihood, self.size, self.rough = likelihood, likelihood.size, likelihood.size
+        self.count, self.span_count = len(quantities), len(spans)
+        self.quantity = <Quantity*>self.hold(quantities, cnp.NPY_DOUBLE, 7 * self.count)
+        self.after, self.first = self.copy_indices(after), self.copy_indices(first)
+        self.spans = self.copy_indices([end for span in spans for end in span])
+        rows, columns = np.nonzero(sums)
+        self.row_start = self.copy_indices(np.searchsorted(rows, np.arange(len(sums) + 1)))
+        self.column = self.copy_indices(columns)
+        self.weight = <double*>self.hold(sums[rows, columns], cnp.NPY_DOUBLE, len(rows))
+        self.theta, self.radius = self.doubles(self.size), self.doubles(self.size)
+        self.total = self.doubles(len(sums))
+
+    cdef double constrain(self, const double* v) noexcept nogil:
+        """Fill in theta, and return the log of the Jacobian."""
+        cdef Py_ssize_t j, k, last
+        cdef double jacobian = 0.0, r
+        for j in range(self.size):
+            self.theta[j] = v[j]
+            if self.after[j] > -2:
+                self.theta[j] = exp(v[j]) + (self.theta[self.after[j]] if self.after[j] >= 0 else 0.0)
+                jacobian += v[j]
+        for k in range(self.span_count):
+            last = self.spans[2 * k + 1]
+            r = exp(v[last])
+            jacobian += v[last]
+            for j in range(self.spans[2 * k], last):
+                self.theta[j] = r * tanh(v[j])
+                r = self.radius[j] = r / cosh(v[j])
+                jacobian += log(r)
+            self.theta[last] = r
+        return jacobian
+
+    cdef void pull_back(self, const double* v, double* g) noexcept nogil:
+        """From the gradient in theta to that in v, the Jacobian's included."""
+        cdef Py_ssize_t j, k, last
+        cdef double by_log_radius, by_cell
+        for j in range(self.size - 1, -1, -1):
+            if self.after[j] >= 0:
+                g[self.after[j]] += g[j]
+            if self.after[j] > -2:
+                g[j] = g[j] * exp(v[j]) + 1.0
+        for k in range(self.span_count):
+            last = self.spans[2 * k + 1]
+            by_log_radius = g[last] * self.theta[last] + 1.0
+            for j in range(last - 1, self.spans[2 * k] - 1, -1):
+                by_cell = g[j]
+                g[j] = by_cell * self.radius[j] / cosh(v[j]) - by_log_radius * tanh(v[j])
+                by_log_radius += by_cell * self.theta[j] + 1.0
+            g[last] = by_log_radius
+
+    cdef double measure(self, Py_ssize_t k) noexcept nogil:
+        cdef Py_ssize_t row, i
+        cdef double s = 0.0, squares = 0.0
+        cdef const Quantity* q = self.quantity + k
+        for row in range(self.first[k], self.first[k + 1]):
+            s = 0.0
+            for i in range(self.row_start[row], self.row_start[row + 1]):
+                s += self.weight[i] * self.theta[self.column[i]]
+            self.total[row] = s
+            squares += s * s
+        if q.form == AS_EXPONENTIAL:
+            return q.factor * exp(s)
+        return sqrt(squares) if q.form == AS_LENGTH else s
+
+    cdef double add_prior(self, Py_ssize_t k, double* g) noexcept nogil:
+        cdef Py_ssize_t row, i
+        cdef const Quantity* q = self.quantity + k
+        cdef double x = self.measure(k), z = (x - q.location) / q.scale
+        cdef double value = 0.0, slope = 0.0, share
+        if q.form != AS_SUM and not x > 0.0:
+            return -INFINITY
+        if q.prior == NORMAL_PRIOR:
+            value, slope = -0.5 * z * z, -z
+        elif q.prior == STUDENT_PRIOR:
+            value = -0.5 * (q.df + 1.0) * log1p(z * z / q.df)
+            slope = -(q.df + 1.0) * z / (q.df + z * z)
+        elif q.prior == EXPONENTIAL_PRIOR:
+            value, slope = -z, -1.0
+        slope /= q.scale
+        if q.power:
+            value += q.power * log(x)
+            slope += q.power / x
+        for row in range(self.first[k], self.first[k + 1]):
+            share = self.total[row] / x if q.form == AS_LENGTH else x if q.form == AS_EXPONENTIAL else 1.0
+            for i in range(self.row_start[row], self.row_start[row + 1]):
+                g[self.column[i]] += slope * share * self.weight[i]
+        return value
+
+    cdef int compute(self, const double* v, int order, double* out) except -1 nogil:
+        cdef Py_ssize_t k
+        cdef double jacobian = self.constrain(v)
+        self.likelihood.compute(self.theta, GRADIENT, out)
+        out[0] += jacobian
+        for k in range(self.count):
+            out[0] += self.add_prior(k, out + 1)
+        self.pull_back(v, out + 1)
+        if order > GRADIENT:
+            clear(out + 1 + self.size, self.size * self.size)
+        return 0
+
+    def expand(self, points, Py_ssize_t count):
+        """For each row of `points`, theta and the first `count` quantities."""
+        cdef Py_ssize_t i, k, n = len(points)
+        if not 0 <= count <= self.count:
+            raise IndexError(count)
+        thetas, quantities = np.empty((n, self.size)), np.empty((n, count))
+        cdef const double* v = floats(points, n * self.size)
+        cdef double* theta = floats(thetas, n * self.size)
+        cdef double* out = floats(quantities, n * count)
+        for i in range(n):
+            self.constrain(v + i * self.size)
+            copy(theta + i * self.size, self.theta, self.size)
+            for k in range(count):
+                out[i * count + k] = self.measure(k)
+        return thetas, quantities
+
+
+cdef class EffectDraws(Grouped):
+    """Each group's effects given theta, by independence Metropolis steps from its mode."""
+
+    cdef const double* proposals
+    cdef double* drawn
+    cdef Py_ssize_t steps
+
+    def draw(self, theta, proposals):
+        """Return u, as groups by effects, from `proposals` of steps by groups by d + 2.
+
+        A proposal is z, for u = mode + root z; the log of its density over that at zero; and the
+        log of a uniform variable.
+        """
+        drawn = np.empty((self.bundles.units, self.d))
+        self.steps, self.drawn = len(proposals), floats(drawn, drawn.size)
+        self.proposals = floats(proposals, self.steps * self.bundles.units * (self.d + 2))
+        try:
+            self.evaluate(theta, GRADIENT)
+        finally:
+            self.drawn = NULL
+        return drawn
+
+    cdef void add_chunk(self, int order, double* out) noexcept nogil:
+        pass
+
+    cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
+        cdef const Bundle* b = self.bundles.bundle + index
+        cdef Py_ssize_t a, c, lane, step, d = self.d
+        cdef Py_ssize_t[8] at
+        cdef const double* z
+        cdef vec* u = self.pull
+        cdef vec ratio, current
+        cdef lanemask accepted
+        if self.drawn == NULL:
+            return
+        self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
+        cdef Rows r = window(self.at_mode, b)
+        self.find_mode(b, &r, self.kept, 1e-14, 1e-14)
+        current = self.mode.h[0]
+        copy(u, self.mode.u, d * LANES)
+        for lane in range(LANES):
+            at[lane] = self.bundles.unit[b.first + min(lane, b.count - 1)] * (d + 2)
+        for step in range(self.steps):
+            z = self.proposals + step * self.bundles.units * (d + 2)
+            for a in range(d):
+                self.node.u[a] = self.mode.u[a]
+                for c in range(a, d):
+                    self.node.u[a] = self.node.u[a] + self.root[a * d + c] * gather(z + c, at)
+            self.visit(b, &r, &self.node, False)
+            ratio = self.node.h[0] - gather(z + d, at)
+            accepted = less(gather(z + d + 1, at), ratio - current)
+            current = where(accepted, ratio, current)
+            for a in range(d):
+                u[a] = where(accepted, self.node.u[a], u[a])
+        for a in range(d):
+            self.scatter(b, u[a], self.drawn + a, d)
