@@ -1,0 +1,89 @@
+"""Which prior each parameter gets: the one named for it, the one for "*", or its default."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from panelglm._bayes.parameters import SUM, Parameter
+from panelglm._bayes.priors import FLAT, Prior, parse_prior
+from panelglm._errors import ModelError
+from panelglm._models.estimate import listed
+from panelglm._models.model import Model
+from panelglm._models.random import Random
+
+REST = "*"
+DEFAULT_LKJ = Prior("lkj", (2.0,))
+
+
+class Choice(NamedTuple):
+    priors: dict[str, Prior]
+    remarks: dict[str, str]  # on the defaults in use
+    eta: float = 1.0  # of the LKJ prior
+
+    def lines(self, parameters: list[Parameter]) -> dict[str, str]:
+        positive = {p.name for p in parameters if p.form != SUM}
+        return {
+            name: f"{prior}{', above zero' * (name in positive)}{self.remarks.get(name, '')}"
+            for name, prior in self.priors.items()
+        }
+
+
+def _read(priors: object, names: list[str]) -> dict[str, Prior]:
+    if priors is None:
+        return {}
+    if not isinstance(priors, Mapping):
+        raise ModelError('priors maps names to distributions, as in {"x": "normal(0, 2.5)"}.')
+    for key in priors:
+        if key != REST and key not in names:
+            near = get_close_matches(str(key)[:200], names, 1)
+            raise ModelError(
+                f"There is no parameter {key!r:.200} to give a prior to; the names are "
+                f'{listed(names, 20)}, and "*" for the rest.'
+                + (f" Did you mean {near[0]!r}?" if near else "")
+            )
+    return {key: parse_prior(text, key) for key, text in priors.items()}
+
+
+def _check_fits(parameter: Parameter, prior: Prior) -> None:
+    if prior.name == "lkj":
+        raise ModelError(
+            f"lkj is a prior for correlations, not for {parameter.name!r}; give it to cor(group)."
+        )
+    if prior.name == "exponential" and parameter.form == SUM:
+        raise ModelError(
+            f"{parameter.name!r} can be negative, so it cannot have an exponential prior; "
+            "use normal, student_t or cauchy."
+        )
+    if prior == FLAT and parameter.levels_off:
+        raise ModelError(
+            f"A flat prior on {parameter.name!r} makes the posterior improper, because the "
+            f'likelihood levels off in its tail; use one such as "{parameter.default}".'
+        )
+
+
+def choose_priors(model: Model, parameters: list[Parameter], priors: object) -> Choice:
+    names = [parameter.name for parameter in parameters]
+    correlated = isinstance(model, Random) and model.extra > model.dimensions
+    if correlated:
+        names.append(f"cor({model.design.random[0].group.name})")
+    given = _read(priors, names)
+    rest, chosen, remarks = given.get(REST), {}, {}
+    for parameter in parameters:
+        name = parameter.name
+        prior = given.get(name, None if rest == FLAT and parameter.levels_off else rest)
+        if prior is None:
+            prior = parameter.default
+            where = "" if parameter.centred is None else ", with the columns at their means"
+            remarks[name] = f"{where} (default{': flat would be improper' * (rest == FLAT)})"
+        _check_fits(parameter, prior)
+        if parameter.sums.any():  # an aliased coefficient is not sampled
+            chosen[name] = prior
+    if not correlated:
+        return Choice(chosen, remarks)
+    name = names[-1]
+    prior = given.get(name, rest if rest and rest.name in ("flat", "lkj") else None)
+    if prior is None:
+        prior, remarks[name] = DEFAULT_LKJ, " (default)"
+    if prior.name not in ("flat", "lkj"):
+        raise ModelError(f'The prior of {name!r} must be "lkj(eta)" or "flat"; not "{prior}".')
+    return Choice({**chosen, name: prior}, remarks, (*prior.arguments, 1.0)[0])

@@ -1,0 +1,242 @@
+"""The result of sampling."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from panelglm._bayes.chains import bayes_module
+from panelglm._bayes.diagnostics import STATISTICS, problems, summarise
+from panelglm._bayes.plots import plot_draws
+from panelglm._bayes.run import Run
+from panelglm._errors import ModelError
+from panelglm._families import choose
+from panelglm._models.random import Random
+from panelglm._report.column import Column, describe
+from panelglm._report.text import Text, aligned, number
+from panelglm._results.distributions import critical_value
+from panelglm._results.predict import design_for, labelled
+
+
+class Summary(pd.DataFrame):
+    """A frame that prints with its model and priors. Whatever is made from it is a plain frame."""
+
+    _metadata = ["_above", "_below"]
+
+    def __repr__(self) -> str:
+        table = self.to_string(float_format=number, index_names=False)
+        return "\n".join([*self._above, "", table, "", *self._below])
+
+    def _repr_html_(self) -> str:
+        above, below = (Text("\n".join(part))._repr_html_() for part in (self._above, self._below))
+        return above + (super()._repr_html_() or "") + below
+
+
+class Posterior:
+    """Draws from a model's posterior, from :func:`panelglm.sample`.
+
+    Examples
+    --------
+    >>> import panelglm as pg
+    >>> post = pg.sample("union ~ wage + married", pg.dataset("males"), "binomial", seed=1)
+    >>> post.draws.shape, post.divergences
+    ((4000, 3), 0)
+    >>> post.priors["wage"]
+    'normal(0, 4.7) (default)'
+    """
+
+    def __init__(
+        self, run: Run, columns: dict[str, Any], priors: dict[str, str], notes: list[str]
+    ) -> None:
+        settings = run.settings
+        index = pd.MultiIndex.from_product(
+            [range(settings.chains), range(settings.draws)], names=["chain", "draw"]
+        )
+        self._run, self._priors = run, priors
+        self._draws = pd.DataFrame(columns, index).rename_axis(columns="term")
+        self._table = summarise(self._draws, settings.chains)
+        self._problems = notes + problems(self._table, run.statistics)
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """A row a draw, indexed by chain and draw; a column a parameter."""
+        return self._draws.copy()
+
+    @property
+    def divergences(self) -> int:
+        """How many of the draws after tuning ended in a divergence."""
+        return int(self._run.statistics["diverging"].sum())
+
+    @property
+    def priors(self) -> dict[str, str]:
+        """Each parameter's prior, as the summary prints it."""
+        return dict(self._priors)
+
+    @property
+    def nobs(self) -> int:
+        """The rows used."""
+        return self._run.model.outcome.nobs
+
+    def summary(self) -> pd.DataFrame:
+        """A row a parameter: mean, median, sd, mad, q5, q95, rhat, ess_bulk and ess_tail.
+
+        The frame prints with the model above it, and the priors and any warnings below.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> post = pg.sample("union ~ wage", pg.dataset("males"), "binomial", seed=1)
+        >>> round(float(post.summary().loc["wage", "mean"]), 1)
+        0.7
+        """
+        run, summary = self._run, Summary(self._table.copy())
+        column, (chains, draws, tune) = describe(run.state, self._table), run.settings[:3]
+        facts = column.description | {name: f"{n:,}" for name, n in column.counts.items()}
+        facts["Likelihood"] = run.method
+        facts["NUTS"] = (
+            f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws, after {tune:,} to tune"
+        )
+        summary._above = aligned(list(facts.items()), "<")
+        priors = aligned([("", *prior) for prior in self._priors.items()], "<")
+        summary._below = ["Priors", *priors, *(f"Warning: {text}" for text in self._problems)]
+        return summary
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def ranef(self, statistic: str = "mean") -> dict[str, pd.DataFrame]:
+        """The groups' effects, drawn given each draw of the parameters.
+
+        Parameters
+        ----------
+        statistic : {"mean", "median", "sd", "mad", "q5", "q95", "draws"}
+            A statistic gives a row a group and a column a term. ``"draws"`` gives a row a draw
+            and a column for each term and group.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> post = pg.sample("rating ~ temp + (1 | judge)", pg.dataset("wine"), "ordinal", seed=1)
+        >>> post.ranef("q95")["judge"].shape
+        (9, 1)
+        """
+        choose("statistic", statistic, (*STATISTICS, "draws"))
+        run, model = self._run, self._run.model
+        if not isinstance(model, Random):
+            raise ModelError("ranef() needs a model with a random term such as (1 | id).")
+        group, terms = model.groups.grouping, list(model.covariances[0].labels)
+        labels = group.labels.rename(group.name)
+        if statistic == "mean":
+            total = sum(run.effects(np.arange(len(run.thetas))))
+            return {group.name: pd.DataFrame(total / len(run.thetas), labels, terms)}
+        kept = run.kept(model.modes.size)
+        values = np.fromiter(run.effects(kept), (float, model.modes.shape), len(kept))
+        if statistic != "draws":
+            return {group.name: pd.DataFrame(STATISTICS[statistic](values), labels, terms)}
+        columns = pd.MultiIndex.from_product([terms, labels], names=["term", group.name])
+        flat = values.transpose(0, 2, 1).reshape(len(kept), -1)
+        return {group.name: pd.DataFrame(flat, self._draws.index[kept], columns)}
+
+    def predict(
+        self,
+        newdata: Any = None,
+        type: str = "response",
+        effects: str = "estimated",
+        interval: float | None = None,
+    ) -> Any:
+        """The posterior mean of each row's expected outcome, or of its linear predictor.
+
+        Parameters
+        ----------
+        newdata : frame, optional
+            By default the rows that were fitted.
+        type : {"response", "link"}
+            Ordinal and multinomial responses give a column a level.
+        effects : {"estimated", "zero", "average"}
+            ``"estimated"`` draws a known group's effects, and averages over a new group's.
+        interval : float, optional
+            Such as 0.95, for the columns estimate, lower and upper: a central credible interval
+            of the expectation. With levels, the columns are pairs of these and the level.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> post = pg.sample("union ~ wage", pg.dataset("males"), "binomial", seed=1)
+        >>> list(post.predict({"wage": [1.0, 2.0]}, interval=0.9))
+        ['estimate', 'lower', 'upper']
+        """
+        choose("type", type, ("response", "link"))
+        run, family, every_row = self._run, self._run.model.family, newdata is not None
+        design = design_for(run.state, newdata, effects)
+        by_level = family.kind == "multinomial" or (family.categorical and type == "response")
+        levels = run.model.outcome.levels if by_level else None
+        if interval is None:
+            total = sum(run.predictions(design, type, effects, np.arange(len(run.thetas))))
+            mean = np.asarray(total) / len(run.thetas)
+            return labelled(design, mean if levels else mean[0], levels, every_row)
+        critical_value(interval)  # checks it
+        shape = (len(levels) if levels else 1, design.rows)
+        kept = run.kept(shape[0] * shape[1])
+        values = np.empty((len(kept), *shape))
+        for k, prediction in enumerate(run.predictions(design, type, effects, kept)):
+            values[k] = prediction
+        mean, tails = values.mean(axis=0), [0.5 - interval / 2, 0.5 + interval / 2]
+        parts = np.concatenate([mean, *np.quantile(values, tails, axis=0, overwrite_input=True)])
+        names = ["estimate", "lower", "upper"]
+        columns = pd.MultiIndex.from_product([names, levels]) if levels else names
+        return labelled(design, parts, columns, every_row)
+
+    def plot(self, kind: str = "trace", ax: Any = None, *, names: Any = None) -> Any:
+        """A matplotlib figure with a panel a parameter and a line a chain.
+
+        Parameters
+        ----------
+        kind : {"trace", "density"}
+            A density has its central 90% shaded.
+        ax : Axes, or one for each parameter, optional
+        names : str or list of str, optional
+            The parameters to show; by default all.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> post = pg.sample("union ~ wage", pg.dataset("males"), "binomial", seed=1)
+        >>> len(post.plot("density").axes)
+        2
+        """
+        return plot_draws(self._draws, self._run.settings.chains, kind, names, ax)
+
+    def to_arviz(self) -> Any:
+        """An ArviZ InferenceData, with the groups posterior and sample_stats.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> post = pg.sample("union ~ wage", pg.dataset("males"), "binomial", seed=1)
+        >>> post.to_arviz().posterior["wage"].shape
+        (4, 1000)
+        """
+        shape, draws = self._run.settings[:2], self._draws.dropna(axis=1)
+        renamed = {"logp": "lp", "depth": "tree_depth"}
+        return bayes_module("arviz").from_dict(
+            posterior={name: np.array(draws[name]).reshape(shape) for name in draws},
+            sample_stats={renamed.get(k, k): v.copy() for k, v in self._run.statistics.items()},
+        )
+
+    def _table_column(self) -> Column:
+        names, table = self._run.model.layout.names, self._table
+        lower, upper = np.quantile(self._draws, [0.025, 0.975], axis=0)
+        values = {"estimate": table["median"], "se": table["sd"], "lower": lower, "upper": upper}
+        frame = pd.DataFrame(values).assign(p_value=np.nan).iloc[: len(names)].set_axis(list(names))
+        column = describe(self._run.state, frame)
+        return replace(
+            column,
+            description={**column.description, "Std. errors": "posterior sd"},
+            variances=table["median"]
+            .iloc[len(names) :]
+            .rename({"sigma": "sd(Residual)"})
+            .to_dict(),
+            counts={**column.counts, "Draws": len(self._draws)},
+            notes=("posterior medians, with sds or central credible intervals.", *self._problems),
+        )
