@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class _Format(NamedTuple):
     options: set[str]  # those it takes, besides _COMMON
 
 
-_COMMON = {"columns", "text", "ignore_case"}
+_COMMON = {"columns", "optional", "text", "ignore_case"}
 _WRITTEN = {"decimal", "header", "footer", "na"}
 _TEXT = _Format("delimited text", read_delimited, _WRITTEN | {"encoding", "sep"})
 _FORMATS = {
@@ -103,7 +103,7 @@ def read(
     options = Options(
         encoding=encoding,
         columns=None if columns is None else _strings(columns),
-        sep="\t" if sep == "\\t" else sep,  # as typed in a shell
+        sep=sep,
         decimal=decimal,
         header=header,
         footer=footer,
@@ -112,6 +112,12 @@ def read(
         ignore_case=ignore_case,
         sheet=sheet,
     )
+    return read_with(path, options)
+
+
+def read_with(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
+    if options.sep == "\\t":  # as typed in a shell
+        options = replace(options, sep="\t")
     file = Path(path).expanduser()
     kind = _FORMATS.get(file.suffix.lower(), _TEXT)
     try:

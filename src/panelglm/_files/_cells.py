@@ -17,6 +17,7 @@ from panelglm._files._spelling import (
     decimal_marks,
     fold_letters,
     fold_width,
+    level_key,
     to_number,
 )
 
@@ -153,9 +154,7 @@ def unify_levels(cells: Cells, folded: dict[int, str], options: Options) -> dict
     labels = {}
     for code in sorted(folded, key=counts.__getitem__, reverse=True):
         text = folded[code]
-        # Japanese names are typed with or without a space; in English a space can matter.
-        key = text.casefold() if text.isascii() else text.casefold().replace(" ", "")
-        first = commonest.setdefault(key, code)
+        first = commonest.setdefault(level_key(text), code)
         if folded[first] != text and not options.ignore_case and counts[code]:
             raise DataError(
                 f"{cells.name!r} has both {cells.cite(first)} and {cells.cite(code)}, which differ "

@@ -22,13 +22,17 @@ class Options:
     text: tuple[str, ...] = ()
     ignore_case: bool = False
     sheet: str | None = None
+    optional: tuple[str, ...] = ()  # of `columns` and `text`, those that the file may lack
 
     def select(self, names: Sequence[str]) -> dict[str, int]:
         """Map the name of each column to be read to its position, in the file's order."""
+        present = set(map(fold_width, names)) if self.optional else set()
+        absent = {name for name in self.optional if fold_width(name) not in present}
         for name in self.text:
-            _position(name, names)
+            if name not in absent:
+                _position(name, names)
         wanted = names if self.columns is None else self.columns
-        found = {name: _position(name, names) for name in wanted}
+        found = {name: _position(name, names) for name in wanted if name not in absent}
         return dict(sorted(found.items(), key=lambda item: item[1]))
 
     def missing(self) -> frozenset[str]:

@@ -60,6 +60,11 @@ def fold_width(text: str) -> str:
     return trim(text if text.isascii() else _WIDTH_FORMS.sub(_compatible, text))
 
 
+def level_key(text: str) -> str:
+    """Japanese names are typed with or without a space; in English a space can matter."""
+    return text.casefold() if text.isascii() else text.casefold().replace(" ", "")
+
+
 def to_number(text: str, decimal: str) -> float | None:
     """Read width-folded text under one decimal mark; None if it is no number that way."""
     if isinstance(text, Stored) or text.lower() in ("inf", "+inf", "-inf"):

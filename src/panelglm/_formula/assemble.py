@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from .._design import Design, Floats, Grouping, Mask, Matrix, RandomTerm, Response
-from .._errors import DataError, FormulaError
+from .._errors import DataError, FormulaError, NoRowsError
 from .evaluate import evaluate, find_groups, find_weights
 from .frame import Frame, Result
 from .groups import group_labels, match_groups
@@ -25,13 +25,13 @@ def fitting_design(frame: Frame, subset: Any = None) -> Design:
     """The design of a fit, which learns the frame's constants as it goes."""
     plan = frame.plan
     if not frame.rows:
-        raise DataError("The data has no rows; check the filter or file that it came from.")
+        raise NoRowsError("The data has no rows; check the filter or file that it came from.")
     if plan.options.panel:
         frame.panel_index  # noqa: B018 - raises for duplicates, with or without a lag
     used = _drop_rows(frame, plan.all_inputs, subset)
     weights = find_weights(frame)
     if weights is not None and not weights.any():
-        raise DataError(
+        raise NoRowsError(
             f"No rows are left to fit: all the weights in {plan.options.weights!r} are 0."
         )
     groupings = [_own_grouping(frame, group) for group in plan.groups]
@@ -100,7 +100,7 @@ def _drop_rows(frame: Frame, inputs: Sequence[Node], subset: Any) -> Mask | None
     if frame.learning and dropped.all():
         counts = sorted(((int(gap.sum()), label) for label, gap in gaps.items()), reverse=True)
         causes = [f"{label} is missing in {count:,}" for count, label in counts[:5]]
-        raise DataError(
+        raise NoRowsError(
             f"No rows are left to fit: of {frame.rows:,} rows, "
             f"{', '.join(causes) or 'the subset has none'}; fill the values or drop the term."
         )

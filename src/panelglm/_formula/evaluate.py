@@ -35,7 +35,7 @@ def find_groups(frame: Frame, group: Group) -> tuple[Ints, Keys]:
         factors = []
         for node in group.variables:
             value = evaluate(frame, node)
-            factor = frame.factor(node, value)
+            factor = frame.own_factor(node, value)
             factors.append(factor.compact() if factor is value else factor)
         frame.groups[group.name] = number_groups(factors)
     return frame.groups[group.name]

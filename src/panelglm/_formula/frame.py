@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from .values import (
     level_names,
     logical,
     match,
+    merge_levels,
     objects,
     parse_numbers,
     total,
@@ -92,7 +93,7 @@ class Frame:
     @cached_property
     def panel_index(self) -> PanelIndex:
         names = self.plan.options.panel or ()
-        unit, time = (self.factor(name_node(name), self.table.column(name)) for name in names)
+        unit, time = (self.own_factor(name_node(name), self.table.column(name)) for name in names)
         return PanelIndex.of(names, unit, time)
 
     def spread(self, node: Node, value: Result) -> Value:
@@ -118,7 +119,8 @@ class Frame:
             return Numbers(value.codes, value.missing, True)
         if (value.codes < 0).all():
             return Numbers(np.zeros(self.rows), value.missing, True)
-        self.refuse_disguised(node, value)
+        if self.table.whole:
+            self.refuse_disguised(node, value)
         example = level_name(value.levels[value.codes.max()])
         raise DataError(
             f"{node.label} must be numeric here, but it has text or categories such as "
@@ -126,6 +128,23 @@ class Frame:
         )
 
     def factor(self, node: Node, value: Result) -> Factor:
+        """On the levels of all the data, which a partition may not have itself."""
+        factor = self.own_factor(node, value)
+        if self.table.whole or factor.kind == "logical":
+            return factor
+        keep_order = factor is value and factor.kind == "factor"
+        levels = self.table.combine(factor.levels, partial(merge_levels, keep_order=keep_order))
+        return factor.recode(match(factor.levels, levels), levels)
+
+    def compact(self, factor: Factor) -> Factor:
+        """Without the levels that no row of the data has."""
+        return factor.compact(self.table.combine(factor.present(), np.logical_or.reduce))
+
+    def add_up(self, own: Any) -> Any:
+        """A sum over the rows in hand, extended to all the data."""
+        return self.table.combine(own, sum)
+
+    def own_factor(self, node: Node, value: Result) -> Factor:
         if isinstance(value, Factor):
             return value
         value = self.spread(node, value)
@@ -184,13 +203,14 @@ class Frame:
         if factor.kind != "text" or not isinstance(node, Name):
             return
         is_number = np.isfinite(parse_numbers(factor.levels))
-        if not is_number.any():
+        if not self.add_up(int(is_number.any())):
             return
         present = factor.codes >= 0
-        stray = present & ~is_number[factor.codes]
-        if stray.sum() > 0.2 * present.sum():
+        stray = present & ~np.append(is_number, False)[factor.codes]
+        strays, count = self.add_up(np.array([stray.sum(), present.sum()]))
+        if strays > 0.2 * count:
             return
-        evidence = "all its values are numbers"
+        evidence = f"{'nearly ' if strays else ''}all its values are numbers"
         if stray.any():
             example = factor.levels[factor.codes[stray.argmax()]]
             evidence = f"it has numbers except in {self.describe(stray)}, such as {example!r}"
@@ -205,7 +225,7 @@ class Frame:
         known = self.constants.levels.get(key)
         if known is None:
             if drop_unused and factor.kind != "logical":
-                factor = factor.compact()
+                factor = self.compact(factor)
             if self.learning:
                 self.constants.levels[key] = factor.levels
             return factor

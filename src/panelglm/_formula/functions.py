@@ -160,13 +160,38 @@ def _observed(frame: Frame, node: Node, numbers: Numbers) -> Floats:
     """The values that constants are learnt from."""
     frame.require_finite(node, numbers)
     values = numbers.floats if numbers.missing is None else numbers.floats[~numbers.missing]
-    if not len(values):
+    if not frame.add_up(len(values)):
         raise DataError(f"No rows are left to fit: {node.label} is missing in every row.")
     return values
 
 
-def _spread_about(values: Floats, centre: float) -> float:
-    return float(np.sqrt(np.square(values - centre).sum() / max(len(values) - 1, 1)))
+def _mean(frame: Frame, values: Floats) -> float:
+    total, count = frame.add_up(np.array([values.sum(), len(values)]))
+    return float(total / count)
+
+
+def _spread_about(frame: Frame, values: Floats, centre: float) -> float:
+    squares, count = frame.add_up(np.array([np.square(values - centre).sum(), len(values)]))
+    return float(np.sqrt(squares / max(count - 1, 1)))
+
+
+def _least(frame: Frame, values: Floats) -> float:
+    return frame.table.combine(float(values.min(initial=np.inf)), min)
+
+
+def _median(frame: Frame, values: Floats) -> float:
+    if not frame.table.whole:
+        raise FormulaError("median() needs all the rows in one place; write its value instead.")
+    return float(np.median(values))
+
+
+_SUMMARIES: dict[str, Callable[[Frame, Floats], float]] = {
+    "mean": _mean,
+    "median": _median,
+    "sd": lambda frame, values: _spread_about(frame, values, _mean(frame, values)),
+    "min": _least,
+    "max": lambda frame, values: -_least(frame, -values),
+}
 
 
 def _summary(frame: Frame, call: Call, given: Arguments) -> Result:
@@ -174,9 +199,7 @@ def _summary(frame: Frame, call: Call, given: Arguments) -> Result:
 
     def compute() -> Any:
         values = _observed(frame, node, frame.numbers(node, value))
-        if call.function == "sd":
-            return _spread_about(values, values.mean())
-        return getattr(np, call.function)(values)
+        return _SUMMARIES[call.function](frame, values)
 
     return float(frame.learn(call.label, 1, compute)[0])
 
@@ -190,11 +213,11 @@ def _scale(frame: Frame, call: Call, given: Arguments) -> Result:
 
     def compute() -> tuple[float, float]:
         values = _observed(frame, given["x"][0], numbers)
-        if centre is True and scale is True and values.min() == values.max():
+        if centre is True and scale is True and _least(frame, values) == -_least(frame, -values):
             raise DataError(f"{call.label} is undefined: the column never varies; remove it.")
-        shift = float(values.mean() if centre is True else centre)
+        shift = float(_mean(frame, values) if centre is True else centre)
         if isinstance(scale, bool):
-            return shift, _spread_about(values, shift) if scale else 1.0
+            return shift, _spread_about(frame, values, shift) if scale else 1.0
         return shift, scale
 
     shift, divisor = frame.learn(call.label, 2, compute)
@@ -214,7 +237,7 @@ def _poly(frame: Frame, call: Call, given: Arguments) -> Result:
             call.label,
             2 * degree + 2,
             lambda: orthogonal_constants(
-                call.label, _observed(frame, given["x"][0], numbers), degree
+                call.label, _observed(frame, given["x"][0], numbers), degree, frame.table.combine
             ),
         )
         columns = orthogonal_columns(numbers.floats, constants)

@@ -148,6 +148,15 @@ class Plan:
         )
 
     @cached_property
+    def hybrid_groups(self) -> tuple[Group, ...]:
+        return tuple(
+            self.hybrid_group(node)
+            for variable in self.predictors + self.offsets + self.response
+            for node in walk(variable)
+            if isinstance(node, Call) and node.function in HYBRIDS
+        )
+
+    @cached_property
     def lagged_response(self) -> bool:
         response = set(column_names(*self.response))
         return any(

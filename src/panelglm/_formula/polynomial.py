@@ -4,6 +4,9 @@ With x centred, q[0] = 1/b[0] and b[k+1] q[k+1] = (x - a[k]) q[k] - b[k] q[k-1].
 The constants are stored as (centre, b[0], a[0], b[1], a[1], b[2], ...).
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -13,22 +16,33 @@ from .._errors import DataError
 MAX_DEGREE = 30
 
 
-def orthogonal_constants(label: str, values: Floats, degree: int) -> list[float]:
-    if len(pd.unique(values[:1000])) <= degree and (count := len(pd.unique(values))) <= degree:
+def orthogonal_constants(
+    label: str, values: Floats, degree: int, combine: Callable[..., Any]
+) -> list[float]:
+    """`combine` is the table's, which extends a summary of these values to all the data."""
+    distinct = pd.unique(values[:1000])
+    if len(distinct) <= degree:
+        distinct = pd.unique(values)
+    if (count := len(combine(set(distinct[: degree + 1].tolist()), _union))) <= degree:
         raise DataError(
             f"{label} needs more than {degree} distinct values, but has {count}; lower the degree."
         )
-    centre, norm = values.mean(), np.sqrt(len(values))
+    total, rows = combine(np.array([values.sum(), len(values)]), sum)
+    centre, norm = total / rows, np.sqrt(rows)
     constants = [centre, norm]
     x = values - centre
     previous, current = np.zeros(len(x)), np.full(len(x), 1 / norm)
     for _ in range(degree):
-        shift = (x * current * current).sum()
+        shift = combine((x * current * current).sum(), sum)
         following = (x - shift) * current - norm * previous
-        norm = np.sqrt(np.square(following).sum())
+        norm = np.sqrt(combine(np.square(following).sum(), sum))
         previous, current = current, following / norm
         constants += [shift, norm]
     return constants
+
+
+def _union(parts: list[set[float]]) -> set[float]:
+    return set().union(*parts)
 
 
 def orthogonal_columns(values: Floats, constants: Floats) -> list[Floats]:

@@ -7,14 +7,14 @@ from typing import Any
 from .._design import Design
 from .._errors import DataError, ModelError
 from . import storage
-from .assemble import fitting_design, new_design
+from .assemble import RESPONSE, fitting_design, new_design
 from .evaluate import evaluate
 from .frame import Constants, Frame
 from .parser import parse
 from .plan import Options, Plan, make_plan
 from .signatures import FACTORS, HYBRIDS, bind
 from .syntax import Call, Name, Node
-from .table import fingerprint, open_table
+from .table import Table, fingerprint, open_table
 from .values import Factor, total
 
 
@@ -40,6 +40,20 @@ class Recipe:
     @property
     def lagged_response(self) -> bool:
         return self.plan.lagged_response
+
+    def known_levels(self) -> dict[str, Sequence[Any]]:
+        """By column, the levels and ids of the fit that are text or numbers."""
+        known: dict[str, Sequence[Any] | None] = dict(self.variables)
+        plan, constants = self.plan, self.constants
+        for group in plan.groups + plan.hybrid_groups:
+            for node, key in zip(
+                group.variables, constants.groups.get(group.name, ()), strict=False
+            ):
+                if isinstance(node, Name):
+                    known[node.name] = list(dict.fromkeys(key.tolist()))
+        if plan.strata and RESPONSE in constants.levels and isinstance(plan.response[0], Name):
+            known[plan.response[0].name] = constants.levels[RESPONSE].tolist()
+        return {name: v for name, v in known.items() if v and type(v[0]) in (str, int, float)}
 
     def apply(self, newdata: Any, *, groups: bool = True) -> Design:
         """The design of new rows. With `groups` false, every group counts as unseen."""
@@ -72,8 +86,8 @@ def build_design(
     force_intercept: bool = False,
     nominal: str | None = None,
     weights: str | None = None,
-    clusters: Sequence[str] = (),
-    panel: Sequence[str] | None = None,
+    clusters: Any = (),
+    panel: Any = None,
     subset: Any = None,
 ) -> tuple[Design, Recipe]:
     """The arrays of a model, and the recipe that makes them from new data.
@@ -82,23 +96,32 @@ def build_design(
     `force_intercept` codes factors as though the formula had an intercept. Rows outside the
     mask `subset` are dropped like those with a missing value.
     """
+    table = open_table(data)
+    options = Options(two_part, categorical, force_intercept, nominal, weights, clusters, panel)
+    plan = plan_for(formula, table, options)
+    frame = Frame(plan, table, Constants(), True)
+    design = fitting_design(frame, subset)
+    return design, Recipe(plan.formula.text, plan.options, frame.constants, _variables(frame))
+
+
+def plan_for(formula: str, table: Table, given: Options) -> Plan:
+    """The plan, from options as the caller gave them. Only a dot needs the table's names."""
     has_dot = parse(formula).has_dot
-    if nominal is not None:
-        parse(nominal)
-    if weights is not None:
-        _names("weights", [weights], 'a column name, such as "w"')
-    clusters = _names("cluster", clusters, "a column name or a list of them")
+    if given.nominal is not None:
+        parse(given.nominal)
+    if given.weights is not None:
+        _names("weights", [given.weights], 'a column name, such as "w"')
+    clusters = _names("cluster", given.clusters, "a column name or a list of them")
+    panel = given.panel
     if panel is not None:
         panel = _names("panel", panel, 'two column names, such as ("id", "year")', count=2)
-    options = Options(two_part, categorical, force_intercept, nominal, weights, clusters, panel)
-    table = open_table(data)
-    plan = make_plan(formula, options, table.names() if has_dot else ())
+    plan = make_plan(
+        formula, Options(*given[:5], clusters, panel), table.names() if has_dot else ()
+    )
     for name in plan.removed:
         if name not in table:
             raise table.unknown(name)
-    frame = Frame(plan, table, Constants(), True)
-    design = fitting_design(frame, subset)
-    return design, Recipe(plan.formula.text, options, frame.constants, _variables(frame))
+    return plan
 
 
 def _names(option: str, given: Any, wanted: str, count: int | None = None) -> tuple[str, ...]:
@@ -123,9 +146,8 @@ def _variables(frame: Frame) -> dict[str, tuple[Any, ...] | None]:
                 continue
             value = evaluate(frame, column)
             if as_factor or isinstance(value, Factor):
-                variables[column.name] = tuple(
-                    frame.factor(column, value).compact().levels.tolist()
-                )
+                factor = frame.compact(frame.factor(column, value))
+                variables[column.name] = tuple(factor.levels.tolist())
             elif not isinstance(value, float | bool):
                 variables[column.name] = None
     return variables

@@ -8,8 +8,6 @@ import numpy as np
 from .._errors import PanelGLMError
 from .frame import Constants
 from .plan import Options, Plan, make_plan
-from .signatures import HYBRIDS
-from .syntax import Call, walk
 from .values import Array, level_name, objects
 
 Variables = dict[str, tuple[Any, ...] | None]
@@ -120,12 +118,6 @@ def _numbers(stored: Any) -> Array:
 
 
 def _check_groups(plan: Plan, constants: Constants) -> None:
-    averaged = [
-        plan.hybrid_group(node)
-        for variable in plan.predictors + plan.offsets + plan.response
-        for node in walk(variable)
-        if isinstance(node, Call) and node.function in HYBRIDS
-    ]
-    for group in averaged + ([] if plan.strata else list(plan.groups)):
+    for group in plan.hybrid_groups + (() if plan.strata else plan.groups):
         if len(constants.groups[group.name]) != len(group.variables):
             raise ValueError(f"the labels of {group.name} have the wrong shape")

@@ -1,9 +1,9 @@
 """Columns out of the caller's data, without copies where possible."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from .._design import Floats, Ints, View
 from .._errors import DataError
 from .values import Array, Factor, Numbers, Value, level_name, logical, mask_or_none, objects, total
 
+_Summary = TypeVar("_Summary")
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _DATES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
 
@@ -21,6 +22,7 @@ class Table:
 
     rows: int
     index: pd.Index | None = None
+    whole = True  # false for one partition of the data
 
     def __init__(self) -> None:
         self.views: list[View] = []
@@ -31,6 +33,10 @@ class Table:
     def array(self, name: str) -> Any:
         """A NumPy or pandas array, or None if there is no such column."""
         raise NotImplementedError
+
+    def combine(self, own: _Summary, merge: Callable[[list[_Summary]], _Summary]) -> _Summary:
+        """A summary of all the data, from that of these rows. A partition merges it with others."""
+        return own
 
     def __contains__(self, name: str) -> bool:
         return self.array(name) is not None
@@ -77,7 +83,7 @@ def open_table(data: Any) -> Table:
         return _MappingTable(data)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return _MappingTable({name: data[name] for name in data.dtype.names})
-    return _NarwhalsTable(data)
+    return data if isinstance(data, Table) else _NarwhalsTable(data)
 
 
 class _PandasTable(Table):
@@ -167,7 +173,8 @@ class _NarwhalsTable(Table):
         except narwhals.exceptions.DuplicateError as error:
             raise DataError(f"The data has columns of the same name: {error}") from None
         except TypeError:
-            advice = "; call .collect() first" if hasattr(data, "collect") else ""
+            lazy = [name for name in ("collect", "compute") if hasattr(data, name)]
+            advice = f"; call .{lazy[0]}() first" if lazy else ""
             raise DataError(
                 "data must be a pandas, polars or Arrow table or a mapping of columns, "
                 f"not {type(data).__name__}{advice}."

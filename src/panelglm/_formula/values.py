@@ -51,11 +51,15 @@ class Factor:
         codes = np.append(positions, -1)[self.codes]
         return Factor(codes, levels, self.kind, self.ordered, mask_or_none(codes < 0))
 
-    def compact(self) -> "Factor":
-        """Without the levels that no row has."""
+    def present(self) -> Mask:
+        """The levels that some row has."""
         present = np.zeros(len(self.levels) + 1, dtype=bool)
         present[self.codes] = True
-        present = present[:-1]
+        return present[:-1]
+
+    def compact(self, present: Mask | None = None) -> "Factor":
+        """Without the other levels."""
+        present = self.present() if present is None else present
         if present.all():
             return self
         return self.recode(np.cumsum(present, dtype=np.intp) - 1, self.levels[present])
@@ -135,6 +139,12 @@ def _rank_small_range(codes: Ints, low: int, high: int, dtype: np.dtype[Any]) ->
         positions[steps] = np.arange(len(steps))
         codes = positions[codes]
     return codes, (steps + low).astype(dtype, copy=False)
+
+
+def merge_levels(parts: list[Array], keep_order: bool) -> Array:
+    """The partitions' levels together: sorted, or in the order in which they first come."""
+    levels = pd.unique(np.concatenate([part for part in parts if len(part)] or parts))
+    return levels if keep_order else np.sort(levels)
 
 
 def level_name(level: object) -> str:

@@ -1,0 +1,142 @@
+"""The command line."""
+
+import argparse
+import io
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+import panelglm as pg
+from panelglm._cli import arguments as flags
+from panelglm._cli.output import as_csv, as_json, describe
+from panelglm._families import get_family
+from panelglm._files import Options, read_with
+from panelglm._files.fitted import read_like
+from panelglm._formula import parse, plan
+from panelglm._formula.frame import BUILT_IN
+from panelglm._formula.recipe import plan_for
+from panelglm._formula.syntax import column_names
+from panelglm._formula.table import open_table
+from panelglm._kernels import SIMD
+
+_DEMO = {
+    "pooled": "union ~ wage + married",
+    "conditional": "union ~ wage + married + strata(nr)",
+    "random intercept": "union ~ wage + married + (1 | nr)",
+    "hybrid": "union ~ within(wage) + between(wage) + married + (1 | nr)",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return the exit status: 0, or 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments = flags.make_parser().parse_args(argv)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", pg.PanelGLMWarning)
+            text = {"fit": _fit, "predict": _predict, "demo": _demo}[arguments.command](arguments)
+        for message in dict.fromkeys(str(warning.message) for warning in caught):
+            print(f"panelglm: warning: {flags.in_flags(message)}", file=sys.stderr)
+        print(text, flush=True)
+    except BrokenPipeError:  # as under `head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (pg.PanelGLMError, OSError) as error:
+        print(f"panelglm: {flags.in_flags(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _columns(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[str, ...] | None:
+    """Those that the model reads, so that faults in the others do not matter."""
+    two_part = get_family(arguments.family).two_part
+    if parse(arguments.formula).has_dot:
+        return None
+    given = plan.Options(
+        two_part,
+        nominal=options.get("nominal"),
+        weights=options.get("weights"),
+        clusters=options.get("cluster", ()),
+        panel=options.get("panel"),
+    )
+    columns = plan_for(arguments.formula, open_table({}), given).columns
+    return columns if arguments.by is None else (*columns, arguments.by)
+
+
+def _fit(arguments: argparse.Namespace) -> str:
+    options = flags.given(arguments, flags.MODEL)
+    reading = Options(
+        columns=_columns(arguments, options),
+        optional=tuple(BUILT_IN),
+        **flags.given(arguments, flags.FILE),
+    )
+    data = read_with(arguments.file, reading)
+    if arguments.by is not None:
+        fits = pg.fit_many(arguments.formula, data, arguments.family, by=arguments.by, **options)
+        return _report_many(fits, arguments.format)
+    if arguments.save and os.path.realpath(arguments.save) == os.path.realpath(arguments.file):
+        raise pg.PanelGLMError("--save would replace the data file; give the fit another name.")
+    fit = pg.fit(arguments.formula, data, arguments.family, **options)
+    if arguments.save is not None:
+        fit.save(arguments.save)
+    if arguments.format == "text":
+        return str(fit.summary())
+    return as_csv(fit.tidy().reset_index()) if arguments.format == "csv" else as_json(describe(fit))
+
+
+def _report_many(fits: Any, format: str) -> str:
+    errors = fits.error.dropna()
+    if len(errors) == len(fits.error):
+        raise pg.PanelGLMError(f"Every fit failed. For {errors.index[0]}: {errors.iloc[0]}")
+    for key, error in errors.items():
+        warnings.warn(f"No fit for {key}: {error}", pg.PanelGLMWarning, stacklevel=1)
+    if format == "json":
+        by_term = {name: getattr(fits, name).T for name in ("coef", "se", "p_value")}
+        names = ("loglik", "nobs", "converged", "error")
+        return as_json(by_term | {name: getattr(fits, name) for name in names})
+    if format == "csv":
+        return as_csv(fits.tidy().reset_index(allow_duplicates=True))
+    with pd.option_context("display.unicode.east_asian_width", True):
+        return str(fits.tidy().to_string())
+
+
+def _predict(arguments: argparse.Namespace) -> str:
+    fit = pg.load(arguments.model)
+    recipe, keep = fit._state.recipe, list(dict.fromkeys(arguments.keep))
+    needed = (*column_names(*recipe.plan.predictor_inputs), *keep)
+    # Prediction does without a response, weights or random groups, and says if it needs others.
+    reading = Options(
+        columns=(*recipe.columns, *keep),
+        optional=tuple(name for name in recipe.columns if name not in needed),
+        **flags.given(arguments, flags.FILE),
+    )
+    data = read_like(arguments.file, reading, recipe.known_levels())
+    predicted = fit.predict(data, **flags.given(arguments, flags.PREDICTION))
+    if isinstance(predicted, pd.Series):
+        predicted = predicted.to_frame("prediction")
+    predicted.columns = [":".join(c) if isinstance(c, tuple) else c for c in predicted.columns]
+    if clash := set(keep) & set(predicted.columns):
+        raise pg.PanelGLMError(f"--keep {clash.pop()} has the name of a column of predictions.")
+    frame = pd.concat([data[keep], predicted], axis=1)
+    if arguments.format == "json":
+        return as_json({name: column.tolist() for name, column in frame.items()})
+    return as_csv(frame)
+
+
+def _demo(arguments: argparse.Namespace) -> str:
+    males = pg.dataset("males")
+    lines = [f"Union membership of {males['nr'].nunique()} men over {len(males):,} rows, by logit"]
+    for name, formula in _DEMO.items():
+        start = time.perf_counter()
+        fit = pg.fit(formula, males, "binomial")
+        lines += ["", f"{name}: {formula}  ({1e3 * (time.perf_counter() - start):.1f} ms)"]
+        lines += [f"  {term:14}{b:10.5f}  (se {fit.se[term]:.5f})" for term, b in fit.coef.items()]
+        lines += [f"  {f'sd({g})':14}{c.iloc[0, 0] ** 0.5:10.5f}" for g, c in fit.re_cov.items()]
+    return "\n".join([*lines, "", f"SIMD build in use: {SIMD}"])

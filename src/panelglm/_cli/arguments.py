@@ -1,0 +1,150 @@
+"""The commands and flags, and messages that speak of flags in place of keywords."""
+
+import argparse
+import re
+from typing import Any, NoReturn
+
+from panelglm._errors import PanelGLMError
+from panelglm._families import FAMILIES
+
+_FIT_EXAMPLES = """\
+  panelglm fit wages.csv "union ~ wage + married" --family binomial --cluster id
+  panelglm fit wages.csv "union ~ wage + strata(id)" --family binomial --format json
+  panelglm fit visits.xlsx "visits ~ age + (1 | id)" --family poisson --save visits.pglm
+  panelglm fit sales.csv "sold ~ price" --family poisson --by shop --format csv
+  panelglm fit excel.csv "y ~ x" --encoding cp932 --na -99
+"""
+_PREDICT_EXAMPLES = """\
+  panelglm predict visits.pglm new.csv --keep id > predictions.csv
+  panelglm predict visits.pglm new.csv --effects average --interval 0.95
+"""
+_EXIT = "\nThe exit status is 0, or 2 with one line on standard error for bad input."
+
+
+def _nodes(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+Flags = dict[str, dict[str, Any]]
+MODEL: Flags = {
+    "link": {"help": "such as probit or log; by default R's for the family"},
+    "weights": {"metavar": "COL", "help": "prior weights"},
+    "vcov": {"help": "a robust covariance, HC0 to HC3"},
+    "cluster": {"metavar": "COL", "action": "append", "help": "cluster by it; twice for two-way"},
+    "panel": {"metavar": ("UNIT", "TIME"), "nargs": 2, "help": "the index that lag() follows"},
+    "quadrature": {"metavar": "NODES", "type": _nodes, "help": "auto, or a count; 1 is Laplace"},
+    "reml": {"action": "store_true", "help": "REML, for linear mixed models"},
+    "thresholds": {"help": "flexible, equidistant or symmetric"},
+    "nominal": {"metavar": "'~ x'", "help": "ordinal terms that need not be parallel"},
+    "reference": {"metavar": "LEVEL", "help": "the multinomial base level"},
+    "variance": {"help": "the variance function of the quasi family"},
+    "bias_correction": {"action": "store_true", "help": "for binomial fe()"},
+    "threads": {"metavar": "N", "type": int, "help": "by default, all the processors"},
+}
+PREDICTION: Flags = {
+    "type": {"help": "response (the default), link or class"},
+    "effects": {"help": "of random terms: estimated (the default), zero or average"},
+    "threshold": {"metavar": "P", "type": float, "help": "for --type class; 0.5 by default"},
+    "interval": {"metavar": "LEVEL", "type": float, "help": "add a confidence interval, as 0.95"},
+}
+FILE: Flags = {
+    "encoding": {"help": "utf-8 by default; Excel writes cp932 in Japan and cp1252 in the West"},
+    "sep": {"help": r"the character between cells, such as ';' or '\t'"},
+    "decimal": {"metavar": "MARK", "help": "'.' or ','"},
+    "header": {"metavar": "LINE", "type": int, "help": "the line of the names, counted from 1"},
+    "footer": {"metavar": "N", "type": int, "help": "how many rows at the end are not data"},
+    "na": {
+        "metavar": "TEXT",
+        "action": "append",
+        "help": "a spelling of missing, in place of the usual ones; may be repeated",
+    },
+    "text": {"metavar": "COL", "action": "append", "help": "keep as written; may be repeated"},
+    "ignore_case": {"action": "store_true", "help": "merge levels that differ in letter case"},
+    "sheet": {"help": "of a workbook, or the data frame in an R file"},
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(formatter_class=formatter, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise PanelGLMError(f"{message}; see {self.prog} --help.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _add(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:
+    group = parser.add_argument_group(title)
+    for name, settings in flags.items():
+        group.add_argument(_flag(name), default=argparse.SUPPRESS, **settings)
+
+
+def given(arguments: argparse.Namespace, flags: Flags) -> dict[str, Any]:
+    """The flags that were typed, as keyword arguments."""
+    values = {name: value for name, value in vars(arguments).items() if name in flags}
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="panelglm",
+        description="Regression for panel data with binary, ordered, categorical and count outcomes.",
+        epilog=f"examples:\n  panelglm demo\n{_FIT_EXAMPLES}{_PREDICT_EXAMPLES}{_EXIT}",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    formats = "CSV, TSV, Excel, Parquet, Stata, SPSS or R"
+
+    fit = commands.add_parser(
+        "fit", help="fit a model to a file", epilog=f"examples:\n{_FIT_EXAMPLES}{_EXIT}"
+    )
+    fit.add_argument("file", metavar="FILE", help=formats)
+    fit.add_argument("formula", metavar="FORMULA", help="as in R, with strata(), fe() or (1 | id)")
+    fit.add_argument("--family", default="gaussian", help=f"{', '.join(FAMILIES)}")
+    fit.add_argument("--format", choices=("text", "json", "csv"), default="text")
+    one_or_many = fit.add_mutually_exclusive_group()
+    one_or_many.add_argument("--by", metavar="COL", help="one fit for each level of this column")
+    one_or_many.add_argument("--save", metavar="MODEL", help="write the fit here, for predict")
+    _add(fit, "model", MODEL)
+    _add(fit, "file", FILE)
+
+    predict = commands.add_parser(
+        "predict",
+        help="predict each row of a file from a saved fit",
+        epilog=f"examples:\n{_PREDICT_EXAMPLES}{_EXIT}",
+    )
+    predict.add_argument("model", metavar="MODEL", help="from fit --save, or Fit.save")
+    predict.add_argument("file", metavar="FILE", help=formats)
+    predict.add_argument("--format", choices=("csv", "json"), default="csv")
+    predict.add_argument(
+        "--keep", metavar="COL", action="append", default=[], help="copy this column to the output"
+    )
+    _add(predict, "prediction", PREDICTION)
+    _add(predict, "file", FILE)
+
+    commands.add_parser("demo", help="fit one model four ways to the males data")
+    return parser
+
+
+_QUOTED = r"""(?:'[^']*'|"[^"]*")"""
+_KEYWORD = re.compile(
+    rf"(?<![\w-])({'|'.join(['family', *MODEL, *PREDICTION, *FILE])})="
+    rf"(?:True|[\[(]({_QUOTED}(?:, {_QUOTED})*)[\])]|({_QUOTED}|\d+))?"
+    rf"|(?<!\w){_QUOTED}"  # the user's own text, which is left alone
+)
+
+
+def in_flags(message: str) -> str:
+    """On one line, with text=['id'] written as --text 'id'."""
+
+    def as_flag(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        values = re.findall(_QUOTED, match[2]) if match[2] else filter(None, [match[3]])
+        return " ".join([_flag(match[1]), *values])
+
+    lines = [line.strip() for line in message.splitlines() if line.strip(" ^")]
+    return _KEYWORD.sub(as_flag, " ".join(lines))
