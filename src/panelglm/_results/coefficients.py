@@ -4,10 +4,11 @@ from functools import lru_cache
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from panelglm._design import Floats
 from panelglm._models.estimate import Estimates
-from panelglm._results.distributions import critical_value, two_sided_tail
+from panelglm._results.distributions import chi_squared_tail, critical_value, f_tail, two_sided_tail
 from panelglm._results.state import State
 
 
@@ -44,17 +45,40 @@ def standard_errors(estimates: Estimates) -> Floats:
     return np.sqrt(covariance(estimates).diagonal())
 
 
-def wald_table(state: State, level: float = 0.95) -> pd.DataFrame:
-    estimate, se = coefficients(state.estimates), standard_errors(state.estimates)
+def quadratic_form(values: Floats, covariance: Floats) -> float:
+    """Wald's statistic; NaN unless the values are finite and the covariance positive definite."""
+    variances = covariance.diagonal()
+    if not (np.isfinite(values).all() and np.isfinite(covariance).all() and (variances > 0).all()):
+        return np.nan
+    se = np.sqrt(variances)
+    sizes, axes = np.linalg.eigh(covariance / se / se[:, None])
+    if not sizes.min() > 1e-13 * len(sizes):
+        return np.nan
+    return float(((values / se @ axes) ** 2 / sizes).sum())
+
+
+def wald_tail(state: State, statistic: ArrayLike, df: ArrayLike) -> Floats:
+    """Chi-squared; but F where a sandwich has t intervals, so that tests and intervals agree."""
+    if state.robust is None or np.isinf(state.degrees_of_freedom):
+        return chi_squared_tail(statistic, df)
+    return f_tail(np.divide(statistic, np.maximum(df, 1)), df, state.degrees_of_freedom)
+
+
+def wald_columns(estimate: Floats, se: Floats, df: float, level: float) -> dict[str, Floats]:
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = estimate / se
-    margin = critical_value(level, state.degrees_of_freedom) * se
-    columns = {
+    margin = critical_value(level, df) * se
+    return {
         "estimate": estimate,
         "se": se,
         "statistic": statistic,
-        "p_value": two_sided_tail(statistic, state.degrees_of_freedom),
+        "p_value": two_sided_tail(statistic, df),
         "lower": estimate - margin,
         "upper": estimate + margin,
     }
+
+
+def wald_table(state: State, level: float = 0.95) -> pd.DataFrame:
+    estimate, se = coefficients(state.estimates), standard_errors(state.estimates)
+    columns = wald_columns(estimate, se, state.degrees_of_freedom, level)
     return pd.DataFrame(columns, term_index(state.estimates.names).rename("term"))

@@ -14,7 +14,7 @@ from panelglm._models import density
 from panelglm._models.estimate import Estimates, estimate
 from panelglm._models.model import Model
 from panelglm._models.solve import Solution
-from panelglm._results.distributions import chi_squared_tail
+from panelglm._results.coefficients import quadratic_form, wald_tail
 from panelglm._results.state import State
 
 
@@ -92,9 +92,9 @@ def slope_tests(state: State, null: Null) -> pd.DataFrame:
     scale = estimates.dispersion if is_glm(state) and estimates.dispersion is not None else 1.0
     b, wald = estimates.parameters[tested], np.nan
     if estimates.direction is None or not estimates.direction[tested].any():
-        wald = b @ core.invert(estimates.covariance[np.ix_(tested, tested)]) @ b
+        wald = quadratic_form(b, estimates.covariance[np.ix_(tested, tested)])
     statistics = {"wald": wald}
-    if likelihood_tests_apply(state):
+    if not likelihood_objection(state):
         gain = (
             solution.value - null.solution.value
             if is_glm(state)
@@ -109,17 +109,18 @@ def slope_tests(state: State, null: Null) -> pd.DataFrame:
             }
     values = np.array(list(statistics.values()))
     return pd.DataFrame(
-        {"statistic": values, "df": len(tested), "p_value": chi_squared_tail(values, len(tested))},
+        {"statistic": values, "df": len(tested), "p_value": wald_tail(state, values, len(tested))},
         index=list(statistics),
     )
 
 
-def likelihood_tests_apply(state: State) -> bool:
-    """Whether the value is a maximised likelihood that the covariance also rests on."""
-    options = state.options
-    composite = state.family.kind == "ordinal" and state.estimates.kind == "conditional"
-    robust = options.vcov is not None or options.cluster is not None
-    return not (composite or robust or options.reml or options.bias_correction)
+def likelihood_objection(state: State) -> str | None:
+    """Why likelihood ratios do not test the fit's coefficients, as words to follow "not valid"."""
+    if state.covariance_note is not None:
+        return f"when the covariance is {state.covariance_note}"
+    if state.options.reml:
+        return "under REML"
+    return "for bias-corrected estimates" if state.options.bias_correction else None
 
 
 def _score(state: State, null: Null, slopes: np.ndarray) -> float:

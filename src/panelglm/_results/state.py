@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats, Grouping, Mask
-from panelglm._errors import ModelError
+from panelglm._errors import BiasWarning, ModelError, warn
 from panelglm._families import Family, get_family
 from panelglm._formula import Recipe, build_design
 from panelglm._models.estimate import Estimates, estimate, make_model
 from panelglm._models.model import Model
 from panelglm._models.solve import Solution
 from panelglm._options import Options
+from panelglm._results.robust import Robust, check_request, make_robust
 
 
 class Sample(NamedTuple):
@@ -53,6 +54,7 @@ class State:
     recipe: Recipe
     estimates: Estimates
     live: Rows | None
+    robust: Robust | None = None  # with vcov= or cluster=
 
     def rows(self, purpose: str = "This") -> Rows:
         if self.live is None:
@@ -97,7 +99,19 @@ class State:
     def degrees_of_freedom(self) -> float:
         """Of the t distribution behind tests and intervals; infinite for the normal."""
         estimated = self.family.dispersed and self.estimates.kind != "random"
+        if estimated and self.robust is not None and self.robust.clusters:
+            return min(self.robust.clusters.values()) - 1
         return self.estimates.df_resid if estimated else np.inf
+
+    @property
+    def covariance_note(self) -> str | None:
+        """What the standard errors are, unless they come from the model's information."""
+        if self.robust is not None:
+            return self.robust.note
+        if self.family.kind == "ordinal" and self.estimates.kind == "conditional":
+            [(name, count)] = self.sample.groups.items()
+            return f"clustered by {name} ({count:,} clusters)"
+        return None
 
     def log_shape(self, parameters: Floats) -> float:
         return float(parameters[len(self.estimates.names)]) if self.family.shaped else 0.0
@@ -115,6 +129,13 @@ def prepare(
     formula: str, data: Any, family: str, options: Options, subset: Mask | None = None
 ) -> tuple[Model, Recipe]:
     """The model, checked and ready to solve. `subset` masks the input rows."""
+    chosen, design, recipe = read_design(formula, data, family, options, subset)
+    return make_model(chosen, design, options), recipe
+
+
+def read_design(
+    formula: str, data: Any, family: str, options: Options, subset: Mask | None = None
+) -> tuple[Family, Design, Recipe]:
     if not all(isinstance(name, str | None) for name in (family, options.link, options.variance)):
         raise ModelError('family, link and variance are names, such as "binomial" and "probit".')
     kind = get_family(family)
@@ -131,16 +152,33 @@ def prepare(
         panel=options.panel,
         subset=subset,
     )
-    chosen = get_family(family, options.link, options.variance, bool(design.random))
-    return make_model(chosen, design, options), recipe
+    return get_family(family, options.link, options.variance, bool(design.random)), design, recipe
 
 
 def fit_state(
     formula: str, data: Any, family: str, options: Options, subset: Mask | None = None
 ) -> State:
     model, recipe = prepare(formula, data, family, options, subset)
+    return solve_state(model, recipe, _snapshot(data))
+
+
+def solve_state(model: Model, recipe: Recipe, data: Any) -> State:
+    """Estimate a prepared model, with the covariance that its options ask for."""
+    options = model.options
+    sandwich = options.vcov is not None or options.cluster is not None
+    if sandwich:
+        check_request(model)
     model, solution, estimates = estimate(model)
-    return State(model.family, options, recipe, estimates, Rows(_snapshot(data), model, solution))
+    robust = make_robust(model, solution, estimates) if sandwich else None
+    if options.panel is not None and model.kind != "pooled" and recipe.lagged_response:
+        problem = BiasWarning(
+            "A lagged response beside strata(), fe() or a random effect is correlated with the "
+            "unit's effect, so the estimates are biased on short panels; read them with care "
+            "unless each unit has many periods."
+        )
+        estimates.notes += (str(problem),)
+        warn(problem)
+    return State(model.family, options, recipe, estimates, Rows(data, model, solution), robust)
 
 
 def _snapshot(data: Any) -> Any:

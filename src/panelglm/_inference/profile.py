@@ -1,0 +1,103 @@
+"""Profile-likelihood limits for any linear function of the solver's parameters."""
+
+import math
+
+import numpy as np
+
+from panelglm._design import Floats
+from panelglm._errors import ConvergenceWarning, ModelError, warn
+from panelglm._kernels import INVALID, core
+from panelglm._models.estimate import listed
+from panelglm._results.coefficients import coefficients
+from panelglm._results.distributions import critical_value
+from panelglm._results.null import is_glm, likelihood_objection
+from panelglm._results.state import State
+
+MOST_STEPS = 60
+FARTHEST = 1e4  # first steps; a likelihood that has not fallen by then never does
+
+
+class Profiler:
+    """The likelihood with `contrast @ theta` held, and the other parameters maximised out."""
+
+    def __init__(self, state: State) -> None:
+        objection = likelihood_objection(state)
+        if objection:
+            raise ModelError(f'A profile is not valid {objection}; use method="wald".')
+        _, self.model, self.solution = state.rows("A profile")
+        if not state.estimates.converged:
+            raise ModelError('The fit did not converge, so it has no profile; use method="wald".')
+        self.objective, theta = self.model.objective(), self.solution.theta
+        dispersion = state.estimates.dispersion
+        self.scale = dispersion if is_glm(state) and dispersion is not None else 1.0
+        # A boundary is flat or stationary, so a search that begins on one stays there.
+        self.inside: Floats | None = None
+        on_zero = (theta == 0) & (np.arange(len(theta)) >= self.model.layout.size)
+        if state.estimates.direction is not None:
+            self.inside = self.model.neutral()
+        elif on_zero.any():
+            self.inside = np.where(on_zero, 0.5 * self.model.neutral(), theta)
+
+    def held(self, contrast: Floats, value: float, start: Floats) -> tuple[float, Floats]:
+        """The signed root's size, and where it is reached. Infinite if no parameters are valid."""
+        pivot = int(np.abs(contrast).argmax())
+        free = np.arange(len(contrast)) != pivot
+        matrix, base = np.eye(len(contrast))[:, free], np.zeros(len(contrast))
+        matrix[pivot], base[pivot] = -contrast[free] / contrast[pivot], value / contrast[pivot]
+        objective = core.Mapped(self.objective, matrix, base)
+        best, where = -math.inf, start
+        for begin in (start,) if self.inside is None else (start, self.inside):
+            found = self.model.maximise(
+                objective, begin[free], tolerance=1e-11, polish=False, subsample=False
+            )
+            if found.status != INVALID and found.value > best:
+                best, where = found.value, base + matrix @ found.theta
+        return math.sqrt(max(2 * (self.solution.value - best) / self.scale, 0.0)), where
+
+    def limit(self, contrast: Floats, side: int, z: float, most: float = math.inf) -> float:
+        """Where the signed root reaches z, on one side and at most `most` away. NaN on failure."""
+        theta = self.solution.theta
+        centre, tangent = float(contrast @ theta), self.solution.inverse @ contrast
+        variance, length = float(contrast @ tangent), float(np.abs(contrast).max())
+        distance, drift = length, np.zeros(len(theta))
+        if variance > 1e-20 * length**2:
+            distance, drift = z * math.sqrt(variance * self.scale), tangent / variance * side
+        if self.inside is not None:  # the curvature at a boundary is no guide
+            distance, drift = min(distance, length), 0 * drift
+        farthest, low, high, last = FARTHEST * max(distance, length), 0.0, math.inf, (0.0, 0.0)
+        for _ in range(MOST_STEPS):
+            distance = min(distance, most)
+            root, where = self.held(contrast, centre + side * distance, theta + distance * drift)
+            if root < z and (distance >= most or distance > farthest):
+                return centre + side * most
+            low, high = (distance, high) if root < z else (low, distance)
+            guess = math.nan
+            if math.isfinite(root):
+                if root != last[1]:  # the secant: the signed root is nearly linear
+                    guess = distance + (z - root) * (distance - last[0]) / (root - last[1])
+                if abs(root - z) < 2e-6 and math.isfinite(guess):
+                    return centre + side * guess
+                last, drift = (distance, root), (where - theta) / distance
+            if high - low < 1e-9 * low:  # the edge of what the link allows
+                return centre + side * low
+            if not low < guess < min(high, 4 * distance):
+                guess = 2 * distance if math.isinf(high) else (low + high) / 2
+            distance = guess
+        return math.nan
+
+
+def profile_limits(state: State, level: float) -> Floats:
+    """Coefficients by (lower, upper). An infinite coefficient has one finite limit at most."""
+    z, profiler = critical_value(level), Profiler(state)
+    estimate, transform = coefficients(state.estimates), profiler.model.transform()
+    limits = np.column_stack([estimate, estimate])
+    if profiler.scale > 0:
+        for j in np.flatnonzero(~np.isnan(estimate)):
+            for k, side in enumerate((-1, 1)):
+                if estimate[j] != side * math.inf:
+                    limits[j, k] = profiler.limit(transform[j], side, z)
+    failed = np.flatnonzero(np.isnan(limits).any(axis=1) & ~np.isnan(estimate))
+    if len(failed):
+        names = listed([state.estimates.names[j] for j in failed])
+        warn(ConvergenceWarning(f'No profile limit was found for {names}; try method="wald".'))
+    return limits

@@ -1,0 +1,122 @@
+"""Standard deviations and correlations of random effects, and the intraclass correlation."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import INTERCEPT, Floats
+from panelglm._errors import ModelError
+from panelglm._families import choose
+from panelglm._inference.profile import Profiler
+from panelglm._models.covariance import Covariance
+from panelglm._results.distributions import critical_value
+from panelglm._results.state import State
+
+LATENT_VARIANCE = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
+Row = tuple[str, float, float, float]
+
+
+def _require_random(state: State, what: str) -> None:
+    if state.estimates.kind != "random":
+        raise ModelError(f"{what} needs a random term such as (1 | id), and this model has none.")
+
+
+def sd_name(group: str, label: str) -> str:
+    return f"sd({group})" if label == INTERCEPT else f"sd({label} | {group})"
+
+
+def variances(state: State, level: float, method: str) -> pd.DataFrame:
+    _require_random(state, "variances()")
+    z, estimates = critical_value(level), state.estimates
+    profiler = Profiler(state) if choose("method", method, ("wald", "profile")) != "wald" else None
+    rows = [row for own in estimates.covariances for row in _group(state, own, z, profiler)]
+    if estimates.dispersion is not None:
+        k = len(estimates.names)
+        logs = np.array([0.0, -z, z]) * math.sqrt(abs(estimates.covariance[k, k]))
+        if profiler is not None:
+            unit, centre = np.eye(len(profiler.solution.theta)), profiler.model.layout.size - 1
+            logs[1:] = [profiler.limit(unit[centre], side, z) for side in (-1, 1)]
+            logs[1:] -= profiler.solution.theta[centre]
+        name, power = (
+            ("sd(Residual)", 0.5) if state.family.name == "gaussian" else ("dispersion", 1)
+        )
+        estimate, lower, upper = _scaled(estimates.dispersion**power, logs * power)
+        rows.append((name, estimate, lower, upper))
+    return pd.DataFrame(rows, columns=["term", "estimate", "lower", "upper"]).set_index("term")
+
+
+def _scaled(value: float, logs: Floats) -> Floats:
+    with np.errstate(over="ignore"):
+        return value * np.exp(logs)
+
+
+def _group(state: State, own: Covariance, z: float, profiler: Profiler | None) -> Iterator[Row]:
+    """Wald limits are made for log(sd) and for atanh(correlation)."""
+    estimates = state.estimates
+    cells = state.variance_parameters(estimates.parameters)
+    first = len(estimates.parameters) - len(cells)
+    covariance, root = estimates.covariance[first:, first:], own.root(cells)
+    steps = np.array([own.root(unit) for unit in np.eye(len(cells))])  # the root is linear
+    matrix, changes = root @ root.T, steps @ root.T + (steps @ root.T).transpose(0, 2, 1)
+    sd, sides = np.sqrt(matrix.diagonal()), np.array([-z, z])
+
+    def error(gradient: Floats) -> float:
+        return math.sqrt(abs(gradient @ covariance @ gradient))
+
+    for a, label in enumerate(own.labels):
+        if profiler is not None:
+            limits = _profile_sd(profiler, steps[:, a], z)
+        elif sd[a] > 0:
+            limits = _scaled(sd[a], sides * error(changes[:, a, a] / (2 * matrix[a, a])))
+        else:  # the likelihood is even in an sd, so its curvature at zero gives an upper limit
+            spread = math.hypot(*(error(step) for step in steps[:, a].T))
+            limits = np.array([0.0, z * spread if spread and not state.robust else math.nan])
+        yield sd_name(own.group, label), sd[a], limits[0], limits[1]
+    for a, b in ((a, b) for a, b in own.cells if a != b):
+        r, limits = math.nan, np.full(2, math.nan)
+        if sd[a] * sd[b] > 0:
+            r = float(np.clip(matrix[a, b] / (sd[a] * sd[b]), -1, 1))
+        if abs(r) < 1 - 1e-12:
+            relative = changes[:, a, a] / matrix[a, a] + changes[:, b, b] / matrix[b, b]
+            gradient = changes[:, a, b] / (sd[a] * sd[b]) - r * relative / 2
+            limits = np.tanh(math.atanh(r) + sides * error(gradient) / (1 - r * r))
+        yield f"cor({own.labels[b]}, {own.labels[a]} | {own.group})", r, limits[0], limits[1]
+
+
+def _profile_sd(profiler: Profiler, steps: Floats, z: float) -> Floats:
+    """`steps` holds what each variance parameter adds to the effect's row of the root."""
+    if np.count_nonzero(steps) > 1:
+        raise ModelError('Correlated random effects have no profile here; use method="wald".')
+    theta = profiler.solution.theta
+    contrast = np.r_[np.zeros(len(theta) - len(steps)), steps.sum(axis=1)]
+    contrast *= math.copysign(1, contrast @ theta)
+    sd = float(contrast @ theta)
+    lower = profiler.limit(contrast, -1, z, sd) if sd else 0.0
+    return np.array([lower, profiler.limit(contrast, 1, z)])
+
+
+def icc(state: State) -> float | pd.Series:
+    _require_random(state, "icc")
+    family, estimates = state.family, state.estimates
+    noise = estimates.dispersion if family.linear else LATENT_VARIANCE.get(family.link)
+    if noise is None:
+        raise ModelError(
+            f"A {family.name} model with the {family.link} link has no latent residual variance, "
+            "so it has no icc; see variances()."
+        )
+    cells, by_level = state.variance_parameters(estimates.parameters), family.kind == "multinomial"
+    own = pd.Series(
+        {
+            label.removesuffix(f":{INTERCEPT}") if by_level else c.group: c.matrix(cells)[a, a]
+            for c in estimates.covariances
+            for a, label in enumerate(c.labels)
+            if label.endswith(INTERCEPT)
+        },
+        dtype=float,
+    )
+    if own.empty:
+        raise ModelError("icc needs a random intercept, and this model has only random slopes.")
+    shares = own / (noise + (own if by_level else own.sum()))
+    return float(shares.iloc[0]) if len(shares) == 1 else shares

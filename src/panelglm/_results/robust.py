@@ -1,0 +1,161 @@
+"""Sandwich covariances: heteroskedasticity-consistent, and clustered one way or two."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats, Grouping, Ints
+from panelglm._errors import DataError, ModelError, PanelGLMWarning, warn
+from panelglm._families import choose
+from panelglm._kernels import EXPECTED, core
+from panelglm._models.estimate import Estimates
+from panelglm._models.model import Model
+from panelglm._models.solve import Solution
+
+
+class Robust(NamedTuple):
+    """The sandwich that has replaced a model's own covariance."""
+
+    note: str  # such as "clustered by id (545 clusters)"
+    clusters: dict[str, int]  # empty for HC0 to HC3
+
+
+def check_request(model: Model) -> None:
+    """Raise for a covariance that the model does not have, before the work of fitting it."""
+    options, clusters = model.options, model.design.clusters
+    if options.cluster is not None:
+        if options.vcov is not None:
+            raise ModelError("cluster= gives a robust covariance already; leave out vcov=.")
+        names = [options.cluster] if isinstance(options.cluster, str) else list(options.cluster)
+        if not len(names) == len({grouping.name for grouping in clusters}) in (1, 2):
+            raise ModelError(f"cluster must name one column or two different ones, not {names!r}.")
+    elif choose("vcov", options.vcov, ("HC0", "HC1", "HC2", "HC3")) in ("HC2", "HC3") and not (
+        model.kind == "pooled" and model.family.kind in ("glm", "count")
+    ):
+        raise ModelError(
+            f'vcov="{options.vcov}" needs the leverages of a pooled GLM; use "HC0", "HC1" or '
+            "cluster=."
+        )
+
+
+def make_robust(model: Model, solution: Solution, estimates: Estimates) -> Robust:
+    """Replace the covariance of `estimates` by the one that the model's options ask for."""
+    scores, units = model.scores(solution.theta)
+    clusters = {g.name: _count(g.codes, model.outcome.weights) for g in model.design.clusters}
+    _check_enough(model, estimates, units)
+    bread = solution.inverse
+    if model.options.reml:  # the likelihood's scores do not sum to zero at REML's variances
+        scores = scores - scores.mean(axis=0)
+    elif model.kind == "random" and model.family.linear:  # its own is given the variances
+        bread = core.invert(solution.information)
+    if model.options.vcov in ("HC2", "HC3"):
+        power = 0.5 if model.options.vcov == "HC2" else 1.0
+        scores /= ((1 - _leverages(model, solution)) ** power)[:, None]
+    transform = model.transform()
+    inner = bread @ meat(model, estimates, scores, units) @ bread
+    covariance = transform @ inner @ transform.T
+    if len(clusters) == 2 and (covariance.diagonal() < 0).any():
+        sizes, axes = np.linalg.eigh(inner)
+        root = transform @ axes * np.sqrt(sizes.clip(0))
+        covariance = root @ root.T
+        problem = PanelGLMWarning(
+            "Two-way clustering gave a negative variance, so the covariance's negative eigenvalues "
+            "are set to zero. With few clusters, cluster by one column."
+        )
+        estimates.notes += (str(problem),)
+        warn(problem)
+    np.fill_diagonal(covariance, covariance.diagonal().clip(0))  # rounding, where it is zero
+    estimates.covariance = covariance
+    if clusters:
+        counted = (f"{name} ({count:,} clusters)" for name, count in clusters.items())
+        return Robust(f"clustered by {' and '.join(counted)}", clusters)
+    over = "" if units is None else f" over the groups of {units.name}"
+    return Robust(f"robust ({model.options.vcov}){over}", {})
+
+
+def meat(model: Model, estimates: Estimates, scores: Floats, units: Grouping | None) -> Floats:
+    """The covariance of the scores' total, with its small-sample factors."""
+    design, weights = model.design, model.outcome.weights
+    rank = estimates.nobs - estimates.df_resid
+    if not design.clusters:
+        count = estimates.nobs if units is None else _count(units.codes, weights)
+        factor = count / (count - rank) if model.options.vcov == "HC1" else 1.0
+        return scores.T @ scores * factor
+    ways = [(1, grouping.codes) for grouping in design.clusters]
+    if len(ways) == 2:
+        pairs = ways[0][1] * design.clusters[1].count + ways[1][1]
+        ways.append((-1, np.unique(pairs, return_inverse=True)[1]))
+    total = np.zeros((scores.shape[1],) * 2)
+    for sign, codes in ways:
+        count = _count(codes, weights)
+        sums = _sums(scores, codes if units is None else _by_group(units, codes))
+        total += sums.T @ sums * (sign * count / (count - 1))
+    if model.family.linear and units is None:
+        nested = sum(
+            absorbed.count - 1
+            for absorbed in design.absorbed
+            if any(_straddling(absorbed, cluster) is None for cluster in design.clusters)
+        )
+        total *= (estimates.nobs - 1) / (estimates.nobs - max(rank - nested, model.layout.size))
+    return total
+
+
+def _sums(scores: Floats, codes: Ints) -> Floats:
+    from scipy.sparse import csc_array
+
+    return csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1))) @ scores
+
+
+def _count(codes: Ints, weights: Floats | None) -> int:
+    return int(np.count_nonzero(np.bincount(codes, weights)))
+
+
+def _by_group(groups: Grouping, codes: Ints) -> Ints:
+    """The code of one row of each group."""
+    own = np.zeros(groups.count, np.intp)
+    own[groups.codes] = codes
+    return own
+
+
+def _straddling(groups: Grouping, cluster: Grouping) -> int | None:
+    """A group that has rows in two clusters, if there is one."""
+    astray = _by_group(groups, cluster.codes)[groups.codes] != cluster.codes
+    return int(groups.codes[astray.argmax()]) if astray.any() else None
+
+
+def _check_enough(model: Model, estimates: Estimates, units: Grouping | None) -> None:
+    design = model.design
+    if estimates.df_resid < 1:
+        raise DataError("A robust covariance needs more rows than parameters; use fewer terms.")
+    # A factor counts once, so that dummies for years or for the clusters themselves are allowed.
+    needed = max(len(design.main.terms) + model.layout.bases[0].intercept + 1, 2)
+    if model.options.vcov == "HC1":
+        needed = max(needed, estimates.nobs - estimates.df_resid + 1)
+    for cluster in design.clusters or ([units] if units else []):
+        if units is not None and (group := _straddling(units, cluster)) is not None:
+            raise DataError(
+                f"Each group of {units.name!r} must lie within one cluster, but {units.name} = "
+                f"{units.labels[group]} has rows in several of {cluster.name!r}; cluster by "
+                f"{units.name!r} or by something coarser."
+            )
+        count = _count(cluster.codes, model.informative_weights())
+        if count < needed:
+            raise DataError(
+                f"Too few clusters: {cluster.name!r} has {count} that carry information, and this "
+                f"model's covariance needs at least {needed}; use finer clusters or fewer terms."
+            )
+
+
+def _leverages(model: Model, solution: Solution) -> Floats:
+    outcome, basis = model.outcome, model.layout.bases[0]
+    eta = model.row_predictors(solution.theta)
+    d2 = core.family_derivatives(model.family, outcome.y, outcome.weights, eta, EXPECTED)[2]
+    columns = [np.ones(len(outcome.y))] * basis.intercept
+    x = np.reshape([*columns, *(basis.standardised() if basis.columns else ())], (-1, len(d2[0])))
+    leverages = -d2[0] * np.einsum("ji,ji->i", solution.inverse[: len(x), : len(x)] @ x, x)
+    if (exact := int((leverages > 1 - 1e-8).sum())) > 0:
+        raise DataError(
+            f'vcov="{model.options.vcov}" is undefined, because {exact} row(s) have leverage 1 (as '
+            'the only row of a level does); drop them, or use "HC1".'
+        )
+    return leverages
