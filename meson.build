@@ -21,6 +21,9 @@ cpp_args += cpp.get_supported_arguments(
   '-fno-tree-vectorize', '-fno-tree-loop-distribute-patterns',  # the loops are vectorised by hand
 )
 
+if get_option('boundscheck')
+  cpp_args += '-D_GLIBCXX_ASSERTIONS'
+endif
 checked = get_option('boundscheck') ? 'True' : 'False'
 cython_args = [
   '-X', 'language_level=3,cdivision=True,wraparound=False,auto_pickle=False,boundscheck=' + checked,

@@ -1,9 +1,10 @@
 # The families and links on whole arrays, for what Python works out itself.
 
-def family_derivatives(family, y, weights, eta, int order=OBSERVED, bint third=False):
+def family_derivatives(family, y, weights, eta, int order=OBSERVED, bint third=False, result=None):
     """Each row's log-likelihood and derivatives, from eta of slots by rows.
 
-    Returns value, d1, d2 (by pairs of slots, as a lower triangle) and, with `third`, d3.
+    Returns value, d1, d2 (by pairs of slots, as a lower triangle) and, with `third`, d3: all
+    views of `result`, which a later call may be given to use again.
     """
     cdef Family f = read_family(family)
     cdef Py_ssize_t n = len(y), s = BLOCK + 1, row = 0, count, k, slots = f.slots
@@ -13,7 +14,8 @@ def family_derivatives(family, y, weights, eta, int order=OBSERVED, bint third=F
     cdef const double* w = NULL
     if weights is not None:
         w = floats(weights, n)
-    result = np.empty((outputs, n))
+    if result is None:
+        result = np.empty((outputs, n))
     cdef double* out = floats(result, outputs * n)
     cdef Arena arena = Arena()
     cdef vec* v = arena.vectors(s * (2 + slots + outputs))

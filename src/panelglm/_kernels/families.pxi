@@ -149,15 +149,16 @@ cdef inline Jet2 negbin_row(int link, vec y, vec eta, double theta, bint expecte
     return row
 
 
-cdef inline Jet2 two_part_row(
-    const Family* f, Rows* r, Py_ssize_t i, vec mu, double theta
-) noexcept nogil:
+cdef inline Jet2 two_part_row(const Family* f, Rows* r, Py_ssize_t i, double theta) noexcept nogil:
     """Write the derivatives in the zero part's slot, and return the rest."""
     cdef Py_ssize_t s = r.stride
     cdef vec y = r.y[i], w = r.w[i], zeta = r.eta[s + i]
-    cdef Jet2 c = count_row(y, r.eta[i], mu, theta), row
-    cdef Tails gate = logistic_tails(zeta)
     cdef lanemask zero = equal(y, 0.0)
+    # Below -100 a truncated count's log density is a straight line, and its terms would overflow.
+    cdef vec eta = r.eta[i] if f.kind == INFLATED else where(zero, 0.0, vmax(r.eta[i], -100.0))
+    cdef vec mu = vexp(eta)
+    cdef Jet2 c = count_row(y, eta, mu, theta), row
+    cdef Tails gate = logistic_tails(zeta)
     cdef vec positive = where(zero, 0.0, 1.0)
     cdef Jet own, mix
     if f.kind == INFLATED:
@@ -167,13 +168,14 @@ cdef inline Jet2 two_part_row(
         row = chain2(mix, c)
         own = Jet(gate.upper.v, gate.upper.d1 + (1.0 - mix.d1), gate.upper.d2 + mix.d2, 0.0)
     else:
-        row = count_row(0.0, r.eta[i], mu, theta)
+        row = count_row(0.0, eta, mu, theta)
         row = chain2(log1mexp(row.v), row)
         row = Jet2(
             positive * (c.v - row.v), positive * (c.e - row.e), positive * (c.t - row.t),
             positive * (c.ee - row.ee), positive * (c.et - row.et), positive * (c.tt - row.tt),
             positive * (c.eee - row.eee), positive * (c.eet - row.eet),
         )
+        row.v = row.v + positive * (y - 1.0) * (r.eta[i] - eta)
         mix = Jet(0.0, 0.0, 0.0, 0.0)
         own = choose(zero, gate.upper, gate.lower)
     row.v = row.v + own.v
@@ -287,7 +289,7 @@ cdef inline void rows_of_kind(int kind, const Family* f, Rows r, bint expected) 
         elif kind == COUNT:
             row = negbin_row(link, r.y[i], r.eta[i], shape, expected)
         else:
-            row = two_part_row(f, &r, i, vexp(r.eta[i]), shape)
+            row = two_part_row(f, &r, i, shape)
         r.value[i] = w * row.v
         r.d1[i] = w * row.e
         r.d2[i] = w * row.ee

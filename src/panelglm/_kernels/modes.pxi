@@ -157,11 +157,14 @@ cdef class ModeSum(BundleSum):
             decrement = self.newton_step()
             better = less(best - 1e-11 * vabs(best), p.h[0] + 1e-300)
             settled = both(better, less(decrement, relative * vabs(p.h[0]) + absolute))
-            if all_lanes(settled) or (attempt > 40 and not all_lanes(less(-INFINITY, best))):
-                break
             longest = 1e-300
             for a in range(d):
                 longest = vmax(longest, vabs(self.work[a]))
+            if not self.prior:  # a group that is fitted exactly has h = 0, and no scale but eta's
+                scale = splat(1.0) if self.family.link <= LOG else vabs(r.eta[0])
+                settled = either(settled, both(equal(p.h[0], p.h[0]), less(longest, 1e-7 * scale)))
+            if all_lanes(settled) or (attempt > 40 and not all_lanes(less(-INFINITY, best))):
+                break
             scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt) / longest))
             best = where(better, p.h[0], best)
             for a in range(d):

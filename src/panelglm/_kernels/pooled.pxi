@@ -45,6 +45,7 @@ cdef class Pooled(Sum):
             else:
                 data += row
                 for i in range(whole):
+                    prefetch(data + (BLOCK + i) * LANES)
                     out[i] = (load(data + i * LANES) - centre) * scale
                 if n > whole:
                     for i in range(whole * LANES, n * LANES):
@@ -74,10 +75,11 @@ cdef class Pooled(Sum):
                         self.scores[(row + i) * self.size + e] = column[i] * slope[i]
             row += count
 
-    def predictors(self, theta):
+    def predictors(self, theta, result=None):
         """Every slot's predictor, as slots by rows."""
         cdef Py_ssize_t rows = self.source.rows, row = 0, count, k
-        result = np.empty((self.family.slots, rows))
+        if result is None:
+            result = np.empty((self.family.slots, rows))
         cdef double* out = floats(result, self.family.slots * rows)
         cdef const double* point = floats(theta, self.size)
         with nogil:

@@ -57,7 +57,6 @@ cdef class Effects(Arena):
                 for i in range(n):
                     k = self.index[a * n + i]
                     out[a * n + i] = out[a * n + i] * bend[i] + mode[k] * total[i] + move[k] * own[i]
-        return spread
 
     def collect_entries(self, z, Pooled pooled not None, d2):
         """Z' d2[0, slot] X, as effects by entries."""
@@ -254,12 +253,11 @@ cdef class SparseFactor(Arena):
                     own -= v[b] * s
                 out[first] = own
 
-    def apply_inverse(self, inverse, z):
+    def apply_inverse(self, inverse, z, result):
         """For each row, the inverse's block on its effects times its z."""
         cdef Py_ssize_t i, a, b, n = self.effects.rows, depth = self.effects.depth
         cdef const double* value = floats(z, depth * n)
         cdef const double* known = self.stored(inverse)
-        result = np.empty((depth, n))
         cdef double* out = floats(result, depth * n)
         cdef const Py_ssize_t* at = self.position
         cdef double s
@@ -272,4 +270,3 @@ cdef class SparseFactor(Arena):
                         out[b * n + i] += known[at[b]] * value[a * n + i]
                     out[a * n + i] = s
                     at += a + 1
-        return result

@@ -24,6 +24,12 @@ static inline lanebits to_bits(vec v) { return xsimd::bitwise_cast<std::uint64_t
 static inline vec from_bits(lanebits b) { return xsimd::bitwise_cast<double>(b); }
 static inline lanebits splat_bits(std::uint64_t b) { return lanebits(b); }
 
+static inline void prefetch(const double* p) {
+#if defined(__GNUC__)
+    __builtin_prefetch(p, 0, 2);
+#endif
+}
+
 // Single loads, because the gather instruction is slower on most processors that have it.
 template <std::size_t... lane>
 static inline vec gather(const double* p, const Py_ssize_t* index, std::index_sequence<lane...>) {

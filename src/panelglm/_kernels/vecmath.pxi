@@ -9,6 +9,7 @@ cdef extern from "vec.h" nogil:
     vec splat(double)
     vec load(const double*)
     void store(double*, vec)
+    void prefetch(const double*)
     vec gather(const double*, const Py_ssize_t*)
     lanemask less(vec, vec)
     lanemask equal(vec, vec)

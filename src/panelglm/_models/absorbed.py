@@ -9,6 +9,7 @@ from panelglm._kernels import CONVERGED, EXPECTED, GRADIENT, INVALID, core
 from panelglm._models.basis import Residualiser
 from panelglm._models.conditional import INTERCEPT_EFFECT, check_varies_within
 from panelglm._models.groups import arrange
+from panelglm._models.limits import find_limit
 from panelglm._models.model import Model
 from panelglm._models.projection import Projection
 from panelglm._models.solve import Collinear, Solution
@@ -71,6 +72,7 @@ class Absorbed(Model):
                 sums, low, high = groups.summarise(y, self.weights)
                 totals = sums if k == 0 else totals
                 sign = (low == 1) * float(family.link in DISTRIBUTIONS) - (high == 0) * float(falls)
+                self._check_inside_range(groups.grouping, low, high)
                 if sign.any():
                     limits += sign * size
                     size = max(size / 4, 1e30)
@@ -78,6 +80,19 @@ class Absorbed(Model):
                     self.weights = kept if self.weights is None else kept * self.weights
                     changed = len(self.factors) > 1
         return totals
+
+    def _check_inside_range(self, grouping: Grouping, low: Floats, high: Floats) -> None:
+        family = self.family
+        if family.link in DISTRIBUTIONS or family.variance not in ("mu", "mu(1-mu)"):
+            return
+        edge = ((low == 1) & family.binary) | ((high == 0) & (family.link != "log"))
+        if edge.any():
+            k = int(np.argmax(edge))
+            raise DataError(
+                f"{self.outcome.name!r} is always {high[k]:g} where {grouping.name} is "
+                f"{grouping.labels[k]}, which the {family.link} link reaches only on the edge of "
+                'its range; use the default link, or family="poisson" for risk ratios.'
+            )
 
     def projection(self) -> Projection:
         return Projection([groups.grouping for groups in self.factors])
@@ -167,7 +182,13 @@ class Absorbed(Model):
         )
         if self.options.bias_correction and solution.status == CONVERGED:
             theta = solution.theta + solution.inverse @ self._bias(solution.theta)
+            separated = find_limit(self, objective, solution) is not None
             value, _, information = objective.evaluate(theta, EXPECTED)
+            if separated or not np.isfinite(value):
+                raise ModelError(
+                    "bias_correction needs finite slopes, but some columns predict the outcome "
+                    "perfectly, or nearly; fit without it to see which."
+                )
             solution = solution._replace(
                 theta=theta, value=value, information=information, inverse=core.invert(information)
             )

@@ -56,7 +56,9 @@ def screened_basis(
     offsets = np.abs(plain.centre * plain.scale) * np.linalg.norm(root)
     left = x - (x @ root**2 / (root @ root))[:, None] if intercept else x
     left = (residualise(left) if residualise else left) * root
-    kept, triangle = _independent(np.linalg.qr(left.T, "r"), ALIASED * norms + ROUNDING * offsets)
+    kept, triangle = _independent(
+        np.asarray(np.linalg.qr(left.T, "r")), ALIASED * norms + ROUNDING * offsets
+    )
     mixing = np.eye(len(triangle))
     basis = standard_basis(
         tuple(matrix.columns[j] for j in np.flatnonzero(kept)), intercept, centred

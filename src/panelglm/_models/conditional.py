@@ -74,9 +74,10 @@ class Strata:
             )
             if needed > LATTICE_BYTES:
                 raise ModelError(
-                    f"A stratum of {self.groups.grouping.name!r} has {self.states:.3g} combinations "
-                    f"of outcome counts, whose recursion needs {needed / 2**30:.3g} GB; the limit is "
-                    "1 GB. Merge outcome levels, use shorter strata, or use (1 | id)."
+                    f"A stratum of {self.groups.grouping.name!r} has {self.states:.3g} "
+                    f"combinations of outcome counts, whose recursion needs {needed / 2**30:.3g} "
+                    "GB; the limit is 1 GB. Merge outcome levels, use shorter strata, or use "
+                    "(1 | id)."
                 )
         return self.groups.bundles(source, self.units, source.entries, True, self.keys)
 
@@ -165,7 +166,7 @@ class Conditional(Model):
 
     def informative_weights(self) -> Floats | None:
         kept = self.strata.informative[self.strata.groups.grouping.codes]
-        return kept * (1.0 if self.outcome.weights is None else self.outcome.weights)
+        return self.outcome.weights_within(kept)
 
     def residualiser(self) -> Residualiser | None:
         return self.strata.groups.differences

@@ -65,9 +65,9 @@ class Crossed(Mixed):
         point = theta if mapping is None else mapping @ theta
         found = laplace.derivatives(point)
         assert found is not None
-        _, slopes, _, cells, _ = found
+        _, slopes, _, cells = found
         rows = np.vstack([laplace.entry_columns() * slopes[laplace.entry_slots], cells])
-        scores = np.column_stack([np.bincount(top.codes, row, top.count) for row in rows])
+        scores = np.array([np.bincount(top.codes, row, top.count) for row in rows], float).T
         return scores if mapping is None else scores @ mapping, top
 
 
@@ -84,7 +84,7 @@ class _Laplace:
         self.finder = JointMode(
             model.family, model.kernel_y, model.outcome.weights, self.effects, self.system, True
         )
-        # For each cell (a, b) of a factor L: its parameter, column a (None for ones), and b's row in z.
+        # For each cell (a, b) of L: its parameter, column a (None for ones), and b's row in z.
         self.cells: list[tuple[int, Floats | None, int]] = []
         depth = 0
         for k in model.order:
@@ -93,7 +93,9 @@ class _Laplace:
             for j, (a, b) in enumerate(covariance.cells, covariance.first):
                 self.cells.append((j, columns[a], depth + b))
             depth += basis.size
-        self.z = np.empty((depth, model.design.rows))
+        self.cells.sort(key=lambda cell: cell[0])
+        self.z, self.spread = np.empty((2, depth, model.design.rows))
+        self.eta = np.empty((model.family.slots, model.design.rows))
 
     def entry_columns(self) -> Floats:
         origin = self.rows.predictors(np.zeros(self.size))
@@ -101,39 +103,40 @@ class _Laplace:
         columns = [self.rows.predictors(unit)[slot] - origin[slot] for unit, slot in units]
         return np.reshape(columns, (self.size, self.model.design.rows))
 
-    def derivatives(self, theta: Floats) -> tuple[float, Floats, Floats, Floats, Floats] | None:
-        """The value; each row's total derivatives in its slots; d2; its derivatives in the cells; z."""
+    def derivatives(self, theta: Floats) -> tuple[float, Floats, Floats, list[Floats]] | None:
+        """The value; then by row, the total derivatives in the slots, d2, and those in L."""
         model, z, effects = self.model, self.z, self.effects
         z.fill(0.0)
         for j, column, b in self.cells:
             z[b] += theta[self.size + j] if column is None else theta[self.size + j] * column
-        eta = self.rows.predictors(theta[: self.size])
+        eta = self.rows.predictors(theta[: self.size], self.eta)
         mode = self.finder.find(eta, z, model.modes, 1e-22)
         if mode is None:
             return None
         model.modes = mode.u + mode.step
-        spread = self.system.inverse_times(z)
-        slopes = mode.d3 * (0.5 * np.einsum("ai,ai->i", spread, z))
+        # The arrays of the mode and of eta are free by now, and are written over.
+        spread, slopes, work = self.spread, mode.d3, eta[0]
+        self.system.inverse_times(z, spread)
+        slopes *= np.einsum("ai,ai->i", spread, z, out=work)
+        slopes *= 0.5
         v = mode.step + self.system.solve(effects.collect(z, slopes[0]))
-        shift = np.zeros(effects.rows)
-        effects.expand(z, v, shift, shift)
+        work.fill(0.0)
+        effects.expand(z, v, work, work)
         slopes += mode.d1
         for slot, own in enumerate(slopes):
-            own += mode.d2[slot * (slot + 1) // 2] * shift
-        by_effect = effects.sensitivities(spread, mode.d2[0], mode.u, slopes[0], v, mode.d1[0])
-        cells = np.empty((model.extra, effects.rows))
-        for j, column, b in self.cells:
-            cells[j] = by_effect[b] if column is None else by_effect[b] * column
-        return mode.value - 0.5 * np.log(self.system.pivots).sum(), slopes, mode.d2, cells, z
+            own += np.multiply(mode.d2[slot * (slot + 1) // 2], work, out=self.finder.fixed)
+        effects.sensitivities(spread, mode.d2[0], mode.u, slopes[0], v, mode.d1[0])
+        cells = [spread[b] if column is None else spread[b] * column for _, column, b in self.cells]
+        return mode.value - 0.5 * np.log(self.system.pivots).sum(), slopes, mode.d2, cells
 
     def evaluate(self, theta: Floats, order: int) -> tuple[float, Floats, Floats]:
         information = np.eye(len(theta))
         found = self.derivatives(theta)
         if found is None:
             return np.nan, theta, information
-        value, slopes, d2, cells, z = found
+        value, slopes, d2, cells = found
         gradient, own = self.rows.products(slopes, None if order == GRADIENT else d2)
         if order != GRADIENT:
-            cross = self.effects.collect_entries(z, self.rows, d2)
+            cross = self.effects.collect_entries(self.z, self.rows, d2)
             information[: self.size, : self.size] = own - cross.T @ self.system.solve(cross)
-        return value, np.concatenate([gradient, cells.sum(axis=1)]), information
+        return value, np.concatenate([gradient, [cell.sum() for cell in cells]]), information

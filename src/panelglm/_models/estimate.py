@@ -11,11 +11,12 @@ from panelglm._errors import (
     BiasWarning,
     ConvergenceWarning,
     ModelError,
+    PanelGLMWarning,
     SeparationWarning,
     warn,
 )
 from panelglm._families import UNBOUNDED, Family
-from panelglm._kernels import CONVERGED, EXPECTED, INVALID, core
+from panelglm._kernels import CONVERGED, EXPECTED, INVALID, STALLED, core
 from panelglm._models.absorbed import Absorbed
 from panelglm._models.conditional import Conditional
 from panelglm._models.covariance import Covariance
@@ -97,6 +98,9 @@ def estimate(model: Model) -> tuple[Model, Solution, Estimates]:
         limit = find_limit(model, objective, solution)
         if limit is not None:
             direction, solution = limit.direction, solution._replace(inverse=limit.inverse)
+    if direction is None and not solution.inverse.diagonal()[: model.layout.size].all():
+        # The solver froze a direction that has no information, yet leads to no limit.
+        solution = solution._replace(status=STALLED, inverse=solution.inverse * np.nan)
     estimates = _collect(model, solution, direction)
     _report(model, estimates)
     return model, solution, estimates
@@ -161,7 +165,8 @@ def listed(names: list[str], most: int = 8) -> str:
 
 def _report(model: Model, estimates: Estimates) -> None:
     """Warn of what the user must know, and note it for the summary."""
-    names, problems = estimates.names, []
+    names = estimates.names
+    problems: list[PanelGLMWarning] = []
     if estimates.aliased is not None and estimates.aliased.any():
         reason = {
             "conditional": "constant within the informative strata or aliased with earlier columns",
@@ -182,8 +187,14 @@ def _report(model: Model, estimates: Estimates) -> None:
     if not estimates.converged:
         problems.append(
             ConvergenceWarning(
-                f"The fit did not converge in {estimates.iterations} iterations; the estimates "
-                "may lie on the edge of what the link allows, or the model may be too rich."
+                f"The fit did not converge in {estimates.iterations} iterations. "
+                + (
+                    "A variance or coefficient may have no finite estimate, or the Laplace "
+                    "approximation may be failing; try fewer random terms, or quadrature."
+                    if model.kind == "random"
+                    else "The estimates may lie on the edge of what the link allows; try its "
+                    "default, or fewer terms."
+                )
             )
         )
     if model.family.name in ("binomial", "negbin") and model.kind in ("pooled", "absorbed"):

@@ -37,6 +37,9 @@ class JointMode:
         self.family, self.y, self.weights = family, y, weights
         self.effects, self.system, self.prior = effects, system, float(prior)
         self.factored = False
+        # Kept between searches, since fresh pages cost as much as the arithmetic does.
+        self.fixed = np.empty(len(y))
+        self.derivatives: Floats | None = None
 
     def factor(self, z: Floats, d2: Floats) -> bool:
         ridge, share = (1.0, 0.0) if self.prior else (1e-200, SINGULAR_RIDGE)
@@ -44,16 +47,19 @@ class JointMode:
         return self.factored
 
     def find(self, eta: Floats, z: Floats, u: Floats, tolerance: float) -> Mode | None:
-        """Ends with the system factored at the mode, and `eta` there. None if there is no mode."""
-        fixed, anchor, step, best = eta[0].copy(), np.zeros_like(u), u, -np.inf
+        """Ends with the system factored at the mode, and `eta` there. None without a mode."""
+        fixed, anchor, step, best = self.fixed, np.zeros_like(u), u, -np.inf
+        fixed[:] = eta[0]
         reach = 4.0 if self.family.link in UNBOUNDED else np.inf
         # The last search's factor is nearly right, and saves one of the two that a short move needs.
         reuse = self.factored and not self.family.linear
+        before = np.inf
         for attempt in range(200):
             self.effects.expand(z, u, fixed, eta[0])
             rows, d1, d2, d3 = core.family_derivatives(
-                self.family, self.y, self.weights, eta, OBSERVED, bool(self.prior)
+                self.family, self.y, self.weights, eta, OBSERVED, bool(self.prior), self.derivatives
             )
+            self.derivatives = rows.base
             value = float(rows.sum()) - 0.5 * self.prior * float(np.einsum("i,i", u, u))
             if not value >= best - 1e-12 * abs(best):
                 if attempt > 40 and best == -np.inf:
@@ -72,7 +78,9 @@ class JointMode:
             decrement = float(np.einsum("i,i", gradient, step))
             if not reuse and decrement <= tolerance * abs(value) + 1e-24:
                 return Mode(u, value + 0.5 * decrement, d1, d2, d3, step) if concave else None
-            reuse = False
+            # The old factor serves on while it converges fast and more than one step remains.
+            reuse = reuse and 1e6 * tolerance * abs(value) < decrement < 1e-2 * before
+            before = decrement
             longest = np.abs(step).max() * (np.abs(z[:, 0]).max() if self.prior else 1.0)
             if longest > reach * (1 + attempt):
                 step *= reach * (1 + attempt) / longest

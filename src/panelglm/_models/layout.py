@@ -129,7 +129,7 @@ def threshold_structure(
     if count < 2:
         raise ModelError(f"{kind} thresholds need three or more outcome levels; use flexible ones.")
     if kind == "equidistant":
-        matrix = np.column_stack([np.ones(count), np.arange(count)])
+        matrix = np.column_stack([np.ones(count), np.arange(count, dtype=np.float64)])
         return ("threshold.1", "spacing"), matrix, np.array([1.0, 0.0])
     central = ("central",) if count % 2 else ("central.1", "central.2")
     spacings = (count - 1) // 2

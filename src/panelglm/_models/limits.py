@@ -23,9 +23,21 @@ class Limit(NamedTuple):
 
 
 def find_limit(model: Model, objective: core.Objective, solution: Solution) -> Limit | None:
-    count, unit, neutral = model.layout.size, model.unit, model.neutral()
+    count, unit = model.layout.size, model.unit
+    negligible = 1e-2 * max(unit, -1e-4 * solution.value)  # curvature
+    if solution.least_pivot > 1e-10 and np.abs(solution.inverse).max(initial=0) * negligible < 0.1:
+        return None
+    neutral, family = model.neutral(), model.family
+    if (family.binary or family.categorical) and solution.value > -1e-8 * unit:
+        # Every outcome is predicted perfectly, so nothing has a limit.
+        direction = model.transform()[:, :count] @ (solution.theta - neutral)[:count]
+        return Limit(direction, np.zeros_like(solution.inverse))
     reference = objective.evaluate(neutral, EXPECTED)[2][:count, :count]
-    if not (count and np.isfinite(reference).all() and reference.any()):
+    if not (
+        count
+        and np.isfinite(reference + solution.information[:count, :count]).all()
+        and reference.any()
+    ):
         return None
     sizes, axes = np.linalg.eigh(reference)
     roots = np.sqrt(np.maximum(np.abs(sizes), 1e-13 * np.abs(sizes).max()))
@@ -35,9 +47,7 @@ def find_limit(model: Model, objective: core.Objective, solution: Solution) -> L
     ratios, turn = np.abs(ratios[order]), turn[:, order]
     directions = whiten @ turn
     travelled = turn.T @ (roots * (axes.T @ (solution.theta - neutral)[:count]))
-    flat = (ratios < 1e-4) & (
-        ratios < 1e-2 * max(unit, -1e-4 * solution.value) * np.abs(directions).max(axis=0) ** 2
-    )
+    flat = (ratios < 1e-4) & (ratios < negligible * np.abs(directions).max(axis=0) ** 2)
     most = int(flat.cumprod().sum())
     for k in range(most, 0, -1):
         if k < most and ratios[k] < 30 * ratios[k - 1]:

@@ -7,7 +7,7 @@ import numpy as np
 from panelglm._design import Floats
 from panelglm._errors import DataError, ModelError
 from panelglm._families import DISTRIBUTIONS
-from panelglm._kernels import GRADIENT, INVALID, core
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, core
 from panelglm._models.covariance import Covariance, effect_basis, triangle_cells
 from panelglm._models.model import Model
 from panelglm._models.pooled import Pooled
@@ -20,6 +20,7 @@ MOST_EFFECTS = 30  # of one grouping factor
 class Mixed(Model):
     kind = "random"
     nodes = 1  # per dimension, in the rule that the fit ended with
+    modes: Floats  # of u, from the last evaluation
     log_dispersion = 0.0  # to start from
 
     def prepare(self) -> None:
@@ -51,7 +52,7 @@ class Mixed(Model):
     def _check_group(self, name: str, count: int, width: int) -> None:
         if count < 2:
             raise DataError(
-                f"{name!r} has one level, so its variance cannot be estimated; drop its random term."
+                f"{name!r} has one level, so it has no variance to estimate; drop its random term."
             )
         if width > MOST_EFFECTS:
             raise ModelError(
@@ -129,6 +130,15 @@ class Mixed(Model):
     def solve(self) -> tuple[core.Objective, Solution]:
         start = self.start()
         objective, solution = self.search(start)
+        if solution.status != CONVERGED:
+            # Where an integrand is not log-concave, Laplace has spikes that small variances avoid.
+            self.modes = np.zeros_like(self.modes)
+            smaller = np.concatenate([start[: self.layout.size], 0.3 * start[self.layout.size :]])
+            second = self.search(smaller) if self.nodes == 1 else (objective, solution)
+            if second[1].status == CONVERGED or solution.status == INVALID:
+                objective, solution = second
+            else:
+                self.modes = np.zeros_like(self.modes)
         if solution.status == INVALID:
             return objective, solution
         if self.options.reml:

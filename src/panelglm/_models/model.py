@@ -83,7 +83,7 @@ class Model:
         return block_diagonal([self.layout.transform, np.eye(self.extra)])
 
     def effects(self, theta: Floats) -> dict[str, Floats]:
-        """By grouping factor, the absorbed intercepts or the conditional modes: groups by effects."""
+        """By grouping factor, the intercepts or conditional modes, as groups by effects."""
         return {}
 
     def scores(self, theta: Floats) -> tuple[Floats, Grouping | None]:
@@ -115,9 +115,7 @@ class Model:
         """The weights, with zero for rows that say nothing of the main coefficients."""
         if self.family.kind != "hurdle":
             return self.outcome.weights
-        return (self.outcome.y > 0) * (
-            1.0 if self.outcome.weights is None else self.outcome.weights
-        )
+        return self.outcome.weights_within(self.outcome.y > 0)
 
     @property
     def to_screen(self) -> int:

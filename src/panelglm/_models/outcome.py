@@ -28,6 +28,10 @@ class Outcome(NamedTuple):
     classes: pd.Index | None = None
     base: int = 0
 
+    def weights_within(self, kept: Mask) -> Floats:
+        """The weights, with zero outside these rows."""
+        return np.where(kept, 1.0 if self.weights is None else self.weights, 0.0)
+
     def weighted_sum(self, values: Floats) -> float:
         return float(
             values.sum() if self.weights is None else np.einsum("i,i", values, self.weights)
@@ -127,6 +131,8 @@ def _check_range(design: Design, family: Family, y: Floats, low: float, high: fl
     limit = 2.0**53 if family.variance == "mu" and not family.quasi else LARGEST
     if max(high, -low) > limit:
         _refuse(design, family, f"values under {limit:.0e}", np.abs(y) > limit, "larger values")
+    if family.two_part and design.weights is not None:
+        low, high, _, _ = core.describe(y[design.weights > 0])
     if family.two_part and (low > 0 or high == 0):
         assert design.response is not None
         raise DataError(

@@ -50,7 +50,7 @@ class Pooled(Model):
         if self.options.thresholds == "flexible":
             return cuts
         structure = threshold_structure(self.options.thresholds, self.outcome.levels)[1]
-        return np.linalg.lstsq(structure, cuts, rcond=None)[0]
+        return np.asarray(np.linalg.lstsq(structure, cuts, rcond=None)[0], float)
 
     def solve(self) -> tuple[core.Objective, Solution]:
         objective = self.objective()

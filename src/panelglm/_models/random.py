@@ -4,13 +4,14 @@ import numpy as np
 
 from panelglm._design import Floats, Grouping
 from panelglm._errors import ConvergenceWarning, DataError, ModelError, warn
-from panelglm._kernels import CONVERGED, GRADIENT, INVALID, core
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED, core
 from panelglm._models.groups import arrange
 from panelglm._models.layout import block
 from panelglm._models.mixed import Mixed
 from panelglm._models.quadrature import LADDERS, MOST_NODES, MOST_PER_AXIS, hermite_rule
 from panelglm._models.solve import TIGHT, Solution
 
+HUGE_SD = 60.0  # on the link scale; such a variance is on its way to infinity
 SETTLED = 2e-5  # the most that more nodes may move a standardised parameter
 
 
@@ -54,8 +55,8 @@ class Random(Mixed):
             self.ladder = LADDERS.get(d, ())
         elif asked > MOST_PER_AXIS or int(asked) ** d > MOST_NODES:
             raise ModelError(
-                f"quadrature={asked} in {d} dimension(s) is past the limit of {MOST_PER_AXIS} nodes "
-                f"a dimension and {MOST_NODES:,} in all; use fewer."
+                f"quadrature={asked} in {d} dimension(s) is past the limit of {MOST_PER_AXIS} "
+                f"nodes a dimension and {MOST_NODES:,} in all; use fewer."
             )
         else:
             self.nodes = int(asked)
@@ -68,8 +69,8 @@ class Random(Mixed):
         shares = self.family.binary and ((low > 0) & (low < 1)).any()
         if not (shares or (low < high).any()):
             raise DataError(
-                f"No group of {name!r} is informative: {outcome.name!r} never varies within one, so "
-                "the variance has no finite estimate. Fit a pooled model with one row a group."
+                f"No group of {name!r} is informative: {outcome.name!r} never varies within one, "
+                "so the variance has no finite estimate. Fit a pooled model with one row a group."
             )
 
     def bundles(self) -> core.Bundles:
@@ -95,10 +96,10 @@ class Random(Mixed):
             closed_form = core.Linear(packed, self.covariances[0].cells, self.origin)
             closed_form.rough = self.extra + 1
             return closed_form
+        # Louis's Hessian is that of the integral, and so of the rule once it has settled.
+        rough = -1 if self.ladder else 0
         if self.nodes == 1:
             rough = self.extra + self.family.shaped
-        else:  # Louis's Hessian is that of the integral, and so of the rule once it has settled
-            rough = -1 if self.ladder else 0
         return self.assemble(lambda: self.kernel(packed, self.nodes, rough < 0), rough, heavy=True)
 
     def search(self, start: Floats) -> tuple[core.Objective, Solution]:
@@ -107,16 +108,17 @@ class Random(Mixed):
             return super().search(start)
         bundles, theta, iterations = self.bundles(), start, 0
         climb = Climb(self.unit, self.large)
-        for self.nodes in self.ladder:
+        for nodes in self.ladder:
+            self.nodes = nodes
             objective, first = self.objective(bundles), self.nodes == self.ladder[0]
-            # One cheap rule's optimum is the next one's start; a subsample's will do if they all are.
+            # In one dimension the later rules are cheap too, so a subsample's start will do.
             rough = first and self.dimensions == 1
             solution = self.maximise(
                 objective,
                 theta,
                 tolerance=1e-4 if rough else 1e-6 if first else climb.tolerance,
                 polish=not rough,
-                most=200 if self.nodes == self.ladder[-1] else 8 if rough else 20,
+                most=8 if rough else 40,
                 subsample=self.large and first,
             )
             iterations += solution.iterations
@@ -125,6 +127,9 @@ class Random(Mixed):
             if climb.has_settled(theta, solution):
                 break
             theta = solution.theta
+            if self.nodes >= 7 and np.abs(theta[self.layout.size :]).max() > HUGE_SD:
+                solution = solution._replace(status=STALLED)
+                break
         else:
             if not climb.in_errors < 1e-2:
                 warn(

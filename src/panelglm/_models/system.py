@@ -37,12 +37,13 @@ class Cholesky:
         self.dense_size = effects.size - pattern.split
         if self.dense_size > MOST_DENSE:
             raise ModelError(
-                f"Crossing {names} leaves a dense block of {self.dense_size:,} effects, which needs "
-                f"{16 * self.dense_size**2 / 1e9:.1f} GB; the limit is {MOST_DENSE:,} effects. "
-                "Merge or drop levels of the smaller factor, or use fe()."
+                f"Crossing {names} leaves a dense block of {self.dense_size:,} effects, which "
+                f"needs {16 * self.dense_size**2 / 1e9:.1f} GB; the limit is {MOST_DENSE:,} "
+                "effects. Merge or drop levels of the smaller factor, or use fe()."
             )
         self.values = np.zeros(pattern.sparse_size + self.dense_size**2)
         self.dense = self._dense_block(self.values)
+        self.inverse = np.empty_like(self.values)
         self.diagonal = pattern.diagonal()
 
     def _dense_block(self, values: Floats) -> Floats:
@@ -68,13 +69,14 @@ class Cholesky:
         self.pattern.substitute(self.values, x, False)
         return x
 
-    def inverse_times(self, z: Floats) -> Floats:
+    def inverse_times(self, z: Floats, out: Floats) -> None:
         """For each row, the inverse's block on its effects times its z."""
-        inverse = self.values.copy()
+        inverse = self.inverse
         if self.dense_size:
+            self._dense_block(inverse)[:] = self.dense
             self.lapack.dpotri(self._dense_block(inverse), lower=1, overwrite_c=1)
         self.pattern.invert(self.values, inverse)
-        return self.pattern.apply_inverse(inverse, z)
+        self.pattern.apply_inverse(inverse, z, out)
 
 
 class ConjugateGradients:

@@ -1,0 +1,1 @@
+from panelglm._kernels.core_baseline import *  # noqa: F403
