@@ -1,13 +1,16 @@
 """What a model gives `table`, through its `_table_column()`."""
 
 import math
+import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from panelglm._errors import ModelError
 from panelglm._families import Family
+from panelglm._inference.intervals import ratio_meanings
 from panelglm._inference.methods import Inference
 from panelglm._report import facts
 from panelglm._results.state import State
@@ -33,6 +36,7 @@ class Column:
     statistics: dict[str, float] = field(default_factory=dict)
     likelihood: Likelihood | None = None
     notes: tuple[str, ...] = ()  # printed under the table, after the column's name
+    meanings: dict[str, str] = field(default_factory=dict)  # of exp(coefficient), if it has one
 
 
 def describe(state: State, coefficients: pd.DataFrame) -> Column:
@@ -48,15 +52,22 @@ def describe(state: State, coefficients: pd.DataFrame) -> Column:
         counts[f"Groups: {name}"] = total
         if sample.uninformative[name]:
             counts[f"Informative groups: {name}"] = total - sample.uninformative[name]
-    return Column(coefficients, family, description, counts)
+    try:
+        meanings = ratio_meanings(state)
+    except ModelError:  # such a column may still stand beside others that have ratios
+        meanings = {}
+    return Column(coefficients, family, description, counts, meanings=meanings)
 
 
 def fit_column(fit: Inference, statistics: dict[str, float]) -> Column:
     state = fit._state
     column = describe(state, fit.tidy())
+    errors = re.sub(r" \([\d,]+ clusters\)", "", facts.covariance_name(state))
+    clusters = {} if state.robust is None else state.robust.clusters
     return replace(
         column,
-        description={**column.description, "Std. errors": facts.covariance_name(state)},
+        description={**column.description, "Std. errors": errors},
+        counts=column.counts | {f"Clusters: {name}": n for name, n in clusters.items()},
         variances=_variances(fit),
         statistics=statistics,
         likelihood=_likelihood(fit),
@@ -66,20 +77,12 @@ def fit_column(fit: Inference, statistics: dict[str, float]) -> Column:
 
 def _variances(fit: Inference) -> dict[str, float]:
     values = {}
-    for group, labels, sds, correlations in facts.spreads(fit):
-        for label, sd in zip(labels, sds, strict=True):
-            values[f"sd({group})" if label == "(Intercept)" else f"sd({group}: {label})"] = sd
-        for (a, b), correlation in correlations.items():
-            values[f"cor({group}: {labels[b]}, {labels[a]})"] = correlation
-    family = fit._state.family
-    if fit.theta is not None:
-        values["theta"] = fit.theta
-    if family.dispersed and fit.dispersion is not None:
-        if family.variance == "constant":
-            values["sd(Residual)"] = math.sqrt(fit.dispersion)
-        else:
-            values["dispersion"] = fit.dispersion
-    return values
+    if fit._state.estimates.kind == "random":
+        values = fit.variances()["estimate"].to_dict()
+    elif fit._state.family.dispersed and fit.dispersion is not None:
+        linear = fit._state.family.variance == "constant"
+        values = {"sd(Residual)": fit.dispersion**0.5} if linear else {"dispersion": fit.dispersion}
+    return values if fit.theta is None else {**values, "theta": fit.theta}
 
 
 def _likelihood(fit: Inference) -> Likelihood | None:

@@ -49,13 +49,7 @@ def level_modelled(state: State) -> str | None:
 
 
 def covariance_name(state: State) -> str:
-    options = state.options
-    if options.cluster:
-        names = [options.cluster] if isinstance(options.cluster, str) else options.cluster
-        return f"clustered by {' and '.join(names)}"
-    if is_composite(state):
-        return f"clustered by {next(iter(state.sample.groups))}"
-    return f"robust ({options.vcov})" if options.vcov else "model-based"
+    return state.covariance_note or "model-based"
 
 
 def is_composite(state: State) -> bool:

@@ -1,13 +1,13 @@
 """The printed summary of a fit."""
 
 import math
-import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from panelglm._errors import ModelError
 from panelglm._report import facts
 from panelglm._report.text import (
     STAR_LEGEND,
@@ -20,6 +20,7 @@ from panelglm._report.text import (
     one_line,
     p_value,
     stars,
+    wrapped,
 )
 from panelglm._results.distributions import f_tail
 from panelglm._results.null import is_glm
@@ -233,17 +234,21 @@ def _hybrid_tests(fit: "Reports") -> Lines:
         for name in finite
         if (partner := name.replace("within(", "between(")) != name and partner in finite
     ]
-    if not equations or not hasattr(fit, "wald"):
+    if not equations:
         return
-    tests = {equation: fit.wald(equation) for equation in equations}
+    hypotheses: dict[str, str | list[str]] = {equation: equation for equation in equations}
     if len(equations) > 1:
-        tests["All at once"] = fit.wald(equations)
+        hypotheses["All at once"] = equations
+    tests, refusals = {}, []
+    for name, hypothesis in hypotheses.items():
+        try:
+            tests[name] = fit.wald(hypothesis)
+        except ModelError as error:  # too few clusters, say; the rest of the summary stands
+            refusals += wrapped(one_line(f"{name}: {error}"), 100)
     yield "Within against between (Wald chi-squared):"
-    yield from _test_lines(tests)
+    yield from _test_lines(tests) + refusals
 
 
 def _notes(fit: "Reports") -> Lines:
     for note in fit._state.estimates.notes:
-        yield from textwrap.wrap(
-            f"Note: {one_line(note)}", 100, subsequent_indent="  ", break_long_words=False
-        )
+        yield from wrapped(f"Note: {one_line(note)}", 100)

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -102,3 +103,14 @@ def stars(p: float) -> str:
 def count(value: float) -> str:
     """Weighted counts need not be whole."""
     return f"{value:,.2f}".removesuffix(".00")
+
+
+def wrapped(text: str, size: int) -> list[str]:
+    """Lines of at most `size` cells, broken at spaces and between East Asian characters."""
+    lines = [""]
+    for piece in re.findall(r"\s*(?:[^\s\u2e80-\uffef]+|\S[、。）」]*)", text):
+        if lines[-1] and width(lines[-1] + piece) > size:
+            lines.append("  " + piece.lstrip())
+        else:
+            lines[-1] += piece
+    return lines

@@ -1,0 +1,185 @@
+"""A finished table, and its text, Markdown, HTML and LaTeX."""
+
+import html
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+
+from panelglm._report.text import pad, padded, width, wrapped
+
+MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]|$~#]|^[-+=](?![\dI])")
+LATEX_ESCAPES = str.maketrans(
+    {
+        **{c: f"\\{c}" for c in "&%$#_{}"},
+        **{c: f"{{{c}}}" for c in "[]*"},  # at the start of a row they would belong to the \\
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        '"': r"\texttt{\char34}",
+    }
+)
+LEAST_NOTE_WIDTH = 60
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    stars: str = ""
+    after: str = ""  # the standard error or interval, when it shares the row
+    numeric: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.text}{self.stars}{' ' * bool(self.after)}{self.after}"
+
+
+class Row(NamedTuple):
+    label: str
+    cells: tuple[Cell, ...]
+    continues: bool = False  # the row above, so its label shows only in the frame
+
+    @property
+    def shown(self) -> str:
+        return "" if self.continues else self.label
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """Fits side by side, from :func:`panelglm.table`. It prints as text, and as HTML in a notebook."""
+
+    names: tuple[str, ...]
+    blocks: tuple[tuple[Row, ...], ...]
+    notes: tuple[str, ...]
+
+    @property
+    def _rows(self) -> list[Row]:
+        return [row for block in self.blocks for row in block]
+
+    def _text_lines(self) -> list[str]:
+        rows = self._rows
+        columns = [
+            _points_in_line(cells) for cells in zip(*(row.cells for row in rows), strict=True)
+        ]
+        body = zip((row.shown for row in rows), *columns, strict=True)
+        return ["  ".join(cells) for cells in padded([("", *self.names), *body], "<^")]
+
+    def __repr__(self) -> str:
+        header, *body = self._text_lines()
+        size = width(header)
+        lines = ["=" * size, header]
+        for block in self.blocks:
+            lines += ["-" * size, *body[: len(block)]]
+            del body[: len(block)]
+        lines += ["=" * size, *self._note_lines(size)]
+        return "\n".join(line.rstrip() for line in lines)
+
+    def _note_lines(self, size: int) -> list[str]:
+        return [line for note in self.notes for line in wrapped(note, max(size, LEAST_NOTE_WIDTH))]
+
+    def to_frame(self) -> pd.DataFrame:
+        """The cells as they are printed, a column a fit. The notes are in ``attrs["notes"]``."""
+        rows = self._rows
+        cells = [list(map(str, row.cells)) for row in rows]
+        frame = pd.DataFrame(cells, [row.label for row in rows], list(self.names))
+        frame.attrs["notes"] = self.notes
+        return frame
+
+    def to_markdown(self) -> str:
+        """A pipe table, followed by the notes."""
+        rows = [("", *self.names), *((row.shown, *map(str, row.cells)) for row in self._rows)]
+        rows = [tuple(_markdown(cell).ljust(3) for cell in row) for row in rows]
+        header, *body = padded(rows, "<^")
+        rule = [f":{'-' * (width(cell) - 2)}{':' if k else '-'}" for k, cell in enumerate(header)]
+        table = "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *body))
+        notes = (re.sub(r"^(\d+)([.)])", r"\1\\\2", _markdown(n.strip())) for n in self.notes)
+        return "\n\n".join((table, *notes)) + "\n"
+
+    def to_html(self) -> str:
+        """A ``<table>`` that carries its own styles."""
+        rule = "border-top:1px solid"
+        names = "".join(_html("th", html.escape(name), scope="col") for name in self.names)
+        lines = [
+            # The classes keep a notebook's MathJax away from names with dollar signs.
+            '<table class="panelglm tex2jax_ignore mathjax_ignore" '
+            'style="border-collapse:collapse;font-variant-numeric:tabular-nums">',
+            f'<thead style="{rule}"><tr><td></td>{names}</tr></thead>',
+        ]
+        for block in self.blocks:
+            lines.append(f'<tbody style="{rule}">')
+            for row in block:
+                label = _html("th", html.escape(row.shown), "left;font-weight:normal", "row")
+                cells = "".join(_html("td", _html_cell(cell)) for cell in row.cells)
+                lines.append(f"<tr>{label}{cells}</tr>")
+            lines.append("</tbody>")
+        notes = "<br>".join(map(html.escape, self.notes))
+        lines.append(  # With no width of its own, a long note wraps instead of widening the table.
+            f'<tfoot style="{rule}"><tr><td colspan="{len(self.names) + 1}" '
+            f'style="text-align:left;font-size:smaller;max-width:0">{notes}</td></tr></tfoot>'
+        )
+        return "\n".join([*lines, "</table>"]) + "\n"
+
+    _repr_html_ = to_html
+
+    def to_latex(self) -> str:
+        """A ``tabular`` that needs no package. Japanese names need an engine that can set them."""
+        lines = [f"\\begin{{tabular}}{{l{'c' * len(self.names)}}}", r"\hline"]
+        lines += [_latex_row(["", *map(_latex, self.names)]), r"\hline"]
+        for block in self.blocks:
+            lines += [_latex_row([_latex(r.shown), *map(_latex_cell, r.cells)]) for r in block]
+            lines.append(r"\hline")
+        for note in self._note_lines(width(self._text_lines()[0])):
+            span = f"\\multicolumn{{{len(self.names) + 1}}}{{l}}"
+            lines.append(_latex_row([f"{span}{{\\footnotesize {_latex(note)}}}"]))
+        return "\n".join([*lines, r"\end{tabular}"]) + "\n"
+
+
+def _points_in_line(cells: Sequence[Cell]) -> list[str]:
+    """Single numbers get one width, with their points in line; the rest are left to be centred."""
+    parts = {
+        k: (whole, point + rest + (f"{cell.stars:3} {cell.after}" if cell.after else cell.stars))
+        for k, cell in enumerate(cells)
+        if cell.numeric and "." in cell.text and not cell.text.startswith("[")
+        for whole, point, rest in [cell.text.partition(".")]
+    }
+    left, right = (max((len(part[side]) for part in parts.values()), default=0) for side in (0, 1))
+    return [
+        pad(parts[k][0], left, ">") + pad(parts[k][1], right, "<") if k in parts else str(cell)
+        for k, cell in enumerate(cells)
+    ]
+
+
+def _markdown(text: str) -> str:
+    return html.escape(MARKDOWN_SPECIAL.sub(r"\\\g<0>", text), quote=False)
+
+
+def _html(tag: str, content: str, align: str = "center", scope: str = "") -> str:
+    scope = scope and f' scope="{scope}"'
+    style = f"padding:0.1em 0.7em;white-space:nowrap;text-align:{align}"
+    return f'<{tag}{scope} style="{style}">{content}</{tag}>'
+
+
+def _html_cell(cell: Cell) -> str:
+    room = "" if cell.after else ";display:inline-block;width:0"  # so that the number is centred
+    stars = cell.stars and f'<sup style="line-height:0{room}">{cell.stars}</sup>'
+    return f"{html.escape(cell.text)}{stars} {cell.after}".rstrip()
+
+
+def _latex(text: str) -> str:
+    return re.sub(r"([-',])(?=\1)", r"\1{}", text.translate(LATEX_ESCAPES))  # no ligatures
+
+
+def _latex_cell(cell: Cell) -> str:
+    if not cell.numeric:
+        return _latex(cell.text)
+    stars = cell.stars and f"$^{{{cell.stars}}}$"
+    stars = stars if cell.after or not stars else f"\\rlap{{{stars}}}"
+    return f"{cell.text}{stars} {cell.after}".rstrip().replace("-", "\\ensuremath{-}")
+
+
+def _latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
