@@ -4,6 +4,8 @@ With K = I - L'Z' d2 Z L at the joint mode u, the value is h(u) - log det(K) / 2
 needs the inverse of K only where K has entries, and one more solve for how the mode moves.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from panelglm._design import Floats, Grouping
@@ -12,7 +14,9 @@ from panelglm._kernels import GRADIENT, core
 from panelglm._models.joint import JointMode
 from panelglm._models.mixed import Mixed
 from panelglm._models.solve import Solution
-from panelglm._models.system import Cholesky, effect_indices
+from panelglm._models.system import Cholesky, banded, effect_indices
+
+MANY_LEVELS = 1500  # from here, a dense block is slow enough to be worth avoiding
 
 
 class Crossed(Mixed):
@@ -26,6 +30,11 @@ class Crossed(Mixed):
         terms = self.design.random
         # Finest first, which for nested factors is an order without fill.
         self.order = sorted(range(len(terms)), key=lambda k: -terms[k].group.count)
+        groups = [terms[k].group for k in self.order]
+        self.numbers = [
+            banded(group, groups[0]) if k and group.count > MANY_LEVELS else np.arange(group.count)
+            for k, group in enumerate(groups)
+        ]
         self.modes = np.zeros(sum(t.group.count * len(t.matrix.labels) for t in terms))
 
     def search(self, start: Floats) -> tuple[core.Objective, Solution]:
@@ -44,10 +53,10 @@ class Crossed(Mixed):
     def effects(self, theta: Floats) -> dict[str, Floats]:
         self.objective().evaluate(theta, GRADIENT)
         effects, first = {}, 0
-        for k in self.order:
+        for k, numbers in zip(self.order, self.numbers, strict=True):
             root = self.covariances[k].root(theta[self.layout.size :])
             end = first + self.design.random[k].group.count * len(root)
-            effects[k], first = self.modes[first:end].reshape(-1, len(root)) @ root.T, end
+            effects[k], first = self.modes[first:end].reshape(-1, len(root))[numbers] @ root.T, end
         return {covariance.group: effects[k] for k, covariance in enumerate(self.covariances)}
 
     def scores(self, theta: Floats) -> tuple[Floats, Grouping | None]:
@@ -76,7 +85,10 @@ class _Laplace:
         self.model, self.rows = model, core.Pooled(model.source())
         self.size = self.rows.size
         self.entry_slots = [slot for slot, _, _ in model.layout.entries]
-        groupings = [model.design.random[k].group for k in model.order]
+        groupings = [
+            replace(group := model.design.random[k].group, codes=numbers[group.codes])
+            for k, numbers in zip(model.order, model.numbers, strict=True)
+        ]
         widths = [model.effect_bases[k].size for k in model.order]
         self.effects, firsts = effect_indices(groupings, widths)
         names = " and ".join(repr(grouping.name) for grouping in groupings)

@@ -51,7 +51,7 @@ class JointMode:
         fixed, anchor, step, best = self.fixed, np.zeros_like(u), u, -np.inf
         fixed[:] = eta[0]
         reach = 4.0 if self.family.link in UNBOUNDED else np.inf
-        # The last search's factor is nearly right, and saves one of the two that a short move needs.
+        # The last search's factor is nearly right, and saves one of a short move's two.
         reuse = self.factored and not self.family.linear
         before = np.inf
         for attempt in range(200):

@@ -1,5 +1,7 @@
 """Random effects of one grouping factor, integrated out group by group."""
 
+from typing import Any
+
 import numpy as np
 
 from panelglm._design import Floats, Grouping
@@ -16,28 +18,33 @@ SETTLED = 2e-5  # the most that more nodes may move a standardised parameter
 
 
 class Climb:
-    """Judges, rule by rule, whether more nodes would still move the estimates."""
+    """Judges, rule by rule, whether more nodes would still move the estimates.
+
+    A batch gives it solutions whose fields have a leading axis of fits.
+    """
 
     def __init__(self, unit: float, large: bool) -> None:
-        self.unit, self.value, self.flat = unit, np.inf, False
-        self.moves: list[float] = []
-        self.in_errors = np.inf
+        self.unit = unit
+        self.value: Any = np.inf
+        self.in_errors: Any = np.inf  # the last move, in standard errors
+        self.flat: Any = False  # on a path to infinity, which only a full search ends
+        self.moves: list[Any] = []
         # With many rows, one step a rule is enough, as the next rule's step corrects it.
         self.tolerance = 1e-6 if large else 1e-10
 
-    def has_settled(self, before: Floats, solution: Solution) -> bool:
+    def has_settled(self, before: Floats, solution: Solution) -> Any:
         move = solution.theta - before
-        longest = float(np.abs(move).max())
-        self.in_errors = float(np.sqrt(abs(move @ solution.information @ move) / self.unit))
-        if self.in_errors < 0.1 * longest:  # towards infinity, which only a full search ends
-            self.flat, self.tolerance = True, TIGHT
+        longest = np.abs(move).max(axis=-1)
+        square = np.einsum("...i,...ij,...j", move, solution.information, move)
+        self.in_errors = np.sqrt(np.abs(square) / self.unit)
+        self.flat |= self.in_errors < 0.1 * longest
         # From the fourth rule on the moves are the rules' own, and shrink at least geometrically.
         shrinking = len(self.moves) >= 3 and longest**2 < 0.5 * SETTLED * self.moves[-1]
-        still = longest < SETTLED or self.in_errors < 1e-4 or shrinking
+        still = (longest < SETTLED) | (self.in_errors < 1e-4) | shrinking
         level = abs(solution.value - self.value) < 1e-3 * self.unit + 1e-6 * abs(solution.value)
         self.moves.append(longest)
         self.value = solution.value
-        return solution.status == CONVERGED and still and level
+        return (solution.status == CONVERGED) & still & level
 
 
 class Random(Mixed):
@@ -113,10 +120,11 @@ class Random(Mixed):
             objective, first = self.objective(bundles), self.nodes == self.ladder[0]
             # In one dimension the later rules are cheap too, so a subsample's start will do.
             rough = first and self.dimensions == 1
+            tolerance = TIGHT if climb.flat else climb.tolerance
             solution = self.maximise(
                 objective,
                 theta,
-                tolerance=1e-4 if rough else 1e-6 if first else climb.tolerance,
+                tolerance=1e-4 if rough else 1e-6 if first else tolerance,
                 polish=not rough,
                 most=8 if rough else 40,
                 subsample=self.large and first,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from panelglm._design import Floats, Grouping
+from panelglm._design import Floats, Grouping, Ints
 from panelglm._errors import ModelError
 from panelglm._kernels import core
 
@@ -25,6 +25,20 @@ def effect_indices(
             row += 1
         firsts.append(firsts[-1] + grouping.count * width)
     return core.Effects(index, firsts[-1]), firsts
+
+
+def banded(grouping: Grouping, finest: Grouping) -> Ints:
+    """New numbers for the levels, such that those which share rows with one another are near.
+
+    Sparsely crossed factors (pupils by teachers) then cause little fill, however they are labelled.
+    """
+    from scipy.sparse import coo_array, csgraph
+
+    size = finest.count + grouping.count
+    ends = (finest.codes, grouping.codes + finest.count)
+    links = coo_array((np.ones(len(finest.codes), bool), ends), (size, size)).tocsr()
+    order = csgraph.reverse_cuthill_mckee(links)
+    return np.argsort(order[order >= finest.count])
 
 
 class Cholesky:
