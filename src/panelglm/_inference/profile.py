@@ -10,7 +10,7 @@ from panelglm._kernels import INVALID, core
 from panelglm._models.estimate import listed
 from panelglm._results.coefficients import coefficients
 from panelglm._results.distributions import critical_value
-from panelglm._results.null import is_glm, likelihood_objection
+from panelglm._results.null import likelihood_objection, value_scale
 from panelglm._results.state import State
 
 MOST_STEPS = 60
@@ -28,8 +28,7 @@ class Profiler:
         if not state.estimates.converged:
             raise ModelError('The fit did not converge, so it has no profile; use method="wald".')
         self.objective, theta = self.model.objective(), self.solution.theta
-        dispersion = state.estimates.dispersion
-        self.scale = dispersion if is_glm(state) and dispersion is not None else 1.0
+        self.scale = value_scale(state)
         # A boundary is flat or stationary, so a search that begins on one stays there.
         self.inside: Floats | None = None
         on_zero = (theta == 0) & (np.arange(len(theta)) >= self.model.layout.size)

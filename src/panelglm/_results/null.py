@@ -1,14 +1,15 @@
 """Deviances, and the comparison with the model that has no slopes."""
 
 import dataclasses
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from panelglm._design import Matrix
-from panelglm._errors import ModelError, PanelGLMWarning
+from panelglm._errors import COLLECTED, ModelError
 from panelglm._kernels import EXPECTED, OBSERVED, core
 from panelglm._models import density
 from panelglm._models.estimate import Estimates, estimate
@@ -22,6 +23,16 @@ class Null(NamedTuple):
     model: Model
     solution: Solution
     estimates: Estimates
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For refits, whose warnings would repeat the fit's own or concern a model nobody asked for."""
+    token = COLLECTED.set([])
+    try:
+        yield
+    finally:
+        COLLECTED.reset(token)
 
 
 def _without_slopes(matrix: Matrix) -> Matrix:
@@ -39,13 +50,24 @@ def fit_null(state: State) -> Null:
         nominal=None,
     )
     options = model.options._replace(nominal=None, bias_correction=False, reml=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PanelGLMWarning)
+    with quietly():
         return Null(*estimate(type(model)(model.family, design, model.outcome, options)))
 
 
 def is_glm(state: State) -> bool:
     return state.family.kind in ("glm", "count") and state.estimates.kind in ("pooled", "absorbed")
+
+
+def height(solution: Solution, estimates: Estimates) -> float:
+    """The log-likelihood, up to a constant; in a GLM with a dispersion, at a dispersion of one."""
+    unscaled = estimates.dispersion is not None and estimates.kind != "random"
+    return solution.value if unscaled else estimates.loglik
+
+
+def value_scale(state: State) -> float:
+    """What differences in `height` are divided by."""
+    dispersion = state.estimates.dispersion
+    return dispersion if is_glm(state) and dispersion is not None else 1.0
 
 
 def deviance(state: State) -> float:
@@ -89,17 +111,13 @@ def slope_tests(state: State, null: Null) -> pd.DataFrame:
     tested = np.flatnonzero(slopes if estimates.aliased is None else slopes & ~estimates.aliased)
     if not len(tested):
         raise ModelError("The model has no slopes to test; add a term.")
-    scale = estimates.dispersion if is_glm(state) and estimates.dispersion is not None else 1.0
+    scale = value_scale(state)
     b, wald = estimates.parameters[tested], np.nan
     if estimates.direction is None or not estimates.direction[tested].any():
         wald = quadratic_form(b, estimates.covariance[np.ix_(tested, tested)])
     statistics = {"wald": wald}
     if not likelihood_objection(state):
-        gain = (
-            solution.value - null.solution.value
-            if is_glm(state)
-            else estimates.loglik - null.estimates.loglik
-        )
+        gain = height(solution, estimates) - height(null.solution, null.estimates)
         score = _score(state, null, slopes)
         with np.errstate(divide="ignore", invalid="ignore"):
             statistics = {

@@ -10,12 +10,12 @@ import pandas as pd
 from panelglm._errors import ModelError
 from panelglm._formula import update_formula
 from panelglm._options import Options
-from panelglm._results import coefficients, null, predict, residuals
+from panelglm._results import coefficients, null, residuals
 from panelglm._results.state import Sample, State, fit_state
 
 
 class Results:
-    """The estimates, predictions and residuals. `Fit` adds inference, reports and the rest."""
+    """The estimates and residuals. `Fit` adds inference, reports and the rest."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -168,37 +168,6 @@ class Results:
         ordinal strata), there is only the Wald row.
         """
         return self._tests.copy()
-
-    def predict(
-        self,
-        newdata: Any = None,
-        type: str = "response",
-        effects: str = "estimated",
-        *,
-        threshold: float = 0.5,
-    ) -> Any:
-        """Predictions for the fitted rows, or for each row of `newdata` (NaN if incomplete).
-
-        Parameters
-        ----------
-        type : {"response", "link", "class"}
-            Ordinal and multinomial responses give a column a level. With ``strata()`` the response
-            is a row's expected outcome given its stratum's total, which is one if `newdata` has
-            no response.
-        effects : {"estimated", "zero", "average"}
-            Plug in the conditional modes, set the random effects to zero, or integrate over them.
-            New groups are integrated over.
-        threshold : float
-            The probability above which a binary class is the success.
-
-        Examples
-        --------
-        >>> import panelglm as pg
-        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
-        >>> fit.predict({"wage": [1.0, 2.0]}).round(2).tolist()
-        [0.16, 0.29]
-        """
-        return predict.predict(self._state, newdata, type, effects, threshold)
 
     def residuals(self, type: str = "deviance") -> Any:
         """Deviance, Pearson or response residuals of the rows used, given the estimated effects."""

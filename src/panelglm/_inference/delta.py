@@ -1,0 +1,106 @@
+"""How each row's expected outcome moves with the parameters, for the delta method."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from panelglm._design import Design, Floats, Ints
+from panelglm._inference.terms import parts
+from panelglm._kernels import EXPECTED, core
+from panelglm._models.absorbed import Absorbed
+from panelglm._models.layout import threshold_structure
+from panelglm._results.means import Predictors, mean_outcome, predictors
+from panelglm._results.state import State
+
+STEP = 1e-4  # on a scale where effects are of order one; differences of differences keep 7 digits
+
+
+class Slope(NamedTuple):
+    """The derivative in the parameter at each position is `values` times its column."""
+
+    values: Floats  # levels by rows
+    columns: tuple[Floats | None, ...]  # None for ones
+    positions: Ints
+
+
+def is_direct(state: State, at: Predictors) -> bool:
+    """Whether the mean is the inverse link of one predictor."""
+    family = state.family
+    return family.kind in ("glm", "count") and (at.variance is None or family.link == "identity")
+
+
+def _copies(state: State, design: Design) -> Iterator[tuple[str, int, Slope]]:
+    for part in parts(state, design):
+        for copy, positions in enumerate(part.positions.T):
+            columns = (None,) * part.intercept + part.matrix.columns
+            yield part.name, copy, Slope(np.empty(0), columns, positions)
+
+
+def link_slopes(state: State, design: Design, at: Predictors) -> list[Slope]:
+    """Of the main predictors."""
+    return [
+        slope._replace(values=np.broadcast_to(np.eye(len(at.eta))[:, [copy]], at.eta.shape))
+        for name, copy, slope in _copies(state, design)
+        if name == "main"
+    ]
+
+
+def mean_and_slopes(
+    state: State, design: Design, at: Predictors, effects: str
+) -> tuple[Floats, list[Slope]]:
+    """Differences are taken in the few predictors, and the chain rule gives the coefficients'."""
+    if is_direct(state, at):
+        mean, values, _ = core.inverse_link(state.family.link, at.eta)
+        return mean, [slope._replace(values=values) for _, _, slope in _copies(state, design)]
+
+    def difference(below: Predictors, above: Predictors) -> Floats:
+        return (mean_outcome(state, above) - mean_outcome(state, below)) / (2 * STEP)
+
+    slopes = []
+    for name, copy, slope in _copies(state, design):
+        moved = (_moved(state, at, name, copy, step) for step in (-STEP, STEP))
+        slopes.append(slope._replace(values=difference(*moved)))
+    parameters, count = state.estimates.parameters, len(state.estimates.names)
+    first = count + (state.family.shaped and state.family.kind != "hurdle")
+    for j in range(first, count + state.family.shaped if at.variance is None else len(parameters)):
+        unit = np.arange(len(parameters)) == j
+        moved = (predictors(state, design, parameters + s * unit, effects) for s in (-STEP, STEP))
+        slopes.append(Slope(difference(*moved), (None,), np.array([j])))
+    return mean_outcome(state, at), slopes
+
+
+def _moved(state: State, at: Predictors, part: str, copy: int, step: float) -> Predictors:
+    if part == "main":
+        return at._replace(eta=at.eta + step * np.eye(len(at.eta))[:, [copy]])
+    assert at.second is not None
+    if part == "zero":
+        return at._replace(second=at.second + step)
+    structure = threshold_structure(state.options.thresholds, state.target.levels)[1]
+    return at._replace(second=at.second + step * structure[:, [copy]])
+
+
+class Intercepts:
+    """The absorbed intercepts' part in the delta method, as in the model with dummies.
+
+    With D the dummies and W the working weights, they move with the slopes by -(D'WD)^-1 D'WX, and
+    given the slopes their covariance is (D'WD)^-1.
+    """
+
+    def __init__(self, state: State, purpose: str) -> None:
+        _, model, solution = state.rows(purpose)
+        assert isinstance(model, Absorbed)
+        eta = model.row_predictors(solution.theta)
+        _, d1, d2, _ = core.family_derivatives(
+            model.family, model.outcome.y, model.weights, eta, EXPECTED
+        )
+        self.model, self.scores, self.weights = model, d1[0], -d2[0]
+        self.projection = model.projection()
+
+    def fitted(self, x: Floats) -> Floats:
+        """Columns by rows, projected on the dummies."""
+        return x - self.projection.residuals(x, self.weights)
+
+    def spread(self, values: Floats) -> Floats:
+        """D (D'WD)^-1 D' values."""
+        return self.fitted(values[None] / np.where(self.weights > 0, self.weights, np.inf))[0]

@@ -1,0 +1,125 @@
+"""Measures of fit and of collinearity."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import Floats
+from panelglm._errors import ModelError
+from panelglm._inference.terms import terms
+from panelglm._models.estimate import listed
+from panelglm._results.coefficients import coefficients
+from panelglm._results.predict import expected_outcome, limiting_predictors
+from panelglm._results.state import State
+
+
+class Classification(NamedTuple):
+    """With more than two levels, the last three are series: each level against the rest."""
+
+    table: pd.DataFrame  # observed by predicted
+    accuracy: float
+    sensitivity: float | pd.Series
+    specificity: float | pd.Series
+    auc: float | pd.Series
+
+
+def check_pseudo_r2(state: State) -> None:
+    if state.family.dispersed:
+        raise ModelError(
+            f"pseudo_r2() needs probabilities of discrete outcomes, which a {state.family.name} "
+            "fit does not give; use r2 for a linear fit, or deviance and null_deviance."
+        )
+
+
+def pseudo_r2(loglik: float, null: float, nobs: int) -> pd.Series:
+    cox_snell, most = (-math.expm1(2 * (null - top) / nobs) for top in (loglik, 0.0))
+    return pd.Series(
+        {
+            "mcfadden": 1 - loglik / null if null else math.nan,
+            "cox_snell": cox_snell,
+            "cox_snell_max": most,
+            "nagelkerke": cox_snell / most if most else math.nan,
+        }
+    )
+
+
+def vif(state: State) -> pd.Series | pd.DataFrame:
+    """Fox and Monette's (1992) ratio of determinants, from the model's own covariance."""
+    _, model, solution = state.rows("vif()")
+    found, values = terms(state, model.design), coefficients(state.estimates)
+    if len(found) < 2:
+        raise ModelError("vif() measures the overlap of terms, so it needs two or more.")
+    if lost := [term.label for term in found if not np.isfinite(values[term.positions]).all()]:
+        raise ModelError(
+            f"vif() needs finite coefficients, but those of {listed(lost)} are aliased or "
+            "infinite; drop or recode the terms concerned."
+        )
+    transform = model.transform()
+    covariance = transform @ solution.inverse @ transform.T
+
+    def volume(positions: np.ndarray) -> float:
+        return float(np.linalg.slogdet(covariance[np.ix_(positions, positions)])[1])
+
+    inflation = []
+    for term in found:
+        own = term.positions.ravel()
+        part = np.concatenate([t.positions.ravel() for t in found if t.part == term.part])
+        inflation.append(math.exp(volume(own) + volume(np.setdiff1d(part, own)) - volume(part)))
+    series = pd.Series(inflation, pd.Index([t.label for t in found], dtype=object, name="term"))
+    df = np.array([term.positions.size for term in found])
+    if (df == 1).all():
+        return series
+    return pd.DataFrame({"GVIF": series, "Df": df, "GVIF^(1/(2*Df))": series ** (0.5 / df)})
+
+
+def classification(state: State, threshold: float) -> Classification:
+    family = state.family
+    if not (family.binary or family.categorical):
+        raise ModelError("classification() needs a binary, ordinal or multinomial outcome.")
+    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+        raise ModelError(f"threshold is a probability, such as 0.5; not {threshold!r}.")
+    if family.categorical and threshold != 0.5:
+        raise ModelError(
+            "threshold= applies to binary outcomes; here the likeliest level is taken."
+        )
+    model = state.rows("classification()").model
+    design, outcome = model.design, model.outcome
+    chances = expected_outcome(state, design, limiting_predictors(state, design, "estimated"))
+    if family.categorical:
+        assert design.response is not None
+        observed = design.response.values == np.arange(family.levels)[:, None]
+        predicted = chances.argmax(axis=0)
+    else:
+        observed, predicted = np.array([1 - outcome.y, outcome.y]), chances[0] > threshold
+    observed = observed * (1.0 if outcome.weights is None else outcome.weights)
+    counts = np.array([np.bincount(predicted, row, len(observed)) for row in observed])
+    labels = pd.RangeIndex(2) if outcome.classes is None else outcome.classes
+    whole = np.allclose(counts, counts.round(), 0, 1e-6) and counts.max() < 2**53
+    table = pd.DataFrame(
+        counts.round().astype(np.int64) if whole else counts,
+        labels.rename("observed"),
+        labels.rename("predicted"),
+    )
+    total, right, actual = counts.sum(), counts.diagonal(), counts.sum(axis=1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        sensitivity = right / actual
+        specificity = 1 - (counts.sum(axis=0) - right) / (total - actual)
+        areas = [
+            _area(chance, own, observed.sum(axis=0) - own)
+            for chance, own in zip(chances, observed[-len(chances) :], strict=True)
+        ]
+    rates = [
+        pd.Series(values, labels) if family.categorical else float(values[-1])
+        for values in (sensitivity, specificity, areas)
+    ]
+    return Classification(table, float(right.sum() / total), *rates)
+
+
+def _area(scores: Floats, positive: Floats, negative: Floats) -> float:
+    """The chance that a positive scores above a negative, with ties counting a half."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    positive, negative = np.bincount(ranks, positive), np.bincount(ranks, negative)
+    return float(positive @ (negative.cumsum() - negative / 2) / (positive.sum() * negative.sum()))
