@@ -2,7 +2,9 @@
 
 import argparse
 import re
+from itertools import accumulate
 from typing import Any, NoReturn
+from unicodedata import east_asian_width
 
 from panelglm._errors import PanelGLMError
 from panelglm._families import FAMILIES
@@ -146,5 +148,10 @@ def in_flags(message: str) -> str:
         values = re.findall(_QUOTED, match[2]) if match[2] else filter(None, [match[3]])
         return " ".join([_flag(match[1]), *values])
 
-    lines = [line.strip() for line in message.splitlines() if line.strip(" ^")]
+    lines = message.splitlines()
+    if len(lines) > 2 and lines[-1].strip() == "^":  # a caret under a place in the formula
+        widths = accumulate(1 + (east_asian_width(letter) in "WF") for letter in lines[-2])
+        place = sum(width < len(lines[-1]) for width in widths)
+        marked = f"{lines[-2][:place]}>>>{lines[-2][place:]}".strip()
+        return f"{in_flags(' '.join(lines[:-2]))} See: {marked}"
     return _KEYWORD.sub(as_flag, " ".join(lines))

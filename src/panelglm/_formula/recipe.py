@@ -59,6 +59,10 @@ class Recipe:
         """The design of new rows. With `groups` false, every group counts as unseen."""
         return new_design(Frame(self.plan, open_table(newdata), self.constants, False), groups)
 
+    def outline(self) -> Design:
+        """The design of no rows, which has all the names."""
+        return self.apply(dict.fromkeys(self.columns, ()))
+
     @staticmethod
     def check_unchanged(design: Design) -> None:
         """Raise if the caller has since edited a column that the design only views."""

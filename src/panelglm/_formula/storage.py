@@ -22,12 +22,13 @@ def dump(
             name: list(value) if isinstance(value, tuple) else value
             for name, value in options._asdict().items()
         },
-        "levels": {key: _plain(levels.tolist()) for key, levels in constants.levels.items()},
+        "levels": {key: dump_labels(levels.tolist()) for key, levels in constants.levels.items()},
         "numbers": {key: numbers.tolist() for key, numbers in constants.numbers.items()},
         "groups": {
-            name: [_plain(key.tolist()) for key in keys] for name, keys in constants.groups.items()
+            name: [dump_labels(key.tolist()) for key in keys]
+            for name, keys in constants.groups.items()
         },
-        "variables": {name: levels and _plain(levels) for name, levels in variables.items()},
+        "variables": {name: levels and dump_labels(levels) for name, levels in variables.items()},
     }
 
 
@@ -56,7 +57,7 @@ def _is_plain(level: Any) -> bool:
     return type(level) in (str, int, bool) or (type(level) is float and math.isfinite(level))
 
 
-def _plain(levels: Any) -> list[Any]:
+def dump_labels(levels: Any) -> list[Any]:
     """Dates and other objects are stored by name, which is how new data then matches them."""
     native = (
         level.item() if isinstance(level, np.number | np.bool_) else level for level in levels
@@ -88,7 +89,7 @@ def _options(stored: Any) -> Options:
     return options
 
 
-def _labels(stored: Any) -> Array:
+def load_labels(stored: Any) -> Array:
     if not _expect(stored, list) or not all(map(_is_plain, stored)):
         raise ValueError("levels are not a list of text or numbers")
     if set(map(type, stored)) in ({int}, {float}) and max(map(abs, stored)) < 2**63:
@@ -97,14 +98,14 @@ def _labels(stored: Any) -> Array:
 
 
 def _levels(stored: Any) -> Array:
-    levels = _labels(stored)
+    levels = load_labels(stored)
     if len(set(stored)) < len(stored):
         raise ValueError("a level is repeated")
     return levels
 
 
 def _keys(stored: Any) -> tuple[Array, ...]:
-    keys = tuple(map(_labels, _expect(stored, list)))
+    keys = tuple(map(load_labels, _expect(stored, list)))
     if not keys or len(set(zip(*stored, strict=True))) < len(keys[0]):
         raise ValueError("groups are absent or repeated")
     return keys

@@ -1,0 +1,204 @@
+"""panelglm's models as scikit-learn estimators."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from panelglm._api import fit
+from panelglm._errors import DataError, ModelError
+from panelglm._extras import require
+from panelglm._families import get_family
+from panelglm._formula import parse
+from panelglm._formula.syntax import Name
+from panelglm._formula.table import open_table
+from panelglm._options import Options
+
+require("sklearn", "sklearn")
+# ruff: noqa: E402
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+__all__ = ["Classifier", "Regressor"]
+
+_WEIGHTS = "(weights)"
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        formula: str = "y ~ .",
+        family: str | None = None,
+        *,
+        link: str | None = None,
+        effects: str = "estimated",
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.formula = formula
+        self.family = family
+        self.link = link
+        self.effects = effects
+        self.options = options
+
+    def _columns(self, X: Any, reset: bool) -> dict[str, Any]:
+        """A frame keeps its names and types. An array's columns are x0, x1 and so on."""
+        if hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns):
+            table = open_table(validate_data(self, X, reset=reset, skip_check_array=True))
+            arrays = [table.array(name) for name in table.names()]
+        else:
+            arrays = list(validate_data(self, X, reset=reset, dtype=np.float64).T)
+        names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(len(arrays))])
+        return dict(zip(names, arrays, strict=True))
+
+    def _target(self, y: Any) -> Any:
+        if y is None:
+            raise DataError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        return check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, family: str) -> Self:
+        columns, options = self._columns(X, True), dict(self.options or {})
+        check_consistent_length(X, y)
+        left = parse(self.formula).left
+        if not isinstance(left, Name):
+            raise ModelError("The left side of the formula must be one name, which stands for y.")
+        if left.name in columns:
+            raise DataError(
+                f"X has a column {left.name!r}, which is the formula's name for the target; "
+                "drop it from X, or write another name before the ~."
+            )
+        if unknown := set(options) - (set(Options._fields) - {"link"}):
+            raise ModelError(
+                f"options has {unknown.pop()!r}, which is not one that fit() takes here."
+            )
+        if sample_weight is not None:
+            if "weights" in options:
+                raise ModelError("Give sample_weight or the option weights, not both.")
+            weights = np.asarray(sample_weight, float)
+            if weights.shape not in ((), np.shape(y)):
+                raise DataError(f"sample_weight has the shape {weights.shape}, not {np.shape(y)}.")
+            if not weights.any():
+                raise DataError("Sample weights must contain at least one non-zero number.")
+            columns[_WEIGHTS], options["weights"] = weights, _WEIGHTS
+        self.fit_ = fit(self.formula, columns | {left.name: y}, family, link=self.link, **options)
+        self.coef_, self.n_iter_ = self.fit_.coef, self.fit_.iterations
+        return self
+
+    def _predict(self, X: Any) -> Any:
+        check_is_fitted(self, "fit_")
+        predicted = self.fit_.predict(self._columns(X, False), effects=self.effects)
+        if (
+            missing := np.isnan(predicted.to_numpy()).reshape(len(predicted), -1).any(axis=1)
+        ).any():
+            raise DataError(
+                f"X has NaN in {missing.sum()} rows (first at row {missing.argmax()}), which "
+                "cannot be predicted; impute or drop them."
+            )
+        return predicted
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """A regression for a numeric outcome.
+
+    Parameters
+    ----------
+    formula : str
+        Its left side is a name for ``y``. The right side reads the columns of ``X``, which in an
+        array are ``x0``, ``x1`` and so on. Keep the group of ``(1 | id)`` as a column of ``X``.
+    family : str, optional
+        Any with a numeric outcome; gaussian by default.
+    link : str, optional
+    effects : {"estimated", "zero", "average"}
+        How predictions treat random effects. New groups are integrated over.
+    options : dict, optional
+        Other arguments of :func:`panelglm.fit`.
+
+    Attributes
+    ----------
+    fit_ : Fit
+    coef_ : pandas.Series
+        Under R's names, with the intercept.
+
+    Examples
+    --------
+    >>> import panelglm as pg
+    >>> from panelglm.sklearn import Regressor
+    >>> males = pg.dataset("males")
+    >>> model = Regressor("y ~ exper + (1 | nr)").fit(males[["exper", "nr"]], males["wage"])
+    >>> round(float(model.coef_["exper"]), 2)
+    0.06
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        family = self.family or "gaussian"
+        if get_family(family).categorical:
+            raise ModelError(f'family="{family}" predicts classes; use Classifier.')
+        return self._fit(X, np.asarray(self._target(y), float), sample_weight, family)
+
+    def predict(self, X: Any) -> Any:
+        """The expected outcome of each row."""
+        return self._predict(X).to_numpy(copy=True)
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """A binomial, multinomial or ordinal regression, without a penalty.
+
+    Parameters
+    ----------
+    formula, link, effects, options
+        As for :class:`Regressor`.
+    family : {"binomial", "multinomial", "ordinal"}, optional
+        By default binomial for two classes, and multinomial for more. An ordinal ``y`` is numeric
+        or an ordered categorical.
+
+    Attributes
+    ----------
+    fit_ : Fit
+    coef_ : pandas.Series
+    classes_ : ndarray
+        Sorted, as scikit-learn's metrics expect, whatever the order of the model's levels.
+
+    Examples
+    --------
+    >>> import panelglm as pg
+    >>> from panelglm.sklearn import Classifier
+    >>> males = pg.dataset("males")
+    >>> model = Classifier().fit(males[["wage", "married"]], males["union"])
+    >>> round(float(model.coef_["wage"]), 5)
+    0.69119
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        values = self._target(y)
+        check_classification_targets(values)
+        self.classes_, codes = np.unique(values, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise DataError("y has only one class; a classifier needs two or more.")
+        family = self.family or ("binomial" if len(self.classes_) == 2 else "multinomial")
+        if not (get_family(family).binary or get_family(family).categorical):
+            raise ModelError(f'family="{family}" predicts a number; use Regressor.')
+        target = pd.Categorical.from_codes(codes, self.classes_, values.dtype.kind in "fiub")
+        if family == "ordinal" and getattr(getattr(y, "dtype", None), "ordered", False):
+            target = pd.Categorical(y)
+        elif family == "ordinal" and not target.ordered:
+            raise DataError("The classes have no order; make y numeric or an ordered categorical.")
+        return self._fit(X, target, sample_weight, family)
+
+    def predict_proba(self, X: Any) -> Any:
+        """A column for each of `classes_`."""
+        predicted = self._predict(X).to_numpy()
+        if predicted.ndim == 1:
+            return np.column_stack([1 - predicted, predicted])
+        # A class whose rows all have weight zero, or are incomplete, is not in the model.
+        chances = np.zeros((len(predicted), len(self.classes_)))
+        chances[:, pd.Index(self.classes_).get_indexer(self.fit_._state.target.classes)] = predicted
+        return chances
+
+    def predict(self, X: Any) -> Any:
+        """The likeliest class of each row."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
