@@ -8,7 +8,14 @@ import pandas as pd
 from panelglm._design import Design, Floats
 from panelglm._errors import ModelError
 from panelglm._families import UNBOUNDED, choose
-from panelglm._inference.delta import Intercepts, Slope, is_direct, link_slopes, mean_and_slopes
+from panelglm._inference.delta import (
+    Intercepts,
+    Slope,
+    conditional_mean_and_slopes,
+    is_direct,
+    link_slopes,
+    mean_and_slopes,
+)
 from panelglm._kernels import core
 from panelglm._results.distributions import critical_value
 from panelglm._results.predict import design_for, labelled, limiting_predictors
@@ -24,15 +31,15 @@ def predict(state: State, newdata: Any, type: str, effects: str, level: float) -
     sides = np.array([0.0, -1.0, 1.0])[:, None, None] * critical_value(
         level, state.degrees_of_freedom
     )
-    if type == "response" and state.estimates.kind == "conditional":
-        raise ModelError(
-            "With strata(), a row's expected outcome depends on the other rows, and has no "
-            'interval here; use type="link".'
-        )
     design = design_for(state, newdata, effects)
     at = limiting_predictors(state, design, effects)
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-        if type == "link" or is_direct(state, at):
+        if type == "response" and design.strata is not None:
+            mean, slopes = conditional_mean_and_slopes(state, design, at)
+            se = np.sqrt(np.maximum(_variances(state, slopes, mean.shape), 0.0))
+            band = _around_mean(state, mean, sides * se)
+            band = np.where((sides * se == 0) | np.isnan(band), mean, band)  # the total fixes these
+        elif type == "link" or is_direct(state, at):
             if design.absorbed:
                 variance = _absorbed_variances(state, design)[None]
             else:

@@ -93,8 +93,8 @@ def _check_rows(name: str, a: State, b: State) -> None:
             f"({a.estimates.nobs:,} and {b.estimates.nobs:,}); drop the incomplete rows first."
         )
     same = a.target.name == b.target.name and a.options.weights == b.options.weights
-    if a.live is not None and b.live is not None and a.live.data is not b.live.data:
-        same = np.array_equal(*(_outcomes(state) for state in (a, b)))
+    if a.live is not None and b.live is not None:
+        same = np.array_equal(_outcomes(a), _outcomes(b))
     if not same:
         raise ModelError(
             f"{name} needs fits to the same rows, response and weights, but these differ "
@@ -103,11 +103,11 @@ def _check_rows(name: str, a: State, b: State) -> None:
 
 
 def _outcomes(state: State) -> np.ndarray:
-    """The responses with their weights, in an order that does not depend on the rows'."""
+    """The responses and their weights."""
     model = state.rows().model
     assert model.design.response is not None
-    weights = model.outcome.weights
-    return np.sort(model.design.response.values + 1j * (1.0 if weights is None else weights))
+    values, weights = model.design.response.values, model.outcome.weights
+    return np.array([values, np.ones(len(values)) if weights is None else weights])
 
 
 def _effects(state: State, kind: str) -> set[str]:

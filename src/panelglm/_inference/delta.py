@@ -11,6 +11,7 @@ from panelglm._kernels import EXPECTED, core
 from panelglm._models.absorbed import Absorbed
 from panelglm._models.layout import threshold_structure
 from panelglm._results.means import Predictors, mean_outcome, predictors
+from panelglm._results.predict import expected_outcome, given_totals
 from panelglm._results.state import State
 
 STEP = 1e-4  # on a scale where effects are of order one; differences of differences keep 7 digits
@@ -68,6 +69,21 @@ def mean_and_slopes(
         moved = (predictors(state, design, parameters + s * unit, effects) for s in (-STEP, STEP))
         slopes.append(Slope(difference(*moved), (None,), np.array([j])))
     return mean_outcome(state, at), slopes
+
+
+def conditional_mean_and_slopes(
+    state: State, design: Design, at: Predictors
+) -> tuple[Floats, list[Slope]]:
+    """With strata() a row depends on the others, so differences are taken in each coefficient."""
+    slopes = []
+    for _, copy, slope in _copies(state, design) if design.rows else ():
+        for column, j in zip(slope.columns, slope.positions, strict=True):
+            assert column is not None
+            step = STEP / (float(column.std()) or 1.0)
+            shift = np.eye(len(at.eta))[:, [copy]] * (column - column[0]) * step
+            below, above = (given_totals(state, design, at.eta + s * shift) for s in (-1, 1))
+            slopes.append(Slope((above - below) / (2 * step), (None,), np.array([j])))
+    return expected_outcome(state, design, at), slopes
 
 
 def _moved(state: State, at: Predictors, part: str, copy: int, step: float) -> Predictors:

@@ -98,11 +98,8 @@ def classification(state: State, threshold: float) -> Classification:
     counts = np.array([np.bincount(predicted, row, len(observed)) for row in observed])
     labels = pd.RangeIndex(2) if outcome.classes is None else outcome.classes
     whole = np.allclose(counts, counts.round(), 0, 1e-6) and counts.max() < 2**53
-    table = pd.DataFrame(
-        counts.round().astype(np.int64) if whole else counts,
-        labels.rename("observed"),
-        labels.rename("predicted"),
-    )
+    table = pd.DataFrame(counts, labels.rename("observed"), labels.rename("predicted"))
+    table = table.round().astype(np.int64) if whole else table
     total, right, actual = counts.sum(), counts.diagonal(), counts.sum(axis=1)
     with np.errstate(divide="ignore", invalid="ignore"):
         sensitivity = right / actual

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -119,7 +119,9 @@ class _Reader:
 
 
 def _read(hypotheses: str | Sequence[str], names: tuple[str, ...]) -> Floats:
-    texts = list(hypotheses) if isinstance(hypotheses, list | tuple | pd.Index) else [hypotheses]
+    texts: list[Any] = (
+        list(hypotheses) if isinstance(hypotheses, list | tuple | pd.Index) else [hypotheses]
+    )
     if not texts or not all(isinstance(text, str) for text in texts):
         raise ModelError('wald() takes a hypothesis such as "a = b", or a list of them.')
     if max(map(len, texts)) > MOST_CHARACTERS or (

@@ -34,11 +34,16 @@ def tidy(
     if standardize:
         table[ON_SCALE] = table[ON_SCALE].mul(_standard_units(state), axis=0)
     if exponentiate:
-        with np.errstate(over="ignore", invalid="ignore"):
-            table[["estimate", "lower", "upper"]] = np.exp(table[["estimate", "lower", "upper"]])
-            table["se"] *= table["estimate"]
+        table = exponentiated(table)
         table.attrs["meaning"] = meanings
     return table
+
+
+def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
+    """A copy on the scale of ratios, with `se` by the delta method."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        ratios = {name: np.exp(table[name]) for name in ("estimate", "lower", "upper")}
+        return table.assign(**ratios, se=table["se"] * ratios["estimate"])
 
 
 def baselines(state: State) -> list[bool]:

@@ -87,11 +87,14 @@ class _Averages:
 
     def __init__(self, state: State, scenarios: Scenarios, by: str | Sequence[str] | None) -> None:
         self.state, (_, model, solution) = state, state.rows()
-        self.names = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+        self.names: list[Any] = (
+            [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+        )
         if not all(isinstance(name, str) for name in self.names):
             raise ModelError("by= is a column name, or a list of them.")
         rows, weights = model.design.rows, model.outcome.weights
-        self.codes, self.keys = np.zeros(rows, np.intp), [()]  # type: ignore[var-annotated]
+        self.codes = np.zeros(rows, np.intp)
+        self.keys: list[tuple[Any, ...]] = [()]
         if self.names:
             self.codes, keys = number_groups([_factor(scenarios, name) for name in self.names])
             self.keys = list(zip(*(key.tolist() for key in keys), strict=True))

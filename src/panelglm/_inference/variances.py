@@ -85,13 +85,22 @@ def _group(state: State, own: Covariance, z: float, profiler: Profiler | None) -
         yield f"cor({own.labels[b]}, {own.labels[a]} | {own.group})", r, limits[0], limits[1]
 
 
-def _profile_sd(profiler: Profiler, steps: Floats, z: float) -> Floats:
-    """`steps` holds what each variance parameter adds to the effect's row of the root."""
+def sd_contrast(theta: Floats, steps: Floats) -> Floats | None:
+    """An effect's sd as a linear function of theta; None if it is correlated with another.
+
+    `steps` holds what each variance parameter adds to the effect's row of the root.
+    """
     if np.count_nonzero(steps) > 1:
-        raise ModelError('Correlated random effects have no profile here; use method="wald".')
-    theta = profiler.solution.theta
+        return None
     contrast = np.r_[np.zeros(len(theta) - len(steps)), steps.sum(axis=1)]
-    contrast *= math.copysign(1, contrast @ theta)
+    return contrast * math.copysign(1, contrast @ theta)
+
+
+def _profile_sd(profiler: Profiler, steps: Floats, z: float) -> Floats:
+    theta = profiler.solution.theta
+    contrast = sd_contrast(theta, steps)
+    if contrast is None:
+        raise ModelError('Correlated random effects have no profile here; use method="wald".')
     sd = float(contrast @ theta)
     lower = profiler.limit(contrast, -1, z, sd) if sd else 0.0
     return np.array([lower, profiler.limit(contrast, 1, z)])
