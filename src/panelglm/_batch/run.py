@@ -1,0 +1,199 @@
+"""Slabs of fits, run on threads or on the caller's executor.
+
+The slabs are cut by the data alone, and each has its own random numbers, so the results do not
+depend on who runs them.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from pickle import PicklingError
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from panelglm._batch.native import has_segmented_kernel
+from panelglm._batch.spec import Spec
+from panelglm._batch.stack import Piece
+from panelglm._batch.table import Pulse, Table, fit_piece, join
+from panelglm._design import Design, Ints
+from panelglm._errors import ModelError
+from panelglm._options import is_count, thread_count
+
+MOST_REPLICATES = 1_000_000
+BAR_DELAY = 1.0  # seconds
+TASKS = 100
+SLAB_ROWS = 2**16  # enough to hide Python's share of the work
+SLAB_CELLS = 2**21
+
+
+class Slab(NamedTuple):
+    """Some fits, whose designs are made where they are fitted."""
+
+    fits: int
+    make: Callable[[], list[Piece]]
+
+
+def cut(spec: Spec, design: Design, sizes: Ints) -> list[range]:
+    """The fits of each slab, from their numbers of rows and a design like theirs."""
+    width = (len(design.main.names) + 2) * (1 + spec.family.two_part)
+    rows = min(SLAB_ROWS, SLAB_CELLS // width)
+    most = min(SLAB_CELLS // width**2, 4096)
+    if not has_segmented_kernel(spec.family, design, spec.options):
+        most = min(most, len(sizes) // TASKS)
+    elif design.random and spec.family.slots + len(design.random[0].matrix.names) > 1:
+        rows //= 8  # these take long, so smaller slabs share the work better
+    ends, slabs, first = np.cumsum(sizes), [], 0
+    while first < len(sizes):
+        last = int(ends.searchsorted(ends[first] - sizes[first] + rows, "right"))
+        slabs.append(range(first, max(first + 1, min(last, first + most))))
+        first = slabs[-1].stop
+    return slabs
+
+
+def check_replicates(name: str, count: Any, least: int = 1) -> int:
+    if not (is_count(count) and least <= count <= MOST_REPLICATES):
+        raise ModelError(
+            f"{name} must be a whole number from {least} to {MOST_REPLICATES:,}, not {count!r}."
+        )
+    return int(count)
+
+
+def seed_sequence(seed: Any) -> np.random.SeedSequence:
+    if isinstance(seed, np.random.Generator):
+        seed = seed.integers(2**63)
+    if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
+        raise ModelError(
+            f"seed must be a whole number of zero or more, or a NumPy generator; not {seed!r}."
+        )
+    return np.random.SeedSequence(None if seed is None else int(seed))
+
+
+class Progress:
+    """A bar that appears after a second, on a terminal or in a notebook."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.done, self.began = total, 0, time.monotonic()
+        self.lock, self.stopped = threading.Lock(), False
+        self.bar: Any = None
+
+    def __call__(self, fits: int) -> None:
+        with self.lock:
+            if self.stopped:
+                raise futures.CancelledError
+            self.done += fits
+            if self.bar is not None:
+                self.bar.update(fits)
+            elif time.monotonic() - self.began > BAR_DELAY and _is_watched():
+                from tqdm.auto import tqdm
+
+                self.bar = tqdm(total=self.total, initial=self.done, unit=" fits", leave=False)
+
+    def stop(self) -> None:
+        with self.lock:
+            self.stopped = True
+            if self.bar is not None:
+                self.bar.close()
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _fit_slabs(spec: Spec, slabs: Sequence[Slab], pulse: Pulse = lambda fits: None) -> list[Table]:
+    return [fit_piece(spec, piece, pulse) for slab in slabs for piece in slab.make()]
+
+
+def _gather(
+    pending: list[futures.Future], collect: Callable[[int, futures.Future], list[Table]]
+) -> list[Table]:
+    tables = []
+    for k, future in enumerate(pending):
+        while not future.done():  # without a timeout, Windows would not see Ctrl-C
+            futures.wait([future], 0.1)
+        tables += collect(k, future)
+    return tables
+
+
+def _on_threads(spec: Spec, slabs: Sequence[Slab], threads: int, pulse: Pulse) -> list[Table]:
+    pool = futures.ThreadPoolExecutor(threads)
+    try:
+        pending = [pool.submit(_fit_slabs, spec, [slab], pulse) for slab in slabs]
+        tables = _gather(pending, lambda _, future: future.result())
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)  # those running stop at their next pulse
+        raise
+    pool.shutdown()
+    return tables
+
+
+def _on_executor(spec: Spec, slabs: Sequence[Slab], executor: Any, pulse: Pulse) -> list[Table]:
+    """Dask runs a dead worker's tasks again. What an executor gives up on is done here."""
+    lost: tuple[type[BaseException], ...] = (futures.BrokenExecutor,)
+    if hasattr(executor, "get_executor"):
+        from distributed import KilledWorker
+
+        executor, lost = executor.get_executor(pure=False), (KilledWorker,)
+    count = min(TASKS, len(slabs))
+    tasks = [slabs[len(slabs) * k // count : len(slabs) * (k + 1) // count] for k in range(count)]
+
+    def collect(k: int, future: futures.Future) -> list[Table]:
+        try:
+            tables = future.result()
+        except lost:
+            return _fit_slabs(spec, tasks[k], pulse)
+        except (PicklingError, AttributeError) as error:
+            if "pickle" not in str(error) and "local object" not in str(error):
+                raise
+            raise ModelError(
+                f"This executor cannot send the work to its workers ({error}); define the design "
+                "function at the top level of a module, or use threads or Dask."
+            ) from error
+        pulse(sum(slab.fits for slab in tasks[k]))
+        return list(tables)
+
+    pending: list[futures.Future] = []
+    try:
+        for task in tasks:
+            try:
+                pending.append(executor.submit(_fit_slabs, spec, task))
+            except futures.BrokenExecutor:
+                break
+        tables = _gather(pending, collect)
+    finally:
+        for future in pending:
+            future.cancel()
+    return tables + [t for task in tasks[len(pending) :] for t in _fit_slabs(spec, task, pulse)]
+
+
+def run(
+    spec: Spec, slabs: Sequence[Slab], names: tuple[str, ...] | None, executor: Any = None
+) -> Table:
+    if not (
+        executor is None
+        or isinstance(executor, futures.Executor)
+        or hasattr(executor, "get_executor")
+    ):
+        raise ModelError(
+            "executor must be a dask.distributed.Client or a concurrent.futures.Executor, "
+            f"not {type(executor).__name__}."
+        )
+    if executor is not None and spec.options.threads is not None:
+        raise ModelError("An executor sets the number of workers itself; leave threads= out.")
+    threads = min(thread_count(spec.options.threads), len(slabs))
+    progress = Progress(sum(slab.fits for slab in slabs))
+    try:
+        if executor is not None:
+            tables = _on_executor(spec.threaded(1), slabs, executor, progress)
+        elif threads > 1:
+            tables = _on_threads(spec.threaded(1), slabs, threads, progress)
+        else:
+            tables = _fit_slabs(spec, slabs, progress)
+    finally:
+        progress.stop()
+    table = join(tables, names)
+    if len(table.errors) == len(table.coef) and isinstance(table.errors[0], ModelError):
+        raise table.errors[0]  # the model is at fault, not the rows
+    return table

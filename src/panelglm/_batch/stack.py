@@ -1,0 +1,152 @@
+"""The designs of many fits, laid end to end."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import Design, Floats, Grouping, Ints, Matrix, RandomTerm
+from panelglm._errors import PanelGLMError
+from panelglm._formula.values import rank
+from panelglm._results.state import groupings
+
+Rows = Ints | slice
+
+
+class Stack(NamedTuple):
+    """No fit is empty. Fits may share a group's code, and still have a group each."""
+
+    design: Design
+    starts: Ints  # each fit's first row, and then the number of rows
+
+    @property
+    def fits(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def sizes(self) -> Ints:
+        return self.starts[1:] - self.starts[:-1]
+
+    def member(self, k: int) -> Design:
+        return take(self.design, slice(self.starts[k], self.starts[k + 1]))
+
+    def sums(self, values: Floats) -> Floats:
+        return np.add.reduceat(values, self.starts[:-1])
+
+
+Piece = Stack | PanelGLMError  # an error stands for one fit that has no design
+
+
+def starts_of(sizes: Any) -> Ints:
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.intp)
+
+
+def _rebuild(
+    designs: Sequence[Design],
+    join: Callable[[list[Floats]], Floats],
+    regroup: Callable[[list[Grouping]], Grouping],
+) -> Design:
+    """One design from those of the same shape, array by array."""
+
+    def array(parts: Iterable[Any]) -> Any:
+        parts = list(parts)
+        return None if parts[0] is None else join(parts)
+
+    def matrix(parts: list[Any]) -> Any:
+        if parts[0] is None:
+            return None
+        columns = tuple(map(array, zip(*(part.columns for part in parts), strict=True)))
+        first = parts[0]
+        offset = array(part.offset for part in parts)
+        return Matrix(first.names, columns, first.intercept, first.terms, offset)
+
+    def across(name: str) -> Iterator[list[Any]]:
+        return map(list, zip(*(getattr(design, name) for design in designs), strict=True))
+
+    first, responses = designs[0], [d.response for d in designs if d.response is not None]
+    response = replace(
+        responses[0],
+        values=array(r.values for r in responses),
+        failures=array(r.failures for r in responses),
+    )
+    return Design(
+        rows=len(response.values),
+        response=response,
+        main=matrix([d.main for d in designs]),
+        zero=matrix([d.zero for d in designs]),
+        nominal=matrix([d.nominal for d in designs]),
+        strata=first.strata and regroup([d.strata for d in designs if d.strata]),
+        absorbed=tuple(map(regroup, across("absorbed"))),
+        random=tuple(
+            RandomTerm(regroup([t.group for t in ts]), matrix([t.matrix for t in ts]), ts[0].blocks)
+            for ts in across("random")
+        ),
+        weights=array(d.weights for d in designs),
+        clusters=tuple(map(regroup, across("clusters"))),
+    )
+
+
+def _labels_at(grouping: Grouping, codes: Ints) -> pd.Index:
+    return grouping.labels[codes]
+
+
+def _joined_labels(parts: list[Grouping]) -> pd.Index:
+    return parts[0].labels.append([part.labels for part in parts[1:]])
+
+
+def take(design: Design, rows: Rows) -> Design:
+    """These rows, and the groups that they have."""
+
+    def regroup(parts: list[Grouping]) -> Grouping:
+        codes, kept = rank(parts[0].codes[rows])
+        return Grouping(parts[0].name, codes, len(kept), partial(_labels_at, parts[0], kept))
+
+    return _rebuild([design], lambda parts: parts[0][rows], regroup)
+
+
+def regrouped(design: Design, change: Callable[[Grouping], Grouping]) -> Design:
+    if not (groupings(design) or design.clusters):
+        return design
+    return _rebuild([design], lambda parts: parts[0], lambda parts: change(parts[0]))
+
+
+def split_by_runs(grouping: Grouping, starts: Ints) -> Grouping:
+    """A group of its own for each run of rows that a group appears in, numbered run by run."""
+    low = np.minimum.reduceat(grouping.codes, starts[:-1])
+    spans = np.maximum.reduceat(grouping.codes, starts[:-1]) - low + 1
+    shifts = np.cumsum(spans) - spans - low
+    if not shifts.any():
+        return grouping
+    codes, kept = rank(grouping.codes + np.repeat(shifts, np.diff(starts)))
+    return Grouping(grouping.name, codes, len(kept), partial(pd.RangeIndex, len(kept)))
+
+
+def _concatenate(designs: list[Design]) -> Stack:
+    def regroup(parts: list[Grouping]) -> Grouping:
+        firsts = starts_of([part.count for part in parts])
+        codes = np.concatenate([p.codes + first for p, first in zip(parts, firsts, strict=False)])
+        return Grouping(parts[0].name, codes, int(firsts[-1]), partial(_joined_labels, parts))
+
+    design = designs[0] if len(designs) == 1 else _rebuild(designs, np.concatenate, regroup)
+    return Stack(design, starts_of([d.rows for d in designs]))
+
+
+def _shape(design: Design | PanelGLMError) -> object:
+    if isinstance(design, PanelGLMError):
+        return None
+    assert design.response is not None
+    matrices = [design.main, design.zero, design.nominal, *(t.matrix for t in design.random)]
+    return design.response.levels, design.response.ordered, [m and m.names for m in matrices]
+
+
+def stack_up(designs: Iterable[Design | PanelGLMError]) -> list[Piece]:
+    """Neighbours that have the same columns and levels go in one stack."""
+    pieces: list[Piece] = []
+    for shape, alike in groupby(designs, _shape):
+        run: list[Any] = list(alike)
+        pieces += run if shape is None else [_concatenate(run)]
+    return pieces
