@@ -119,6 +119,8 @@ def _predict(arguments: argparse.Namespace) -> str:
     )
     data = read_like(arguments.file, reading, recipe.known_levels())
     predicted = fit.predict(data, **flags.given(arguments, flags.PREDICTION))
+    if getattr(arguments, "type", None) == "class":
+        predicted = predicted.convert_dtypes()  # a missing row would otherwise make 1 into 1.0
     if isinstance(predicted, pd.Series):
         predicted = predicted.to_frame("prediction")
     predicted.columns = [":".join(c) if isinstance(c, tuple) else c for c in predicted.columns]

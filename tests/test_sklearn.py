@@ -1,0 +1,84 @@
+"""The scikit-learn estimators."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.compose import ColumnTransformer
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import panelglm as pg
+from panelglm.sklearn import Classifier, Regressor
+
+MALES = pg.dataset("males")
+
+
+@pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")  # toy data separate
+@parametrize_with_checks([Regressor(), Classifier()])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def test_arrays_agree_with_scikit_learn():
+    rng = np.random.default_rng(1)
+    x, weights = rng.normal(size=(300, 2)), rng.uniform(1, 3, 300)
+    counts = rng.poisson(np.exp(x[:, 0] / 2))
+    ours = Regressor(family="poisson").fit(x, counts, weights)
+    theirs = PoissonRegressor(alpha=0, solver="newton-cholesky", tol=1e-12).fit(x, counts, weights)
+    np.testing.assert_allclose(ours.predict(x), theirs.predict(x), rtol=1e-7)
+    labels = np.array(["c", "a", "b"])[counts.clip(max=2)]
+    theirs = LogisticRegression(C=np.inf, tol=1e-12).fit(x, labels)
+    np.testing.assert_allclose(
+        Classifier().fit(x, labels).predict_proba(x), theirs.predict_proba(x), atol=1e-6
+    )
+
+
+def test_held_out_groups_are_integrated_over():
+    x, y = MALES[["wage", "married", "nr"]], MALES["union"]
+    scale = ColumnTransformer(
+        [("scale", StandardScaler(), ["wage"])],
+        remainder="passthrough",
+        verbose_feature_names_out=False,
+    ).set_output(transform="pandas")
+    pipeline, folds = make_pipeline(scale, Classifier("y ~ . + (1 | nr)")), GroupKFold(3)
+    got = cross_val_predict(pipeline, x, y, groups=x["nr"], cv=folds, method="predict_proba")
+    train, test = next(folds.split(x, y, x["nr"]))
+    fit = pg.fit("union ~ wage + married + (1 | nr)", MALES.iloc[train], "binomial")
+    expected = fit.predict(MALES.iloc[test], effects="average")
+    np.testing.assert_allclose(got[test, 1], expected, atol=1e-5)
+
+
+def test_grid_search_over_formulas():
+    search = GridSearchCV(
+        Regressor(), {"formula": ["y ~ 1", "y ~ exper + school"]}, cv=GroupKFold(3)
+    )
+    search.fit(MALES[["exper", "school"]], MALES["wage"], groups=MALES["nr"])
+    assert search.best_params_ == {"formula": "y ~ exper + school"}
+
+
+def test_ordinal_keeps_its_order_but_sorts_its_columns():
+    grade = pd.qcut(MALES["wage"], 3, ["low", "mid", "high"])
+    model = Classifier(family="ordinal").fit(MALES[["school"]], grade)
+    expected = pg.fit("grade ~ school", MALES.assign(grade=grade), "ordinal").predict()
+    assert model.classes_.tolist() == ["high", "low", "mid"]
+    np.testing.assert_allclose(model.predict_proba(MALES[["school"]]), expected[model.classes_])
+    with pytest.raises(pg.PanelGLMError, match="no order"):
+        model.fit(MALES[["school"]], grade.astype(str))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Regressor("exper ~ ."), "drop it from X"),
+        (Regressor("log(y) ~ ."), "one name"),
+        (Regressor(family="ordinal"), "use Classifier"),
+        (Classifier(family="poisson"), "use Regressor"),
+        (Regressor(options={"alpha": 1}), "alpha"),
+    ],
+)
+def test_refusals(model, message):
+    with pytest.raises(pg.PanelGLMError, match=message):
+        model.fit(MALES[["exper"]], MALES["school"])
