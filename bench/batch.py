@@ -14,7 +14,8 @@ HERE = Path(__file__).resolve()
 # The peer, and the multiple of its speed that is the goal.
 CONTESTS = {
     "small-poissons": ("edi", 3.0),
-    "one-logit": ("edi", 2.0),
+    "logit-3-slopes": ("edi", 2.0),
+    "logit-10-slopes": ("edi", 2.0),
     "by-conditional": ("single", 1 / 1.5),
     "by-random": ("single", 1 / 1.5),
     "bootstrap": ("R", 30.0),
@@ -35,7 +36,10 @@ def regression(shape: tuple[int, ...], slopes: int, family: str) -> tuple[np.nda
 
 def arrays(contest: str, entrant: str) -> Run:
     small = contest == "small-poissons"
-    x, y = regression((10_000, 30), 1, "poisson") if small else regression((1000,), 3, "binomial")
+    if small:
+        x, y = regression((10_000, 30), 1, "poisson")
+    else:
+        x, y = regression((1000,), int(contest.split("-")[1]), "binomial")
     if entrant == "edi":
         import edi_kernels as edi
 

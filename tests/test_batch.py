@@ -81,6 +81,11 @@ GRID += [
 GRID += [
     ("binary ~ x + far", "binomial", {"link": "probit"}),
     ("real ~ x + far", "gaussian", {}),
+    ("grade ~ far + x", "ordinal", {"thresholds": "symmetric", "nominal": "~ w"}),
+    ("choice ~ far + x", "multinomial", {}),
+    ("zeros ~ x + far | x", "hurdle_negbin", {}),
+    ("count ~ x + far", "quasipoisson", {}),
+    ("real ~ x + far + (1 | id)", "gaussian", {}),
     ("count ~ x + far + offset(log(w))", "poisson", {}),
     ("count ~ 0 + x + w", "poisson", {}),
     ("positive ~ x", "gamma", {"link": "log", "weights": "w"}),

@@ -36,7 +36,8 @@ def test_a_refit_to_simulated_responses_finds_the_fit(family, effects):
     fits = pg.fit_many(fit.formula, data, family, responses=drawn.columns, link=fit.link)
     assert (abs(fits.coef.mean() - fit.coef) < 4.5 * fits.se.mean() / np.sqrt(12)).all()
     again = fits["sim_1"]
-    assert (again.dispersion, again.theta) == pytest.approx((fit.dispersion, fit.theta), rel=0.5)
+    shapes = [[each.dispersion or 1, each.theta or 1] for each in (again, fit)]
+    np.testing.assert_allclose(*shapes, 0.5)
     for name, covariance in fit.re_cov.items():
         np.testing.assert_allclose(np.diag(again.re_cov[name]), np.diag(covariance), 0.6, 0.1)
 

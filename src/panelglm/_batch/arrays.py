@@ -1,5 +1,6 @@
 """Fits to bare arrays: one, or a batch along a leading axis."""
 
+import math
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,15 +11,20 @@ from panelglm._batch.fits import Fits
 from panelglm._batch.run import Slab, cut, run
 from panelglm._batch.spec import Columns, Spec, coefficient_names, read_options
 from panelglm._batch.stack import Piece
+from panelglm._design import Design, Floats, Matrix, Response
 from panelglm._errors import DataError, ModelError
-from panelglm._families import choose, get_family
+from panelglm._families import FAMILIES, choose, get_family
 from panelglm._fit import Fit
+from panelglm._formula import Recipe, build_design
 from panelglm._formula.syntax import name_node
+from panelglm._kernels import core
+from panelglm._models.estimate import make_model
 from panelglm._options import Options
-from panelglm._results.state import State, fit_state
+from panelglm._results.state import State, fit_state, solve_state
 
 EFFECTS = {"strata": "strata(group)", "fe": "fe(group)", "random": "(1 | group)"}
 ROLES = ("y", "group", "offset", "weights", "cluster")
+SIMPLE = {"link", "variance", "vcov", "threads"}  # options that leave the design as it is
 
 
 def fit_arrays(
@@ -75,21 +81,59 @@ def fit_arrays(
             "The arrays must agree on the number of fits, which x or y sets by a leading axis; "
             f"they give {sorted(counts)}."
         )
-    intercept = bool(width) and not (matrix[..., 0] != 1).any()
+    by_column = matrix.T.copy() if matrix.ndim == 2 else np.moveaxis(matrix, -1, 0)
+    intercept = bool(width) and _is_all_ones(by_column[0])
     names = _column_names(x, width)[intercept:]
-    columns.update({name: matrix[..., j] for j, name in enumerate(names, intercept)})
-    named = {name: name for name in ROLES[3:] if name in columns}
-    settings = read_options(options | named)
+    columns.update(zip(names, by_column[intercept:], strict=True))
+    settings = read_options(options | {name: name for name in ROLES[3:] if name in columns})
     if effects is not None:
         choose("effects", effects, EFFECTS)
-    formula = _formula(names, intercept, effects, offset is not None, _is_two_part(family))
-    if not batched:
-        return Fit(fit_state(formula, columns, family, settings))
-    return _fit_batch(formula, columns, family, settings, counts.pop(), rows)
+    kind = get_family(choose("family", family, FAMILIES) if type(family) is not str else family)
+    formula = _formula(names, intercept, effects, offset is not None, kind.two_part)
+    if batched:
+        return _fit_batch(formula, columns, family, settings, counts.pop(), rows)
+    if effects is None and kind.slots - kind.shaped == 1 and options.keys() <= SIMPLE:
+        state = _fit_directly(formula, columns, by_column, family, settings)
+        if state is not None:
+            return Fit(state)
+    return Fit(fit_state(formula, columns, family, settings))
 
 
-def _is_two_part(family: Any) -> bool:
-    return isinstance(family, str) and get_family(family).two_part
+def _is_all_ones(column: np.ndarray) -> bool:
+    if column.ndim == 1:
+        return core.describe(column)[:3] == (1, 1, len(column))
+    return bool((column == 1).all())
+
+
+@lru_cache(maxsize=64)
+def _template(formula: str, names: tuple[str, ...], weights: str | None) -> tuple[Matrix, Recipe]:
+    design, recipe = build_design(formula, dict.fromkeys(names, np.ones(1)), weights=weights)
+    return design.main, recipe
+
+
+def _fit_directly(
+    formula: str, columns: dict[str, Any], x: Floats, family: str, options: Options
+) -> State | None:
+    """Finite numbers are already a design, and reading a formula would cost more than the fit."""
+    if not (x.size and math.isfinite(core.describe(x.ravel())[2])):
+        return None
+    for name in ROLES:
+        if name in columns:
+            if columns[name].dtype.kind not in "fiu":
+                return None
+            columns[name] = columns[name].astype(float)  # a copy, which later edits cannot reach
+            low, high, total, _ = core.describe(columns[name])
+            if not math.isfinite(total) or (name == "weights" and (low < 0 or high == 0)):
+                return None
+    if not (isinstance(options.link, str | None) and isinstance(options.variance, str | None)):
+        return None
+    like, recipe = _template(formula, tuple(columns), options.weights)
+    own = tuple(x[like.intercept :])
+    main = Matrix(like.names, own, like.intercept, like.terms, columns.get("offset"))
+    response = Response("y", columns["y"], None, True)
+    design = Design(x.shape[1], response, main, weights=columns.get("weights"))
+    model = make_model(get_family(family, options.link, options.variance), design, options)
+    return solve_state(model, recipe, columns)
 
 
 def _array(name: str, values: Any, kind: type | None = None) -> np.ndarray:
@@ -159,9 +203,7 @@ def _fit_batch(
 ) -> Fits:
     # Stand-ins with every level of the response, so that no fit's own fault stops the others.
     y = columns["y"]
-    has_levels = y.dtype.kind not in "fiu" or (
-        isinstance(family, str) and get_family(family).categorical
-    )
+    has_levels = y.dtype.kind not in "fiu" or get_family(family).categorical
     levels = pd.unique(y.ravel() if y.ndim == 2 else y) if has_levels else np.ones(1)
     if levels.dtype.kind == "f":
         levels = levels[np.isfinite(levels)]

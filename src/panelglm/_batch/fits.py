@@ -143,8 +143,7 @@ class Fits:
         if error := self._table.errors.get(int(k)):
             raise type(error)(f"Fit {key!r} failed: {error}")
         fit, recorded = Fit(self._reopen(int(k))), self._table.facts[k]
-        # The batch only views the caller's columns. Zero inflation may have several optima.
-        gap = abs(fit.loglik - float(recorded[LOGLIK])) * (fit._state.family.kind != "inflated")
+        gap = abs(fit.loglik - float(recorded[LOGLIK]))  # the batch only views the caller's columns
         if fit.nobs != recorded[NOBS] or (fit.converged and gap > 1e-2 + 1e-6 * abs(fit.loglik)):
             raise DataError(
                 f"The data of fit {key!r} is no longer what the batch fitted; fit the batch again, "

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from panelglm._batch.scaling import Rescaled
 from panelglm._batch.stack import Stack, regrouped, split_by_runs
 from panelglm._design import Design, Floats, Ints, Mask
 from panelglm._families import Family
@@ -31,6 +32,9 @@ from panelglm._results.state import groupings
 MOST_CELLS = 2**22  # of all the fits' information matrices
 FLAT = 25.0  # a standardised variance, in units, that any limit at infinity far exceeds
 LOST = 1e10  # a variance so large, for a unit of weight, that rounding may be all there is
+# Tolerances of the first rules. Each rule's step corrects the last's, and these settle nothing
+# unless that step is tiny.
+ROUGH = (1e-2, 1e-4, 1e-6)
 CALL_SECONDS = 0.02
 UNLIKE = 30.0  # a fit whose weights or response differ in size by more needs its own tolerances
 
@@ -51,6 +55,8 @@ def has_segmented_kernel(family: Family, design: Design, options: Options) -> bo
     robust = options.vcov is not None or design.clusters
     if robust or options.reml or options.bias_correction or len(groupings(design)) > 1:
         return False
+    if family.kind == "inflated" or family.link == "cauchit":
+        return False  # there may be several optima, and only the same start finds the same one
     if design.strata is not None:
         return family.kind != "ordinal"  # its covariance is a sandwich
     return not (design.absorbed and family.dispersed and not family.linear)
@@ -79,7 +85,10 @@ class Segments:
     def __init__(
         self, family: Family, stack: Stack, options: Options, check: Callable[[], None]
     ) -> None:
-        design = regrouped(stack.design, lambda grouping: split_by_runs(grouping, stack.starts))
+        self.rescaled = Rescaled(stack)
+        design = regrouped(
+            self.rescaled.design, lambda grouping: split_by_runs(grouping, stack.starts)
+        )
         self.stack, self.check = stack, check
         self.model = model = make_model(family, design, options)
         if isinstance(model, Random):
@@ -113,7 +122,7 @@ class Segments:
             if family.linear and not family.shaped:  # least squares has no tolerance
                 ratios = [(high > low) * 1.0]
             else:
-                ratios.append((high - low) / (outcome.high - outcome.low))
+                ratios.append(np.sqrt((high - low) / (outcome.high - outcome.low)))
             if not family.linear:
                 ratios.append(self.mean / outcome.mean)
         plain = np.logical_and.reduce([np.abs(np.log(r)) < math.log(UNLIKE) for r in ratios])
@@ -142,10 +151,7 @@ class Segments:
     ) -> Solution:
         """A solution of arrays, without the information."""
         model, (count, size) = self.model, theta.shape
-        # Columns are scaled on the whole stack, so a long step may be a short one for a fit.
-        # Where the likelihood is concave, halving alone is safe.
-        concave = model.family.canonical and not (model.family.two_part or model.extra)
-        solver = core.Newton(objective, model.unit, math.inf if concave else model.reach, linear)
+        solver = core.Newton(objective, model.unit, model.reach, linear)
         solver.most = most
         theta, value, inverse = theta.copy(), np.zeros(count), np.zeros((count, size, size))
         report = np.full((count, 2), -1, np.intp)
@@ -218,7 +224,7 @@ class Segments:
                 model.objective(bundles),
                 theta,
                 climbing,
-                climb.tolerance if final else 1e-4,
+                ROUGH[len(climb.moves)] if len(climb.moves) < len(ROUGH) else climb.tolerance,
                 most=20,
             )
             inverse = np.where(
@@ -263,11 +269,9 @@ class Segments:
             count = model.layout.size - 1
             inverse[~self.plain] = np.eye(inverse.shape[1])
             inverse = np.linalg.inv(np.linalg.inv(inverse)[:, :count, :count])
-        used = transform[:, : inverse.shape[1]]
-        variances = (
-            inverse.reshape(len(inverse), -1)
-            @ (used[:, :, None] * used[:, None]).reshape(len(used), -1).T
-        )
+        back = self.rescaled.transform(model)
+        used = back @ transform[:, : inverse.shape[1]]
+        variances = np.einsum("...ij,...ij->...i", _times(used, inverse), used)
         coef, df = solution.theta @ transform.T, np.full(self.stack.fits, np.inf)
         if family.dispersed and not mixed:
             df = self.nobs - model.layout.size
@@ -276,6 +280,8 @@ class Segments:
             self.plain &= (df > 0) & (solution.value < 0)
             variances *= (self._pearson(solution, coef) / df)[:, None]
         loglik = self._loglik(solution.value)
+        if self.rescaled.columns:
+            coef = np.einsum("sij,sj->si", back, coef)
         return Solved(
             model.layout.names, self.plain, coef, np.sqrt(variances), loglik, df, self.nobs
         )
@@ -303,6 +309,14 @@ class Segments:
         if terms is None:
             return value + self.nobs * (density.constant(family, outcome) / outcome.nobs)
         return value + self.stack.sums(terms)
+
+
+def _times(matrix: Floats, symmetric: Floats) -> Floats:
+    """matrix @ symmetric for each fit. One long product is far quicker than many small ones."""
+    if matrix.ndim == 3:
+        return matrix @ symmetric
+    fits, size, _ = symmetric.shape
+    return (symmetric.reshape(-1, size) @ matrix.T).reshape(fits, size, -1).swapaxes(1, 2)
 
 
 def _regular(solution: Solution) -> Mask:

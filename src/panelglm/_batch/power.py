@@ -119,7 +119,7 @@ def _stand_in(formula: str, columns: Columns, family: Any, coef: Any, reference:
     absent = tuple(name for name in named if name not in columns)
     kind = get_family(family) if isinstance(family, str) else None
     if left and is_call(left, "cbind"):
-        if absent == named:
+        if len(absent) > 1:
             raise ModelError(
                 f"The design must give the trials of {left.label}: write cbind(s, n - s), with a "
                 "column n."
