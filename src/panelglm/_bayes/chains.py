@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._design import Floats
+from panelglm._errors import ModelError
 from panelglm._extras import require
 from panelglm._kernels import GRADIENT, core
 
@@ -80,5 +81,10 @@ def run_chains(
             except KeyboardInterrupt:
                 sampler.cancel()
                 raise
+            except RuntimeError as error:
+                raise ModelError(
+                    f"The sampler stopped ({str(error).splitlines()[0]}); try tighter priors, or a "
+                    "link under which every mean is valid."
+                ) from error
     statistics = {name: trace["sample_stats"][name].to_numpy() for name in STATISTICS}
     return trace["posterior"]["z"].to_numpy(), statistics

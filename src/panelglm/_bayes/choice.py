@@ -18,12 +18,16 @@ DEFAULT_LKJ = Prior("lkj", (2.0,))
 class Choice(NamedTuple):
     priors: dict[str, Prior]
     remarks: dict[str, str]  # on the defaults in use
+    centred: set[str]  # the defaults that hold with the columns at their means
     eta: float = 1.0  # of the LKJ prior
 
     def lines(self, parameters: list[Parameter]) -> dict[str, str]:
         positive = {p.name for p in parameters if p.form != SUM}
         return {
-            name: f"{prior}{', above zero' * (name in positive)}{self.remarks.get(name, '')}"
+            name: str(prior)
+            + ", above zero" * (name in positive)
+            + ", with the columns at their means" * (name in self.centred)
+            + self.remarks.get(name, "")
             for name, prior in self.priors.items()
         }
 
@@ -62,28 +66,26 @@ def _check_fits(parameter: Parameter, prior: Prior) -> None:
 
 
 def choose_priors(model: Model, parameters: list[Parameter], priors: object) -> Choice:
-    names = [parameter.name for parameter in parameters]
     correlated = isinstance(model, Random) and model.extra > model.dimensions
-    if correlated:
-        names.append(f"cor({model.design.random[0].group.name})")
-    given = _read(priors, names)
-    rest, chosen, remarks = given.get(REST), {}, {}
+    cor = [f"cor({model.design.random[0].group.name})"] if correlated else []
+    given = _read(priors, [parameter.name for parameter in parameters] + cor)
+    rest, chosen, remarks, centred = given.get(REST), {}, {}, set()
+    lkj = given.get(cor[0], rest if rest == FLAT else None) if cor else None
     for parameter in parameters:
         name = parameter.name
         prior = given.get(name, None if rest == FLAT and parameter.levels_off else rest)
         if prior is None:
-            prior = parameter.default
-            where = "" if parameter.centred is None else ", with the columns at their means"
-            remarks[name] = f"{where} (default{': flat would be improper' * (rest == FLAT)})"
+            remarks[name] = f" (default{': flat would be improper' * (rest == FLAT)})"
+            prior = (parameter.uncentred if lkj else None) or parameter.default
+            if parameter.centred is not None and not (lkj and parameter.uncentred):
+                centred |= {name, *(cor if parameter.uncentred else ())}
         _check_fits(parameter, prior)
         if parameter.sums.any():  # an aliased coefficient is not sampled
             chosen[name] = prior
-    if not correlated:
-        return Choice(chosen, remarks)
-    name = names[-1]
-    prior = given.get(name, rest if rest and rest.name in ("flat", "lkj") else None)
-    if prior is None:
-        prior, remarks[name] = DEFAULT_LKJ, " (default)"
-    if prior.name not in ("flat", "lkj"):
-        raise ModelError(f'The prior of {name!r} must be "lkj(eta)" or "flat"; not "{prior}".')
-    return Choice({**chosen, name: prior}, remarks, (*prior.arguments, 1.0)[0])
+    for name in cor:
+        if lkj is None:
+            lkj, remarks[name] = DEFAULT_LKJ, " (default)"
+        if lkj.name not in ("flat", "lkj"):
+            raise ModelError(f'The prior of {name!r} must be "lkj(eta)" or "flat"; not "{lkj}".')
+        chosen[name] = lkj
+    return Choice(chosen, remarks, centred, lkj.arguments[0] if lkj and lkj.arguments else 1.0)

@@ -7,24 +7,20 @@ import numpy as np
 
 from panelglm._bayes.choice import Choice
 from panelglm._bayes.likelihood import Likelihood
+from panelglm._bayes.ordering import FREE, POSITIVE, threshold_order, unordered
 from panelglm._bayes.parameters import (
     LENGTH,
     POSITIVE_SUM,
     SUM,
     Parameter,
     predictor_unit,
-    threshold_count,
 )
 from panelglm._bayes.priors import FLAT
 from panelglm._design import Floats
 from panelglm._errors import ModelError
 from panelglm._kernels import GRADIENT, INVALID, core
-from panelglm._models.layout import threshold_structure
-from panelglm._models.model import Model
 from panelglm._models.random import Random
 from panelglm._models.solve import Solution, maximise
-
-FREE, POSITIVE = -2, -1  # in `after`, as core.Density reads it
 
 
 class Whitening(NamedTuple):
@@ -35,30 +31,6 @@ class Whitening(NamedTuple):
 
     def points(self, z: Floats) -> Floats:
         return self.centre + z @ self.root.T
-
-
-def _order(model: Model) -> list[int]:
-    """What each parameter must exceed, so that the thresholds rise."""
-    after, count = [FREE] * (model.layout.size + model.extra), threshold_count(model)
-    after[1:count] = range(count - 1)
-    if count and model.options.thresholds != "flexible":
-        assert model.outcome.levels is not None
-        central = int(threshold_structure(model.options.thresholds, model.outcome.levels)[2].sum())
-        if central < count:
-            after[central] = POSITIVE
-    return after
-
-
-def _gaps_between_thresholds(model: Model) -> Floats:
-    """With nominal terms, the sums of theta that must be positive in the rows of the data."""
-    if model.design.nominal is None or not model.layout.bases[1].columns:
-        return np.empty((0, model.layout.size + model.extra))
-    rows = np.unique(model.layout.bases[1].standardised().T, axis=0)
-    if rows.shape[1] == 1:
-        rows = rows[[0, -1]]
-    structure = threshold_structure(model.options.thresholds, model.outcome.levels)[1]
-    gaps = np.kron(np.insert(rows, 0, 1.0, axis=1), np.unique(np.diff(structure, axis=0), axis=0))
-    return np.pad(gaps, ((0, 0), (0, model.layout.size + model.extra - gaps.shape[1])))
 
 
 class Target:
@@ -74,15 +46,15 @@ class Target:
         model = likelihood.model
         self.likelihood, self.count = likelihood, len(parameters)
         size = model.layout.size + model.extra
-        self.after = _order(model) if ordered else [FREE] * size
+        self.order = order = threshold_order(model) if ordered else unordered(size)
         self.spans: list[tuple[int, int]] = []
         terms = [(p.sums, p.form, p.factor, 0.0, FLAT) for p in parameters]  # to report
-        # Normal and LKJ terms in sds and correlations, with the Jacobian that takes them to the
-        # cells of L, come to powers of the sds and of L's diagonal, block by block.
+        # The LKJ density, with the Jacobian that takes sds and correlations to the cells of L,
+        # comes to powers of the sds and of L's diagonal, block by block.
         sd_powers = []
         if isinstance(model, Random):
             cells = model.covariances[0].cells
-            starts = {a: b for a, b in reversed(cells)}
+            starts = dict(reversed(cells))
             sizes = Counter(starts.values())
             for a, start in sorted(starts.items()):
                 last = model.layout.size + cells.index((a, a))
@@ -91,14 +63,12 @@ class Target:
                 sd_powers.append(-power)
                 terms.append((np.eye(1, size, last), POSITIVE_SUM, 1.0, power - (a - start), FLAT))
         for p in parameters:
-            sums = p.centred if p.centred is not None and p.name in choice.remarks else p.sums
+            sums = p.centred if p.centred is not None and p.name in choice.centred else p.sums
             power = sd_powers.pop(0) if p.form == LENGTH else float(p.form != SUM)
             terms.append((sums, p.form, p.factor, power, choice.priors.get(p.name, FLAT)))
-        if ordered:
-            terms += [
-                (g[None], POSITIVE_SUM, 1.0, 0.0, FLAT) for g in _gaps_between_thresholds(model)
-            ]
-        self.sums = np.concatenate([term[0] for term in terms])
+        terms += [(gap[None], POSITIVE_SUM, 1.0, 0.0, FLAT) for gap in order.gaps]
+        sums = np.concatenate([term[0] for term in terms])
+        self.sums = sums if order.basis is None else sums @ order.basis
         self.first = np.cumsum([0, *(len(term[0]) for term in terms)])
         self.quantities = np.array([(*term[1:4], *term[4].for_kernel) for term in terms], float)
         self.units = np.ones(size)
@@ -107,31 +77,36 @@ class Target:
         )
 
     def density(self, whitening: Whitening | None = None) -> core.Objective:
-        """Of v, or of z. Each thread needs its own."""
+        """Of v, or of z for the chains. Each thread needs its own."""
         density = self._native(self.likelihood.objective())
         return core.Mapped(density, whitening.root, whitening.centre) if whitening else density
 
     def _native(self, objective: core.Objective) -> core.Density:
+        if self.order.basis is not None:
+            objective = core.Mapped(objective, self.order.basis)
         return core.Density(
-            objective, self.after, self.spans, self.sums, self.first, self.quantities
+            objective, self.order.after, self.spans, self.sums, self.first, self.quantities
         )
 
     def expand(self, points: Floats) -> tuple[Floats, Floats]:
         """For each row of v, theta and the user's parameters."""
-        return self._native(self.likelihood.objective()).expand(points, self.count)
+        thetas, values = self._native(self.likelihood.objective()).expand(points, self.count)
+        return thetas if self.order.basis is None else thetas @ self.order.basis.T, values
 
     def coordinates(self, theta: Floats) -> Floats:
         """v, for a start whose effects are uncorrelated."""
+        if self.order.basis is not None:
+            theta = np.linalg.solve(self.order.basis, theta).astype(float)
         v = theta.copy()
         ends = {last: POSITIVE for _, last in self.spans}
-        for j, before in enumerate(self.after):
+        for j, before in enumerate(self.order.after):
             if ends.get(j, before) != FREE:
                 v[j] = np.log(max(theta[j] - (theta[before] if before >= 0 else 0.0), 1e-3))
         return v
 
     def climb(self, start: Floats, most: int = 200) -> Solution:
         """Newton's method from v = `start`. The solution is in multiples of `units`."""
-        density = core.Mapped(self._native(self.likelihood.objective()), np.diag(self.units))
+        density = core.Mapped(self.density(), np.diag(self.units))
         return maximise(density, start / self.units, 1.0, 4.0, most=most)
 
     def whiten(self, start: Floats | None = None) -> Whitening:

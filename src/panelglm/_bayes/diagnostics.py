@@ -37,19 +37,22 @@ def summarise(draws: pd.DataFrame, chains: int) -> pd.DataFrame:
     return pd.DataFrame(table, draws.columns)
 
 
-def problems(table: pd.DataFrame, statistics: dict[str, Any]) -> list[str]:
+def problems(table: pd.DataFrame, statistics: dict[str, Any], edged: bool) -> list[str]:
+    """`edged` models have a density that stops short, where a mean or a probability would."""
     found, table = [], table[table["mean"].notna()]
     diverging = statistics["diverging"]
     if diverging.any():
+        edge = " If the chains meet the edge of what the link or the nominal terms allow, use an"
+        edge += " unbounded link or fewer such terms."
         found.append(
             f"{diverging.sum()} of {diverging.size} draws ended in a divergence, so the tails may "
-            "be wrong. Try target_accept=0.95 or more, or tighter priors."
+            f"be wrong. Try target_accept=0.95 or more, or tighter priors.{edge * edged}"
         )
     unmixed = table.index[~(table["rhat"] <= MOST_RHAT)]
     if len(unmixed):
         found.append(
-            f"R-hat is above {MOST_RHAT} for {listed(list(unmixed))}: the chains disagree. Try more "
-            "draws and tune, or tighter priors."
+            f"R-hat is above {MOST_RHAT} for {listed(list(unmixed))}: the chains disagree. Try "
+            "more draws and tune, or tighter priors."
         )
     effective = np.minimum(table["ess_bulk"], table["ess_tail"])
     scarce = table.index[~(effective >= FEWEST_EFFECTIVE)]

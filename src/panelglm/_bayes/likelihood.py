@@ -29,7 +29,7 @@ def check_sampled(model: Model) -> None:
         )
     if design.absorbed:
         raise ModelError(
-            "fe() maximises its intercepts out, which gives no posterior; use (1 | id), strata(id), "
+            "fe() maximises its intercepts out, so it has no posterior; use (1 | id), strata(id), "
             "or factor(id) for an intercept with a prior at each level."
         )
     if family.kind == "ordinal" and design.strata is not None:
@@ -46,7 +46,7 @@ def check_sampled(model: Model) -> None:
     if isinstance(model, Random) and not family.linear:
         if options.quadrature == 1:
             raise ModelError(
-                "quadrature=1 is the Laplace approximation, which is not the posterior; leave it out."
+                "quadrature=1 is the Laplace approximation, not the posterior; leave it out."
             )
         if model.dimensions not in LADDERS:
             raise ModelError(
@@ -69,10 +69,11 @@ class Likelihood:
         options, bases = model.options._replace(threads=1), model.screened_bases()
         shaped = family._replace(shaped=family.shaped or family.dispersed)
         self.model = model = type(model)(shaped, design, outcome, options, bases)
-        self.nodes = 1  # which is exact in a linear model
+        self.nodes = 0
         self.ladder: list[int] = []
         if isinstance(model, Random):
             self.start, self.bundles = model.start(), model.bundles()
+            model.origin = self.start
             if not family.linear:
                 self.ladder = _ladder(LADDERS[model.dimensions][-1])
                 self.nodes = 7 if isinstance(options.quadrature, str) else int(options.quadrature)
@@ -91,6 +92,9 @@ class Likelihood:
     def objective(self, nodes: int | None = None, remember: bool = False) -> core.Objective:
         """One for each thread. Only with `remember` does it move the start of its mode searches."""
         model = self.model
+        kernel: core.BundleSum
+        if isinstance(model, Random) and model.family.linear:
+            return model.objective(self.bundles)
         if isinstance(model, Random):
             kernel = model.kernel(self.bundles, nodes or self.nodes)
         elif isinstance(model, Conditional):
@@ -103,7 +107,7 @@ class Likelihood:
 
     def error(self, nodes: int, thetas: Floats) -> float:
         """How far the rule's error at some point is from that at the first, by another rule."""
-        finer = [count for count in self.ladder if count > 1.5 * nodes]
+        finer = [count for count in self.ladder if count > 2.5 * nodes]
         other = finer[0] if finer else max(count for count in self.ladder if count != nodes)
         rules = self.objective(nodes), self.objective(other)
         values = np.array([[rule.evaluate(t, GRADIENT)[0] for t in thetas] for rule in rules])
@@ -111,13 +115,12 @@ class Likelihood:
         return float(np.abs(gaps - gaps[:1]).max(initial=0.0))
 
     def settle(self, thetas: Floats, least: int = 0) -> bool:
-        """Take the fewest nodes that serve at all these points, and say whether that is a change."""
+        """Take the fewest nodes that serve at all these points; say whether that is a change."""
         if not self.ladder or self.model.options.quadrature != "auto":
             return False
         before = self.nodes
-        for self.nodes in (count for count in self.ladder if count >= least):
-            if self.error(self.nodes, thetas) < SETTLED:
-                break
+        enough = (n for n in self.ladder[:-1] if n >= least and self.error(n, thetas) < SETTLED)
+        self.nodes = next(enough, self.ladder[-1])
         return self.nodes != before
 
     @property

@@ -1,4 +1,4 @@
-"""The parameters on the user's scale, as functions of the solver's theta, with their default priors."""
+"""The user's parameters as functions of the solver's theta, with their default priors."""
 
 import math
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._bayes.priors import Prior, rounded
-from panelglm._design import INTERCEPT, Floats, Matrix
+from panelglm._design import Floats, Matrix
 from panelglm._families import DISTRIBUTIONS, UNBOUNDED
+from panelglm._inference.variances import sd_name
 from panelglm._kernels import core
 from panelglm._models.layout import second_matrix, threshold_structure
 from panelglm._models.model import Model
@@ -29,6 +30,7 @@ class Parameter(NamedTuple):
     factor: float = 1.0
     centred: Floats | None = None  # the sums that the default is for, where they differ
     levels_off: bool = False  # the likelihood has a positive limit, so a flat prior is improper
+    uncentred: Prior | None = None  # an intercept sd's default, beside the user's own LKJ prior
 
 
 def _spread(model: Model, values: Floats) -> float:
@@ -51,7 +53,7 @@ def predictor_unit(model: Model) -> float:
 
 
 def threshold_count(model: Model) -> int:
-    """How many parameters set the thresholds at the means of any nominal columns."""
+    """How many parameters set the thresholds, for the intercept and for each nominal column."""
     if model.family.kind != "ordinal":
         return 0
     return len(threshold_structure(model.options.thresholds, model.outcome.levels)[0])
@@ -85,35 +87,40 @@ def _intercept_location(model: Model, part: int) -> float:
 def coefficients(model: Model) -> list[Parameter]:
     """Aliased ones included, whose sums are zero."""
     family, names, transform = model.family, model.layout.names, model.transform()
-    unit, found, position = predictor_unit(model), list[Parameter](), 0
-    identity = np.eye(transform.shape[1]) * model.response_scale
-
-    def add(default: Prior, part: int, centred: Floats | None = None) -> None:
-        sums = transform[len(found)][None]
-        centred = None if centred is None or np.array_equal(centred, sums) else centred
-        plateau = family.kind == "inflated" and part == 1
-        found.append(Parameter(names[len(found)], SUM, sums, default, 1.0, centred, plateau))
-
+    unit, found, ordinal = predictor_unit(model), list[Parameter](), family.kind == "ordinal"
     for matrix, part, copies in _runs(model):
         if matrix is None:
             continue
-        basis, kind, width = model.layout.bases[part], "normal", WIDTH * unit
-        intercept = basis.intercept and (family.kind != "ordinal" or part == 1)
+        kind, width, first = "normal", WIDTH * unit, len(found)
         location = _intercept_location(model, part) if model.design.strata is None else 0.0
-        shifts = np.ones(1)
-        if family.kind == "ordinal":
+        intercept, shifts = model.layout.bases[part].intercept, np.ones(1)
+        defaults: list[tuple[Prior, Floats | None]] = []
+        if ordinal:
             shifts = threshold_structure(model.options.thresholds, model.outcome.levels)[2]
-        for k in range(copies * intercept):
-            prior = rounded("student_t", location * shifts[k], width)
-            add(prior, part, identity[position + k][None])
-        if not basis.intercept and model.design.strata is None:
+        for k in range(copies if intercept and (part or not ordinal) else 0):
+            moved = _at_means(model, matrix.columns, transform[first + copies + k :: copies])
+            if ordinal:  # whose slopes come last, and are taken from the thresholds
+                main = model.design.main.columns
+                moved -= shifts[k] * _at_means(model, main, transform[len(names) - len(main) :])
+            centred = (transform[first + k] + moved)[None] if moved.any() else None
+            defaults.append((rounded("student_t", location * shifts[k], width), centred))
+        if not intercept and model.design.strata is None:
             # The columns must then carry the response's level as well as its variation.
             kind, width = "student_t", math.hypot(width, location)
         for column in matrix.columns:
-            for _ in range(copies):
-                add(rounded(kind, 0.0, width / _spread(model, column)), part)
-        position += copies * (len(basis.columns) + intercept)
+            defaults += [(rounded(kind, 0.0, width / _spread(model, column)), None)] * copies
+        plateau = family.kind == "inflated" and part == 1
+        found += [
+            Parameter(names[j], SUM, transform[j][None], default, 1.0, centred, plateau)
+            for j, (default, centred) in enumerate(defaults, first)
+        ]
     return found
+
+
+def _at_means(model: Model, columns: tuple[Floats, ...], slopes: Floats) -> Floats:
+    """What the columns add at their means, where the first of `slopes` are theirs."""
+    means = [np.average(column, weights=model.outcome.weights) for column in columns]
+    return np.tensordot(np.array(means, float), slopes[: len(columns)], 1)
 
 
 def shape(model: Model) -> list[Parameter]:
@@ -142,16 +149,21 @@ def deviations(model: Model) -> list[Parameter]:
     for k, (a, b) in enumerate(covariance.cells, model.layout.size):
         sums[:, b, k] = covariance.transform[:, a]
     spreads = [1.0] * (count - len(matrix.columns)) + [_spread(model, c) for c in matrix.columns]
-    # The intercept varies at zero, which may lie far outside the slopes' columns.
-    if matrix.intercept and matrix.columns:
-        spreads[0] = model.response_scale / float(np.linalg.norm(covariance.transform[0]))
-    width = WIDTH * predictor_unit(model)
-    group = covariance.group
-    names = [f"sd({group})" if x == INTERCEPT else f"sd({group}: {x})" for x in covariance.labels]
-    return [
+    width, group = WIDTH * predictor_unit(model), covariance.group
+    names = [sd_name(group, label) for label in covariance.labels]
+    found = [
         Parameter(name, LENGTH, own, rounded("student_t", 0.0, width / spread))
         for name, own, spread in zip(names, sums, spreads, strict=True)
     ]
+    tied = matrix.columns[: model.design.random[0].blocks[0] - 1] if matrix.intercept else ()
+    if tied:
+        # The intercept varies at zero, which may lie far outside a slope's column, as with years.
+        reach = math.hypot(1.0, *_at_means(model, tied, np.diag(np.reciprocal(spreads[1:]))))
+        found[0] = found[0]._replace(
+            centred=sums[0] + _at_means(model, tied, sums[1:]),
+            uncentred=rounded("student_t", 0.0, width * reach),
+        )
+    return found
 
 
 def correlations(model: Model, thetas: Floats) -> dict[str, Floats]:
@@ -162,7 +174,7 @@ def correlations(model: Model, thetas: Floats) -> dict[str, Floats]:
     roots = [sd.sums @ thetas.T for sd in deviations(model)]
     roots = [root / np.linalg.norm(root, axis=0) for root in roots]
     return {
-        f"cor({group}: {labels[b]}, {labels[a]})": (roots[a] * roots[b]).sum(axis=0)
+        f"cor({labels[b]}, {labels[a]} | {group})": (roots[a] * roots[b]).sum(axis=0)
         for a, b in cells
         if a != b
     }

@@ -11,7 +11,7 @@ from panelglm._bayes.diagnostics import STATISTICS, problems, summarise
 from panelglm._bayes.plots import plot_draws
 from panelglm._bayes.run import Run
 from panelglm._errors import ModelError
-from panelglm._families import choose
+from panelglm._families import UNBOUNDED, choose
 from panelglm._models.random import Random
 from panelglm._report.column import Column, describe
 from panelglm._report.text import Text, aligned, number
@@ -56,7 +56,10 @@ class Posterior:
         self._run, self._priors = run, priors
         self._draws = pd.DataFrame(columns, index).rename_axis(columns="term")
         self._table = summarise(self._draws, settings.chains)
-        self._problems = notes + problems(self._table, run.statistics)
+        family = run.model.family
+        bounded = family.link not in UNBOUNDED or (family.binary and family.link == "log")
+        edged = (bounded and not family.linear) or run.model.design.nominal is not None
+        self._problems = notes + problems(self._table, run.statistics, edged)
 
     @property
     def draws(self) -> pd.DataFrame:

@@ -21,7 +21,7 @@ def check_proper(likelihood: Likelihood, parameters: list[Parameter], choice: Ch
     flat = [p for p in parameters if choice.priors.get(p.name) == FLAT]
     coefficients = [p for p in flat if p.form == SUM]
     if coefficients and model.family.link in UNBOUNDED:
-        _check_separation(likelihood, parameters, coefficients)
+        _check_separation(likelihood, parameters, coefficients, choice)
     for parameter in flat:
         if parameter.form == LENGTH and isinstance(model, Random):
             spare, what = _spare_groups(model, {p.name for p in coefficients}), "informative groups"
@@ -37,28 +37,34 @@ def check_proper(likelihood: Likelihood, parameters: list[Parameter], choice: Ch
 
 
 def _check_separation(
-    likelihood: Likelihood, parameters: list[Parameter], flat: list[Parameter]
+    likelihood: Likelihood, parameters: list[Parameter], flat: list[Parameter], choice: Choice
 ) -> None:
-    """With the other parameters held in by their defaults, does the density level off?"""
-    remarks = {p.name: "" for p in parameters}
-    priors = {p.name: p.default for p in parameters if p.sums.any()} | {p.name: FLAT for p in flat}
-    target = Target(likelihood, parameters, Choice(priors, remarks), ordered=False)
+    """With the other parameters held in by their defaults, does the density level off?
+
+    A default for an intercept at the columns' means would hold the slopes in too, by an accident of
+    the centring, so it counts as flat.
+    """
+    priors = {p.name: p.default for p in parameters if p.sums.any()}
+    loose = [p for p in parameters if p.name in choice.centred and p.form == SUM]
+    priors |= {p.name: FLAT for p in flat + loose if not p.levels_off}
+    centred = {name for name, prior in priors.items() if prior != FLAT}
+    target = Target(likelihood, parameters, Choice(priors, {}, centred), ordered=False)
     solution = target.climb(target.coordinates(likelihood.start))
     if solution.status == INVALID or not np.isfinite(solution.information).all():
         return  # at the edge of the means' range, which is not at infinity
     sizes, axes = np.linalg.eigh(solution.information)
-    level = np.abs(sizes) < max(LEVEL, 1e-11 * np.abs(sizes).max())
-    if level.any():
-        shares = [((p.sums @ axes) ** 2)[0] for p in flat]
-        moving = [
-            p.name
-            for p, share in zip(flat, shares, strict=True)
-            if share[level].sum() > 1e-6 * share.sum()
-        ]
+    level = axes[:, np.abs(sizes) < max(LEVEL, 1e-11 * np.abs(sizes).max())]
+    distance = np.linalg.norm(solution.theta)
+    if likelihood.model.family.link == "cauchit" and distance > 1e3:
+        level = solution.theta[:, None] / distance  # too far out for differences to show the bend
+    moving = [
+        p.name for p in flat if np.linalg.norm(p.sums @ level) > 1e-3 * np.linalg.norm(p.sums)
+    ]
+    if moving:
         raise ModelError(
-            f"Separation: {listed(moving or [p.name for p in flat])} predict some outcomes "
-            "perfectly, so with flat priors the posterior is improper. Give them proper priors, "
-            'such as "normal(0, 2.5)", or leave the defaults.'
+            f"Separation: {listed(moving)} predict some outcomes perfectly, and a flat prior on "
+            "an infinite coefficient is improper. Give them proper priors, such as "
+            '"normal(0, 2.5)", or leave the defaults.'
         )
 
 

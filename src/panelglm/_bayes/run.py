@@ -74,17 +74,18 @@ class Run:
         return np.linspace(0, total - 1, min(total, room)).round().astype(np.intp)
 
     def effects(self, draws: Ints) -> Iterator[Floats]:
-        """For each of these draws, the groups' effects given it. They are the same at every call."""
+        """For each of these draws, the groups' effects given it: the same at every call."""
         model = self.state.rows().model
         assert isinstance(model, Random)
         covariance, d, groups = model.covariances[0], model.dimensions, len(model.modes)
         kernel = core.EffectDraws(
             model.bundles(), model.modes, covariance.cells, *hermite_rule(1, d)[::2]
         )
-        mapping = model.mapping()
-        # The normal approximation is exact in a linear model. Elsewhere about three proposals in
-        # four are accepted, so that these steps leave no trace of the start.
-        shape = (1 if model.family.linear else 8 + 4 * d, groups)
+        kernel.remember, mapping = False, model.mapping()
+        # The normal approximation is exact in a linear model. Elsewhere the pull of the start
+        # shrinks by a fixed share at each step, which is less where there can be two modes.
+        rugged = model.family.kind == "inflated" or model.family.link == "cauchit"
+        shape = (1 if model.family.linear else (8 + 4 * d) * (4 if rugged else 1), groups)
         for draw in draws:
             generator, theta = np.random.default_rng([self.seed, draw]), self.thetas[draw]
             z = generator.standard_normal((*shape, d))

@@ -58,6 +58,7 @@ class Source(Arena):
 class Objective(Arena):
     size: int
     rough: int
+    spreads: int
     segments: int
     def select(self, segment: int = ..., thinning: int = ...) -> None: ...
     def evaluate(self, theta: Floats, order: int = ...) -> _Evaluation: ...
@@ -174,3 +175,18 @@ class Newton(Arena):
         screen: int = ...,
         expected: bool = ...,
     ) -> None: ...
+
+class Density(Objective):
+    def __init__(
+        self,
+        likelihood: Objective,
+        after: Sequence[int],
+        spans: Sequence[tuple[int, int]],
+        sums: Floats,  # rows, size
+        first: Ints,  # quantities + 1
+        quantities: Floats,  # quantities, 7
+    ) -> None: ...
+    def expand(self, points: Floats, count: int) -> tuple[Floats, Floats]: ...
+
+class EffectDraws(Grouped):
+    def draw(self, theta: Floats, proposals: Floats) -> Floats: ...
