@@ -301,3 +301,21 @@ def test_a_fit_without_rows_keeps_what_needs_only_estimates(data):
         pd.testing.assert_frame_equal(call(pg.Fit(state)), call(fit))
     with pytest.raises(pg.PanelGLMError, match="needs the rows"):
         pg.Fit(state).margins()
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+def test_profile_under_narrow_complete_separation():
+    x = np.r_[np.linspace(0, 0.4999, 20), np.linspace(0.5001, 1, 20)]
+    fit = pg.fit("y ~ x", {"x": x, "y": x > 0.5}, "binomial")
+    lower, upper = fit.confint().loc["x"]
+    held = pg.fit("y ~ offset(h)", {"h": lower * x, "y": x > 0.5}, "binomial")
+    assert (upper, -2 * held.loglik) == (np.inf, pytest.approx(CUTOFF, abs=1e-4))
+
+
+def test_profile_that_meets_the_edge_of_a_link_says_so():
+    rng = np.random.default_rng(4)
+    x, z = rng.random(40), rng.normal(size=40)
+    rows = {"x": x, "z": z, "y": rng.random(40) < 0.2 + 0.5 * x}
+    fit = pg.fit("y ~ x + z", rows, "binomial", link="log")
+    with pytest.warns(pg.PanelGLMWarning, match="not found"):
+        assert np.isnan(fit.confint().loc["x", "upper"])

@@ -180,3 +180,10 @@ def test_strata_and_changed_data_are_refused(data):
     own["t"] = own.t + 1
     with pytest.raises(pg.PanelGLMError, match="changed"):
         fit.margins()
+
+
+@pytest.mark.parametrize(("response", "family"), [("b", "binomial"), ("o", "ordinal")])
+def test_many_rows_give_the_answers_of_few(data, response, family):
+    fit = pg.fit(f"{response} ~ x + f + (1 | id)", data, family)
+    many = fit.predict(pd.concat([data] * 25), effects="average", interval=0.95)
+    np.testing.assert_allclose(many[:240], fit.predict(effects="average", interval=0.95), 1e-8)

@@ -18,7 +18,8 @@ from panelglm._inference.delta import (
 )
 from panelglm._kernels import core
 from panelglm._results.distributions import critical_value
-from panelglm._results.predict import design_for, labelled, limiting_predictors
+from panelglm._results.means import predictors
+from panelglm._results.predict import _link_limits, design_for, labelled, limiting_predictors
 from panelglm._results.state import State
 
 COLUMNS = ("estimate", "lower", "upper")
@@ -32,7 +33,11 @@ def predict(state: State, newdata: Any, type: str, effects: str, level: float) -
         level, state.degrees_of_freedom
     )
     design = design_for(state, newdata, effects)
-    at = limiting_predictors(state, design, effects)
+    if type == "link":
+        at = predictors(state, design, state.estimates.parameters, effects)
+        at = at._replace(eta=_link_limits(state, design, at.eta))
+    else:
+        at = limiting_predictors(state, design, effects)
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
         if type == "response" and design.strata is not None:
             mean, slopes = conditional_mean_and_slopes(state, design, at)

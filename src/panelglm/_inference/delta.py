@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._design import Design, Floats, Ints
+from panelglm._families import DISTRIBUTIONS
 from panelglm._inference.terms import parts
 from panelglm._kernels import EXPECTED, core
 from panelglm._models.absorbed import Absorbed
@@ -15,6 +16,7 @@ from panelglm._results.predict import expected_outcome, given_totals
 from panelglm._results.state import State
 
 STEP = 1e-4  # on a scale where effects are of order one; differences of differences keep 7 digits
+SPACING = 0.005  # a cubic on this grid gives a link's distribution function to 11 digits
 
 
 class Slope(NamedTuple):
@@ -56,7 +58,7 @@ def mean_and_slopes(
         return mean, [slope._replace(values=values) for _, _, slope in _copies(state, design)]
 
     def difference(below: Predictors, above: Predictors) -> Floats:
-        return (mean_outcome(state, above) - mean_outcome(state, below)) / (2 * STEP)
+        return (_mean(state, above) - _mean(state, below)) / (2 * STEP)
 
     slopes = []
     for name, copy, slope in _copies(state, design):
@@ -68,7 +70,32 @@ def mean_and_slopes(
         unit = np.arange(len(parameters)) == j
         moved = (predictors(state, design, parameters + s * unit, effects) for s in (-STEP, STEP))
         slopes.append(Slope(difference(*moved), (None,), np.array([j])))
-    return mean_outcome(state, at), slopes
+    return _mean(state, at), slopes
+
+
+def _mean(state: State, at: Predictors) -> Floats:
+    """An integral that differs between many rows by one predictor alone is interpolated."""
+    rows, variance = at.eta.shape[1], at.variance
+    if variance is None or rows < 5000 or state.family.link not in DISTRIBUTIONS:
+        return mean_outcome(state, at)
+    low, high = at.eta.min(), at.eta.max()
+    varying = len(at.eta) > 1 or (at.second is not None and at.second.size >= rows)
+    if varying or np.ptp(variance) or not high - low < SPACING * rows / 2:
+        return mean_outcome(state, at)
+    grid = low + SPACING * np.arange(-1, (high - low) / SPACING + 4)
+    table = mean_outcome(
+        state, at._replace(eta=grid[None], variance=np.full(len(grid), variance[0]))
+    )
+    place = (at.eta[0] - low) / SPACING
+    cell = place.astype(np.intp)
+    place -= cell
+    # The cubic through the four nearest points, by Horner's rule.
+    a, b, c, d = table[:, :-3], table[:, 1:-2], table[:, 2:-1], table[:, 3:]
+    mean = ((d - a) / 6 + (b - c) / 2).take(cell, axis=1)
+    for coefficient in ((a + c) / 2 - b, c - a / 3 - b / 2 - d / 6, b):
+        mean *= place
+        mean += coefficient.take(cell, axis=1)
+    return mean
 
 
 def conditional_mean_and_slopes(

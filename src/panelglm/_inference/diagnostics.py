@@ -57,6 +57,10 @@ def vif(state: State) -> pd.Series | pd.DataFrame:
             f"vif() needs finite coefficients, but those of {listed(lost)} are aliased or "
             "infinite; drop or recode the terms concerned."
         )
+    if not state.estimates.converged:
+        raise ModelError(
+            "The fit did not converge, so it has no covariance for vif(); simplify it."
+        )
     transform = model.transform()
     covariance = transform @ solution.inverse @ transform.T
 

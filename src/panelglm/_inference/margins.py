@@ -73,7 +73,7 @@ def _choices(at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
     choices = {}
     for name, given in (at or {}).items():
         several = isinstance(given, list | tuple | range | np.ndarray | pd.Series | pd.Index)
-        values = given if several else [given]
+        values = np.ravel(given) if isinstance(given, np.ndarray) else given if several else [given]
         if not 0 < len(values) <= MOST_CELLS or not all(map(pd.api.types.is_scalar, values)):
             raise ModelError(
                 f"at= needs one value for {name!r}, or a list of up to {MOST_CELLS:,}."

@@ -6,14 +6,14 @@ import numpy as np
 
 from panelglm._design import Floats
 from panelglm._errors import ConvergenceWarning, ModelError, warn
-from panelglm._kernels import INVALID, core
+from panelglm._kernels import CONVERGED, INVALID, core
 from panelglm._models.estimate import listed
 from panelglm._results.coefficients import coefficients
 from panelglm._results.distributions import critical_value
 from panelglm._results.null import likelihood_objection, value_scale
 from panelglm._results.state import State
 
-MOST_STEPS = 60
+MOST_STEPS = 100
 FARTHEST = 1e4  # first steps; a likelihood that has not fallen by then never does
 
 
@@ -29,10 +29,12 @@ class Profiler:
             raise ModelError('The fit did not converge, so it has no profile; use method="wald".')
         self.objective, theta = self.model.objective(), self.solution.theta
         self.scale = value_scale(state)
+        self.converged = True  # whether the last valid search did
         # A boundary is flat or stationary, so a search that begins on one stays there.
         self.inside: Floats | None = None
         on_zero = (theta == 0) & (np.arange(len(theta)) >= self.model.layout.size)
-        if state.estimates.direction is not None:
+        self.separated = state.estimates.direction is not None
+        if self.separated:
             self.inside = self.model.neutral()
         elif on_zero.any():
             self.inside = np.where(on_zero, 0.5 * self.model.neutral(), theta)
@@ -45,12 +47,17 @@ class Profiler:
         matrix[pivot], base[pivot] = -contrast[free] / contrast[pivot], value / contrast[pivot]
         objective = core.Mapped(self.objective, matrix, base)
         best, where = -math.inf, start
-        for begin in (start,) if self.inside is None else (start, self.inside):
+        starts = [start] if self.inside is None else [start, self.inside]
+        centre = float(contrast @ self.solution.theta)
+        if self.separated and value * centre > 0:  # the same dividing plane, less steep
+            starts.append(self.solution.theta * min(value / centre, 1.0))
+        for begin in starts:
             found = self.model.maximise(
                 objective, begin[free], tolerance=1e-11, polish=False, subsample=False
             )
-            if found.status != INVALID and found.value > best:
+            if found.status != INVALID and found.value > best + 1e-9 * self.scale:
                 best, where = found.value, base + matrix @ found.theta
+                self.converged = found.status == CONVERGED
         return math.sqrt(max(2 * (self.solution.value - best) / self.scale, 0.0)), where
 
     def limit(self, contrast: Floats, side: int, z: float, most: float = math.inf) -> float:
@@ -63,25 +70,34 @@ class Profiler:
             distance, drift = z * math.sqrt(variance * self.scale), tangent / variance * side
         if self.inside is not None:  # the curvature at a boundary is no guide
             distance, drift = min(distance, length), 0 * drift
-        farthest, low, high, last = FARTHEST * max(distance, length), 0.0, math.inf, (0.0, 0.0)
-        for _ in range(MOST_STEPS):
+        farthest, last = FARTHEST * max(distance, length, abs(centre)), (0.0, 0.0)
+        # `edge` had no valid start, and is tried again from nearer by.
+        low, high, edge = 0.0, math.inf, math.inf
+        for step in range(MOST_STEPS):
             distance = min(distance, most)
             root, where = self.held(contrast, centre + side * distance, theta + distance * drift)
-            if root < z and (distance >= most or distance > farthest):
+            if math.isinf(root):
+                if distance - low < 1e-7 * distance:  # a mean is at the end of its range
+                    break
+                edge, distance = distance, (low + distance) / 2
+                continue
+            levelled = distance > 1.9 * last[0] and abs(root - last[1]) < 1e-4 * root > 1e-6
+            if root < z and (distance >= most or distance > farthest or levelled):
                 return centre + side * most
             low, high = (distance, high) if root < z else (low, distance)
-            guess = math.nan
-            if math.isfinite(root):
-                if root != last[1]:  # the secant: the signed root is nearly linear
-                    guess = distance + (z - root) * (distance - last[0]) / (root - last[1])
-                if abs(root - z) < 2e-6 and math.isfinite(guess):
-                    return centre + side * guess
-                last, drift = (distance, root), (where - theta) / distance
-            if high - low < 1e-9 * low:  # the edge of what the link allows
-                return centre + side * low
-            if not low < guess < min(high, 4 * distance):
+            guess, edge = math.nan, edge if edge > distance else math.inf
+            if root != last[1]:  # the secant: the signed root is nearly linear
+                guess = distance + (z - root) * (distance - last[0]) / (root - last[1])
+            if abs(root - z) < 2e-6 or high - low < 1e-9 * low:
+                found = guess if low <= guess <= high else distance
+                return (
+                    centre + side * found if self.converged and abs(root - z) < 1e-3 else math.nan
+                )
+            last, drift = (distance, root), (where - theta) / distance
+            crawling = step > 5 and step % 2 and math.isfinite(high)
+            if crawling or not low < guess < min(high, 4 * distance):
                 guess = 2 * distance if math.isinf(high) else (low + high) / 2
-            distance = guess
+            distance = min(guess, edge)
         return math.nan
 
 
@@ -98,5 +114,10 @@ def profile_limits(state: State, level: float) -> Floats:
     failed = np.flatnonzero(np.isnan(limits).any(axis=1) & ~np.isnan(estimate))
     if len(failed):
         names = listed([state.estimates.names[j] for j in failed])
-        warn(ConvergenceWarning(f'No profile limit was found for {names}; try method="wald".'))
+        warn(
+            ConvergenceWarning(
+                f"A profile limit of {names} was not found (NaN): other parameters reach the edge "
+                'of what the link allows, or do not converge. Use method="wald".'
+            )
+        )
     return limits
