@@ -1,5 +1,6 @@
 """Predictions, in the caller's rows."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from panelglm._results.means import (
     predictors,
 )
 from panelglm._results.state import State
+
+STILL = 1e-2  # a smaller drift along the path to infinity is rounding
+FAR = 1e3  # a logit this large gives a probability of exactly 0 or 1
 
 
 def design_for(state: State, newdata: Any, effects: str = "estimated") -> Design:
@@ -42,19 +46,47 @@ def labelled(design: Design, values: Any, columns: Any = None, every_row: bool =
     return result.set_axis(index if used is None or every_row else index[used])
 
 
-def limiting_predictors(state: State, design: Design, effects: str) -> Predictors:
-    """Where separation sends a single predictor to infinity, it is infinite."""
-    estimates = state.estimates
-    at = predictors(state, design, estimates.parameters, effects)
-    single = state.family.kind in ("glm", "count") and estimates.kind in ("pooled", "random")
-    if estimates.direction is not None and single:
-        bare = Design(design.rows, None, design.main)
-        origin = fixed_predictors(state, bare, 0 * estimates.direction).eta
-        drift = fixed_predictors(state, bare, estimates.direction).eta - origin
-        at = at._replace(eta=np.where(np.abs(drift) > 1e-2, np.copysign(np.inf, drift), at.eta))
+def _drift(state: State, design: Design) -> Predictors | None:
+    """How separation moves the predictors. Absorbed intercepts move too, so not for those."""
+    direction = state.estimates.direction
+    if direction is None or design.absorbed:
+        return None
+    origin, moved = (fixed_predictors(state, design, k * direction) for k in (0, 1))
+    if moved.second is None or origin.second is None:
+        return Predictors(moved.eta - origin.eta, None, 0.0)
+    return Predictors(moved.eta - origin.eta, moved.second - origin.second, 0.0)
+
+
+def _pushed(values: Floats, drift: Floats, distance: float) -> Floats:
+    return values + np.where(np.abs(drift) > STILL, np.copysign(distance, drift), 0.0)
+
+
+def _link_limits(state: State, design: Design, eta: Floats) -> Floats:
     if design.absorbed and state.family.link in UNBOUNDED:
-        at = at._replace(eta=np.where(np.abs(at.eta) > 1e20, np.copysign(np.inf, at.eta), at.eta))
-    return at
+        return np.where(np.abs(eta) > 1e20, np.copysign(np.inf, eta), eta)
+    drift = _drift(state, design)
+    return eta if drift is None else _pushed(eta, drift.eta, np.inf)
+
+
+def limiting_predictors(state: State, design: Design, effects: str) -> Predictors:
+    """Where separation sends a single predictor to infinity, it is infinite.
+
+    Several predictors stay finite and go far out, because their differences decide the limits.
+    """
+    at = predictors(state, design, state.estimates.parameters, effects)
+    drift = _drift(state, design) if design.strata is None else None
+    if design.absorbed:
+        return at._replace(eta=_link_limits(state, design, at.eta))
+    if drift is None:
+        return at
+    if state.family.kind == "multinomial":
+        levels = np.insert(drift.eta, 0, 0.0, axis=0)
+        behind = _pushed(np.zeros_like(levels), levels - levels.max(axis=0), FAR)
+        return at._replace(eta=at.eta + (behind[1:] - behind[0]))
+    if at.second is None or drift.second is None:
+        return at._replace(eta=_pushed(at.eta, drift.eta, np.inf))
+    gap = drift.second - drift.eta if state.family.categorical else drift.second
+    return at._replace(second=_pushed(at.second, gap, FAR))
 
 
 def given_totals(state: State, design: Design, eta: Floats) -> Floats:
@@ -63,9 +95,12 @@ def given_totals(state: State, design: Design, eta: Floats) -> Floats:
     family, response = state.family, design.response
     if family.kind == "ordinal":
         raise ModelError(
-            'strata() removes the thresholds, so there are no probabilities; use type="link".'
+            "strata() removes the thresholds, so there are no probabilities or residuals; "
+            'use predict(type="link").'
         )
     groups, codes = arrange(design.strata), design.strata.codes
+    if response is not None and family.variance == "mu" and (response.values < 0).any():
+        raise DataError(f"{response.name!r} must be zero or more in newdata, or be left out.")
     if family.variance == "mu" or (response is None and family.binary):
         odds = np.exp(eta - groups.summarise(eta[0])[2][codes])
         totals = 1.0 if response is None else groups.summarise(response.values)[0][codes]
@@ -79,10 +114,11 @@ def given_totals(state: State, design: Design, eta: Floats) -> Floats:
     if family.binary and not np.isin(y, (0, 1)).all():
         raise DataError(f"{response.name!r} must be 0 or 1 in newdata, or be left out.")
     if family.binary:
-        observed, effects = y[None], INTERCEPT_EFFECT
+        observed = y[None]
     else:
         y = with_base_first(y, state.target.base)
-        observed, effects = y == np.arange(1, family.levels)[:, None], ()
+        observed = y == np.arange(1, family.levels)[:, None]
+    effects = INTERCEPT_EFFECT if family.binary else ()
     strata, none = Strata(family, groups, y, None), np.empty(0)
     source = core.Source(family, y, None, (), none, none, list(eta), (), effects)
     expected = observed - (
@@ -104,17 +140,19 @@ def predict(state: State, newdata: Any, type: str, effects: str, threshold: floa
     family, target = state.family, state.target
     if type == "class" and not (family.binary or family.categorical):
         raise ModelError('type="class" needs a binary, ordinal or multinomial outcome.')
-    if threshold != 0.5 and not (type == "class" and family.binary and 0 <= threshold <= 1):
+    valid = isinstance(threshold, Real) and 0 <= threshold <= 1
+    if not valid or (threshold != 0.5 and not (type == "class" and family.binary)):
         raise ModelError('threshold= is a probability, for type="class" with a binary outcome.')
     design, every_row = design_for(state, newdata, effects), newdata is not None
-    at = limiting_predictors(state, design, effects)
-    if type == "link" and family.kind == "multinomial":
-        return labelled(
-            design, np.insert(at.eta, target.base, 0.0, axis=0), target.levels, every_row
-        )
     if type == "link":
-        return labelled(design, at.eta[0], None, every_row)
-    mean = expected_outcome(state, design, at)
+        at = predictors(state, design, state.estimates.parameters, effects)
+        eta = _link_limits(state, design, at.eta)
+        if family.kind == "multinomial":
+            return labelled(
+                design, np.insert(eta, target.base, 0, axis=0), target.levels, every_row
+            )
+        return labelled(design, eta[0], None, every_row)
+    mean = expected_outcome(state, design, limiting_predictors(state, design, effects))
     if type == "class":
         codes = mean.argmax(axis=0) if family.categorical else (mean[0] > threshold).astype(np.intp)
         classes = codes if target.classes is None else target.classes.take(codes).array

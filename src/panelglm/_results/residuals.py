@@ -1,12 +1,11 @@
 """Residuals, in the caller's rows."""
 
-import copy
 from typing import Any
 
 import numpy as np
 
 from panelglm._design import Floats, Mask
-from panelglm._families import choose
+from panelglm._families import Family, choose
 from panelglm._kernels import EXPECTED, core
 from panelglm._models import density
 from panelglm._models.outcome import Outcome
@@ -18,12 +17,9 @@ from panelglm._results.predict import expected_outcome, labelled, limiting_predi
 from panelglm._results.state import State
 
 
-def _plain(state: State) -> State:
+def _unscaled(family: Family) -> Family:
     """Residuals are not scaled by a mixed model's dispersion, as they are not by a GLM's."""
-    family = state.family._replace(shaped=state.family.has_theta)
-    plain = copy.copy(state)
-    plain.family = family
-    return plain
+    return family._replace(shaped=family.has_theta)
 
 
 def _fitted_slots(state: State) -> tuple[Predictors, Floats, Floats]:
@@ -33,7 +29,7 @@ def _fitted_slots(state: State) -> tuple[Predictors, Floats, Floats]:
     if model.design.strata is not None and not state.family.categorical:
         bounded = np.clip(mean, 1e-300, 1 - 2.0**-53 if state.family.binary else None)
         at = at._replace(eta=np.log(bounded) - (np.log1p(-bounded) if state.family.binary else 0))
-    return at, mean, kernel_slots(state, at, model.outcome.y)
+    return at, mean, kernel_slots(state, at, model.outcome.y)[: _unscaled(state.family).slots]
 
 
 def _observed_levels(outcome: Outcome) -> Mask:
@@ -42,49 +38,46 @@ def _observed_levels(outcome: Outcome) -> Mask:
     return outcome.y == codes[:, None]
 
 
-def row_deviances(state: State) -> Floats:
-    state = _plain(state)
-    outcome = state.rows().model.outcome
-    at, mean, slots = _fitted_slots(state)
-    if state.family.categorical:
-        chance = (mean * _observed_levels(outcome)).sum(axis=0)
-        values = np.log(np.maximum(chance, 1e-300)) * (
-            1 if outcome.weights is None else outcome.weights
-        )
+def _deviances(state: State, at: Predictors, mean: Floats, slots: Floats) -> Floats:
+    family, outcome = _unscaled(state.family), state.rows().model.outcome
+    if family.categorical:
+        values = np.log(np.maximum((mean * _observed_levels(outcome)).sum(axis=0), 1e-300))
+        values *= 1 if outcome.weights is None else outcome.weights
     else:
-        values = core.family_derivatives(state.family, outcome.y, outcome.weights, slots)[0]
-    return np.maximum(2 * (density.saturated_rows(state.family, outcome, at.log_shape) - values), 0)
+        values = core.family_derivatives(family, outcome.y, outcome.weights, slots)[0]
+    return np.maximum(2 * (density.saturated_rows(family, outcome, at.log_shape) - values), 0)
 
 
-def _two_part_variance(state: State, at: Predictors, mean: Floats) -> Floats:
-    count = core.inverse_link("log", at.eta[0])[0]
-    square_over_mean = 1 + count * (1 + (np.exp(-at.log_shape) if state.family.shaped else 0))
-    return mean * (square_over_mean - mean)
+def _pearson_sizes(state: State, at: Predictors, mean: Floats, slots: Floats) -> Floats:
+    family, outcome = _unscaled(state.family), state.rows().model.outcome
+    weights = 1.0 if outcome.weights is None else outcome.weights
+    if family.categorical:
+        error, variance = _observed_levels(outcome) - mean, mean * (1 - mean)
+        return np.abs(error) * np.sqrt(weights / np.maximum(variance, 1e-300))
+    if family.two_part:
+        count, mean = core.inverse_link("log", np.minimum(at.eta[0], 200))[0], mean[0].clip(0, 1e90)
+        square_over_mean = 1 + count * (1 + (np.exp(-at.log_shape) if family.shaped else 0))
+        variance = mean * (square_over_mean - mean)
+        return np.abs(outcome.y - mean) * np.sqrt(weights / np.maximum(variance, 1e-300))
+    _, d1, d2, _ = core.family_derivatives(family, outcome.y, outcome.weights, slots, EXPECTED)
+    return np.abs(d1[0]) / np.sqrt(np.maximum(-d2[0], 1e-300))
 
 
 def residuals(state: State, type: str) -> Any:
     choose("type", type, ("deviance", "pearson", "response"))
-    state = _plain(state)
     family, model = state.family, state.rows("A residual").model
     outcome, design = model.outcome, model.design
     at, mean, slots = _fitted_slots(state)
-    weights = 1.0 if outcome.weights is None else outcome.weights
-    if family.categorical:
-        error = _observed_levels(outcome) - mean
-        precision = weights / np.maximum(mean * (1 - mean), 1e-300)
-        sign = np.sign(np.arange(family.levels) @ error) if family.kind == "ordinal" else 1.0
-    else:
-        error = outcome.y - mean[0]
-        sign = np.sign(error)
+    error = _observed_levels(outcome) - mean if family.categorical else outcome.y - mean[0]
     if type == "deviance":
-        return labelled(design, sign * np.sqrt(row_deviances(state)))
-    if type == "pearson" and family.categorical:
-        error = error * np.sqrt(precision)
-    elif type == "pearson" and family.two_part:
-        error = error * np.sqrt(
-            weights / np.maximum(_two_part_variance(state, at, mean[0]), 1e-300)
-        )
+        if family.kind == "ordinal":
+            error = np.arange(family.levels) @ error
+        sign = 1.0 if family.kind == "multinomial" else np.sign(error)
+        values = sign * np.sqrt(_deviances(state, at, mean, slots))
     elif type == "pearson":
-        _, d1, d2, _ = core.family_derivatives(family, outcome.y, outcome.weights, slots, EXPECTED)
-        error = sign * np.abs(d1[0]) / np.sqrt(np.maximum(-d2[0], 1e-300))
-    return labelled(design, error, outcome.levels if family.categorical else None)
+        values = np.sign(error) * _pearson_sizes(state, at, mean, slots)
+    else:
+        return labelled(design, error, outcome.levels if family.categorical else None)
+    if outcome.weights is not None:  # nothing keeps the means of these rows in range
+        values = np.where(outcome.weights > 0, values, 0.0)
+    return labelled(design, values, outcome.levels if values.ndim > 1 else None)
