@@ -122,5 +122,5 @@ def classification(state: State, threshold: float) -> Classification:
 def _area(scores: Floats, positive: Floats, negative: Floats) -> float:
     """The chance that a positive scores above a negative, with ties counting a half."""
     ranks = np.unique(scores, return_inverse=True)[1]
-    positive, negative = np.bincount(ranks, positive), np.bincount(ranks, negative)
-    return float(positive @ (negative.cumsum() - negative / 2) / (positive.sum() * negative.sum()))
+    above, below = np.bincount(ranks, positive), np.bincount(ranks, negative)
+    return float(above @ (below.cumsum() - below / 2) / (above.sum() * below.sum()))

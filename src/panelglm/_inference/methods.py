@@ -188,6 +188,7 @@ class Inference(Results):
         0.02
         """
         diagnostics.check_pseudo_r2(self._state)
+        self._state.rows("pseudo_r2()")
         return diagnostics.pseudo_r2(self.loglik, self._null.estimates.loglik, self.nobs)
 
     def vif(self) -> pd.Series | pd.DataFrame:

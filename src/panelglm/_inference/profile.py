@@ -106,6 +106,8 @@ def profile_limits(state: State, level: float) -> Floats:
     z, profiler = critical_value(level), Profiler(state)
     estimate, transform = coefficients(state.estimates), profiler.model.transform()
     limits = np.column_stack([estimate, estimate])
+    if math.isnan(profiler.scale):  # no residual degrees of freedom
+        return limits * math.nan
     if profiler.scale > 0:
         for j in np.flatnonzero(~np.isnan(estimate)):
             for k, side in enumerate((-1, 1)):
