@@ -89,4 +89,8 @@ def fit(
         bias_correction,
         threads,
     )
+    if type(data).__module__.startswith("dask"):
+        from panelglm._distributed import fit_partitions
+
+        return fit_partitions(formula, data, family, options)
     return Fit(fit_state(formula, data, family, options))

@@ -10,7 +10,14 @@ from panelglm._errors import ModelError
 DISTRIBUTIONS = ("logit", "probit", "cloglog", "cauchit")
 UNBOUNDED = (*DISTRIBUTIONS, "log")  # links under which any predictor gives a valid mean
 LINKS = (*UNBOUNDED, "identity", "sqrt", "inverse", "1/mu^2")
-VARIANCES = ("constant", "mu", "mu^2", "mu^3", "mu(1-mu)")
+# Each variance function, and its canonical link.
+VARIANCES = {
+    "constant": "identity",
+    "mu": "log",
+    "mu^2": "inverse",
+    "mu^3": "1/mu^2",
+    "mu(1-mu)": "logit",
+}
 
 
 class Entry(NamedTuple):
@@ -86,8 +93,7 @@ class Family(NamedTuple):
         """Whether observed and expected information agree, or only the first is used."""
         if self.kind != "glm":
             return self.kind != "count"
-        natural = ("identity", "log", "inverse", "1/mu^2", "logit")
-        return self.link == natural[VARIANCES.index(self.variance)]
+        return self.link == VARIANCES.get(self.variance)
 
 
 def choose(what: str, given: object, choices: Iterable[str]) -> str:
@@ -107,7 +113,7 @@ def get_family(
     entry = FAMILIES[choose("family", name, FAMILIES)]
     if variance is not None and name != "quasi":
         raise ModelError(f'variance= applies to family="quasi" only; {name} has its own.')
-    variance = choose("variance", variance or entry.variance, VARIANCES)
+    variance = entry.variance if variance is None else choose("variance", variance, VARIANCES)
     links = entry.links
     if mixed and entry.quasi:
         raise ModelError(

@@ -46,7 +46,7 @@ def thread_count(threads: int | None) -> int:
 
 
 def check_options(options: Options, family: Family, design: Design) -> None:
-    """Raise for any option that the model would otherwise ignore."""
+    """Raise for any option or term that the model would otherwise ignore."""
     if options.threads is not None and not is_count(options.threads):
         raise ModelError(f"threads must be a positive whole number, not {options.threads!r}.")
     if options.quadrature != "auto":
@@ -69,6 +69,14 @@ def check_options(options: Options, family: Family, design: Design) -> None:
         )
     if options.reference is not None:
         _require(family.kind == "multinomial", "reference", "multinomial models")
+    if design.absorbed and family.kind not in ("glm", "count"):
+        instead = "strata() or (1 | id)" if family.categorical else "(1 | id)"
+        raise ModelError(
+            f'fe() absorbs the intercepts of one predictor, but family="{family.name}" has '
+            f"several, and its estimates would be badly biased; use {instead}."
+        )
+    if family.kind == "multinomial" and design.main.offset is not None:
+        raise ModelError("A multinomial model has a predictor a level, so it takes no offset().")
     if options.bias_correction:
         _require(
             family.name == "binomial" and len(design.absorbed) in (1, 2),

@@ -8,7 +8,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.math cimport INFINITY, M_PI, NAN, cos, exp, fabs, isfinite, log, sin, sqrt
 from libc.string cimport memcmp, memcpy, memset
-from libcpp.algorithm cimport lower_bound, sort
+from libcpp.algorithm cimport lower_bound, nth_element, sort
 from libcpp.vector cimport vector
 
 cnp.import_array()

@@ -155,22 +155,32 @@ cdef class ModeSum(BundleSum):
         for attempt in range(400):
             self.visit(b, r, p, False)
             decrement = self.newton_step()
-            better = less(best - 1e-11 * vabs(best), p.h[0] + 1e-300)
-            settled = both(better, less(decrement, relative * vabs(p.h[0]) + absolute))
             longest = 1e-300
             for a in range(d):
                 longest = vmax(longest, vabs(self.work[a]))
-            if not self.prior:  # a group that is fitted exactly has h = 0, and no scale but eta's
-                scale = splat(1.0) if self.family.link <= LOG else vabs(r.eta[0])
-                settled = either(settled, both(equal(p.h[0], p.h[0]), less(longest, 1e-7 * scale)))
+            # Rounding in h has no fixed share of it, so short steps are judged by their length.
+            scale = splat(1.0) if self.family.link <= LOG else vabs(r.eta[0])
+            better = either(
+                less(best - 1e-11 * vabs(best), p.h[0] + 1e-300),
+                both(less(-INFINITY, p.h[0]), less(longest, 1e-4 * scale)),
+            )
+            settled = both(better, either(
+                less(decrement, relative * vabs(p.h[0]) + absolute),
+                both(less(longest, (1e-13 if self.prior else 1e-9) * scale), less(0.0, attempt)),
+            ))
             if all_lanes(settled) or (attempt > 40 and not all_lanes(less(-INFINITY, best))):
                 break
-            scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt) / longest))
+            scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt % 31) / longest))
             best = where(better, p.h[0], best)
             for a in range(d):
                 self.anchor[a] = where(better, p.u[a], self.anchor[a])
                 self.step[a] = where(better, scale * self.other[a], 0.5 * self.step[a])
                 p.u[a] = self.anchor[a] + self.step[a]
+            if attempt == 30 and self.prior:  # the last modes were no guide: start afresh
+                best = where(settled, best, -INFINITY)
+                for a in range(d):
+                    p.u[a] = self.anchor[a] = where(settled, p.u[a], 0.0)
+                    self.step[a] = 0.0
         if not all_lanes(settled):
             return splat(NAN)
         if self.remember:

@@ -7,6 +7,10 @@ cdef enum:
     CONVERGED, SINGULAR, INVALID, STALLED
 
 
+# A decrement this small that no step can lower is the objective's own rounding.
+cdef double ROUNDING = 1e-8
+
+
 cdef double factorise(const double* a, double* root, Py_ssize_t n) noexcept nogil:
     """Cholesky's factor of a, or of a positive matrix near it, with its diagonal inverted.
 
@@ -105,7 +109,7 @@ cdef class Newton(Arena):
         cdef double h, slope
         for j in range(first, n):
             copy(self.point, theta, n)
-            self.point[j] += 1e-6 * (0.5 + fabs(theta[j]))
+            self.point[j] += 1e-6 * (0.5 + min(fabs(theta[j]), 1e3)) + 1e-13 * fabs(theta[j])
             h = self.point[j] - theta[j]
             self.evaluate(self.point, GRADIENT, self.trial)
             for i in range(n):
@@ -147,6 +151,8 @@ cdef class Newton(Arena):
             longest = max(longest, fabs(self.step[j]))
             room = max(room, 0.5 * fabs(theta[j]))
         length = min(1.0, room / longest)
+        for j in range(n - self.objective.spreads, n):
+            length = min(length, (0.6 * fabs(theta[j]) + 0.15) / (fabs(self.step[j]) + 1e-300))
         cdef double noise = 1e-13 * fabs(self.current[0]) + 1e-10 * self.unit
         for _halving in range(40):
             for j in range(n):
@@ -162,41 +168,80 @@ cdef class Newton(Arena):
             length *= 0.5
         return 0.0
 
+    cdef int begin(self, const double* theta, int order) except -1 nogil:
+        """Whether theta is a point of the model."""
+        self.evaluate(theta, order, self.current)
+        if not usable(self.current, result_size(self.size)):
+            return False
+        if self.objective.rough > 0:
+            self.difference(theta, self.size - self.objective.rough)
+        return True
+
+    cdef bint is_collinear(self, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t j, n = self.size
+        for j in range(count):
+            if not 0.0 < self.root[j * n + j] ** 2 * fabs(self.current[1 + n + j * n + j]) < 1e7:
+                return True
+        return False
+
+    cdef double resolution(self, const double* theta) noexcept nogil:
+        """What the last bits of theta are worth, as a decrement."""
+        cdef Py_ssize_t j, n = self.size
+        cdef double worth = 0.0
+        for j in range(n):
+            worth += (2e-16 * theta[j]) ** 2 * fabs(self.current[1 + n + j * n + j])
+        return worth
+
+    cdef bint leave_saddle(self, double* theta) noexcept nogil:
+        """A standard deviation of zero is stationary even where it is not the optimum."""
+        cdef Py_ssize_t j
+        cdef bint moved = False
+        for j in range(self.size - self.objective.spreads, self.size if self.least < -1e-4 else 0):
+            if fabs(theta[j]) < 0.02:
+                theta[j], moved = 0.1, True
+        return moved
+
+    cdef void take_last_step(self, double* theta, double decrement) noexcept nogil:
+        cdef Py_ssize_t j
+        self.iterations += 1
+        for j in range(self.size):
+            # In a flat direction the step is long, gains nothing, and may be noise.
+            if fabs(self.step[j]) > 0.25 * self.reach and not self.linear:
+                return
+        add_doubles(theta, 1.0, self.step, self.size)
+        self.current[0] += 0.5 * decrement
+
     cdef int run(self, double* theta, double tolerance, Py_ssize_t screen, bint polish) except -1 nogil:
-        cdef Py_ssize_t j, n = self.size, rough = self.objective.rough, age = 0
-        cdef bint exact = rough < 0, differenced = exact
+        cdef Py_ssize_t n = self.size, age = 0, saddles = 0
+        cdef bint exact = self.objective.rough < 0, differenced = exact
         cdef double decrement, length, scale
         self.iterations = 0
-        self.evaluate(theta, EXPECTED if screen else OBSERVED, self.current)
-        if not usable(self.current, result_size(n)):
+        if not self.begin(theta, EXPECTED if screen else OBSERVED):
             return INVALID
-        if rough > 0:
-            self.difference(theta, n - rough)
         while True:
             self.least = factorise(self.current + 1 + n, self.root, n)
-            for j in range(screen if self.iterations == 0 else 0):
-                if not 0.0 < self.root[j * n + j] ** 2 * fabs(self.current[1 + n + j * n + j]) < 1e7:
-                    return SINGULAR
+            if self.iterations == 0 and self.is_collinear(screen):
+                return SINGULAR
             decrement = solve(self.root, self.current + 1, self.step, n)
             # Stricter with few rows, where the last step would change the information more.
             scale = self.unit * min(max((self.current[0] / (300.0 * self.unit)) ** 2, 0.1), 1e4)
-            if self.linear or decrement <= tolerance * scale:
+            length = 0.0
+            if self.linear or decrement <= tolerance * scale + self.resolution(theta):
+                if differenced and saddles < 2 and self.leave_saddle(theta):
+                    if not self.begin(theta, OBSERVED):
+                        return INVALID
+                    differenced, saddles = exact, saddles + 1
+                    continue
                 if differenced or not polish:
-                    for j in range(n):
-                        theta[j] += self.step[j]
-                    self.current[0] += 0.5 * decrement
-                    self.iterations += 1
+                    self.take_last_step(theta, decrement)
                     return CONVERGED
-                length = 0.0
             elif self.iterations >= self.most or not isfinite(decrement):
-                return STALLED
-            elif not exact and age > 10 + n:
-                length = 0.0
-            else:
+                break
+            elif exact or age <= 10 + n:
                 length = self.search(theta, decrement, OBSERVED if exact else GRADIENT)
             if length == 0.0:
                 if differenced:
-                    return STALLED
+                    break
                 self.difference(theta, 0)
                 differenced, age = True, 0
                 continue
@@ -206,6 +251,7 @@ cdef class Newton(Arena):
             self.current, self.trial = self.trial, self.current
             self.iterations += 1
             differenced, age = exact, age + 1
+        return CONVERGED if differenced and decrement < ROUNDING * scale else STALLED
 
     def maximise(self, start, double tolerance=1e-12, Py_ssize_t screen=0, bint polish=True):
         """Return status, iterations, least pivot, theta, value, information and its inverse.

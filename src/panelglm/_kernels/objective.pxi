@@ -13,6 +13,8 @@ cdef class Objective(Arena):
     cdef readonly Py_ssize_t size
     # If not negative, the information is only a guide, and useless for this many last parameters.
     cdef public Py_ssize_t rough
+    # This many last parameters are standard deviations, which a long step would carry through zero.
+    cdef public Py_ssize_t spreads
     cdef readonly Py_ssize_t segments
 
     def __cinit__(self):
@@ -78,7 +80,7 @@ cdef class Mapped(Objective):
 
     def __init__(self, Objective inner not None, matrix, base=None):
         self.inner, self.size, self.segments = inner, matrix.shape[1], inner.segments
-        self.rough = min(inner.rough, self.size)
+        self.rough, self.spreads = min(inner.rough, self.size), min(inner.spreads, self.size)
         cdef Py_ssize_t i, j
         matrix = np.ascontiguousarray(matrix)
         cdef const double* dense = floats(matrix, inner.size * self.size)

@@ -101,6 +101,15 @@ cdef inline void add_row_of_tile(
         out[3] += lane_sum(d)
 
 
+cdef inline bint all_zero(vec** x, Py_ssize_t count, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t j, i
+    for j in range(count):
+        for i in range(n):
+            if not all_lanes(equal(x[j][i], 0.0)):
+                return False
+    return True
+
+
 cdef void add_gram(
     vec** left, Py_ssize_t height, vec** right, Py_ssize_t width, const vec* w, Py_ssize_t n,
     double* out, Py_ssize_t ld, bint lower,
@@ -119,6 +128,9 @@ cdef void add_gram(
     cdef vec* r2
     cdef vec* r3
     while a < height:
+        if height > 64 and all_zero(left + a, min(3, height - a), n):  # dummies of other units
+            a += 3
+            continue
         l0, l1, l2 = left[a], left[min(a + 1, height - 1)], left[min(a + 2, height - 1)]
         end = min(a + 3, height) if lower else width
         for b in range(0, end, 4):

@@ -3,42 +3,42 @@
 cdef enum:
     BLOCK = 32  # vectors of rows worked on at once: a dozen columns stay in the first-level cache
     MOST_PARTS = 64
+    SAMPLE = 48  # at least about this many rows, and under twice as many, give a column's scale
 
 
 def standardise(columns, bint centred, bint intercept):
     """A centre and a reciprocal scale for each column, from a sample of its rows.
 
-    Any centre near the data and any scale near their spread serve, so no pass over all rows is spent.
+    Any centre near the data and any scale near their spread serve, which saves a pass over them.
     Also returns the matrix that takes coefficients back to the columns as given.
     """
-    cdef Py_ssize_t count = len(columns), n, j, i, step
+    cdef Py_ssize_t count = len(columns), n, j, i, step, taken
     centres, scales = np.empty(count), np.empty(count)
     cdef double* centre = floats(centres, count)
     cdef double* scale = floats(scales, count)
     cdef const double* x
-    cdef double mean, spread
+    cdef double[2 * SAMPLE] sample
+    cdef double spread
     for j in range(count):
         n = len(columns[j])
         x = floats(columns[j], n)
-        step = (n // 48) | 1
-        while True:
-            mean = spread = 0.0
-            if centred:
-                i = 0
-                while i < n:
-                    mean += x[i] - x[0]
-                    i += step
-                mean = x[0] + mean / ((n + step - 1) // step)
-            i = 0
-            while i < n:
-                spread = max(spread, fabs(x[i] - mean))
-                i += step
-            if spread > 1e-13 * fabs(mean) or step == 1:
-                break
-            step = 1
-        centre[j] = mean
+        step = (n // SAMPLE) | 1
+        taken = (n + step - 1) // step
+        for i in range(taken):
+            sample[i] = x[i * step]
+        # The median is not dragged off by an outlier, and leaves a dummy's zeros as they are.
+        nth_element(&sample[0], &sample[taken // 2], &sample[0] + taken)
+        spread = -INFINITY
+        for i in range((taken + 1) // 2):
+            spread = max(spread, sample[i])
+        centre[j], spread = 0.5 * spread + 0.5 * sample[taken // 2] if centred and n else 0.0, 0.0
+        for i in range(taken):
+            spread = max(spread, fabs(sample[i] - centre[j]))
+        if spread <= 1e-13 * fabs(centre[j]):
+            for i in range(n):
+                spread = max(spread, fabs(x[i] - centre[j]))
         # A column that is constant but for rounding becomes zero, and so is seen to be aliased.
-        scale[j] = 2.0 / spread if spread > 1e-13 * fabs(mean) + 1e-300 else 0.0
+        scale[j] = 2.0 / spread if spread > 1e-13 * fabs(centre[j]) + 1e-300 else 0.0
     n = count + intercept
     transform = np.zeros((n, n))
     cdef double* out = floats(transform, n * n)

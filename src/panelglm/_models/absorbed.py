@@ -3,7 +3,7 @@
 import numpy as np
 
 from panelglm._design import Floats, Grouping, Mask
-from panelglm._errors import DataError, ModelError
+from panelglm._errors import DataError, ModelError, UninformativeError
 from panelglm._families import DISTRIBUTIONS, UNBOUNDED
 from panelglm._kernels import CONVERGED, EXPECTED, GRADIENT, INVALID, core
 from panelglm._models.basis import Residualiser
@@ -25,12 +25,6 @@ class Absorbed(Model):
 
     def prepare(self) -> None:
         family, outcome = self.family, self.outcome
-        if family.kind not in ("glm", "count"):
-            instead = "strata() or (1 | id)" if family.categorical else "(1 | id)"
-            raise ModelError(
-                f'fe() absorbs the intercepts of one predictor, but family="{family.name}" has '
-                f"several, and its estimates would be badly biased; use {instead}."
-            )
         self.factors = sorted(map(arrange, self.design.absorbed), key=lambda g: -g.grouping.count)
         self.weights = outcome.weights
         self.limits = [np.zeros(groups.grouping.count) for groups in self.factors]
@@ -40,7 +34,7 @@ class Absorbed(Model):
         self.live: Mask = weight > 0
         if not self.live.any():
             names = " and ".join(repr(g.name) for g in self.design.absorbed)
-            raise DataError(
+            raise UninformativeError(
                 f"No level of {names} is informative: their intercepts predict {outcome.name!r} "
                 "perfectly. Use a pooled model, or other groups."
             )
@@ -49,7 +43,8 @@ class Absorbed(Model):
         means = inside_range(family, totals / np.where(self.live, weight, 1.0), outcome.mean)
         self.modes = np.array(near_link(family.link, means))
         if self.design.main.offset is not None:
-            self.modes -= first.summarise(self.design.main.offset)[0] / first.sizes
+            sums, least, _ = first.summarise(self.design.main.offset)
+            self.modes -= sums / first.sizes if family.link in UNBOUNDED else least
         others = sum(groups.grouping.count - 1 for groups in self.factors[1:])
         simple = not (
             self.screened or self.options.bias_correction or any(map(np.any, self.limits[1:]))
@@ -146,15 +141,15 @@ class Absorbed(Model):
             if mode is None:
                 return np.nan, theta, np.eye(size)
             self.joint_effects, last = mode.u + mode.step, theta
-            projection.effects.expand(
-                projection.ones, self.joint_effects, rows.predictors(theta)[0], eta[0]
-            )
-            _, d1, d2, _ = core.family_derivatives(
-                self.family, self.outcome.y, self.weights, eta, order
-            )
+            d1, d2, shift = mode.d1, mode.d2, np.zeros(self.design.rows)
+            projection.effects.expand(projection.ones, mode.step, shift, shift)
+            for slot, own in enumerate(d1):  # as they would be after the step that remains
+                own += d2[slot * (slot + 1) // 2] * shift
             if order == GRADIENT:
                 return mode.value, *rows.products(d1)
             if order == EXPECTED and not self.family.canonical:
+                y = self.outcome.y
+                d2 = core.family_derivatives(self.family, y, self.weights, eta, order)[2]
                 finder.factor(projection.ones, d2[0])
             gradient, information = rows.products(d1, d2)
             cross = projection.effects.collect_entries(projection.ones, rows, d2)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from panelglm._design import Floats, Grouping, Ints, Mask
-from panelglm._errors import DataError, ModelError
+from panelglm._errors import DataError, ModelError, UninformativeError
 from panelglm._families import Family, get_family
 from panelglm._kernels import core
 from panelglm._models.basis import Residualiser
@@ -117,7 +117,7 @@ class Conditional(Model):
                 )
         self.strata = Strata(family, groups, outcome.y, outcome.weights)
         if not len(self.strata.units):
-            raise DataError(
+            raise UninformativeError(
                 f"No stratum of {grouping.name!r} is informative: {outcome.name!r} never varies "
                 "within one. Use a pooled model, or other strata."
             )

@@ -47,7 +47,7 @@ class Crossed(Mixed):
         objective: core.Objective = core.Callback(
             laplace.evaluate, laplace.size + self.extra, rough
         )
-        mapping = self.mapping()
+        objective.spreads, mapping = self.extra, self.mapping()
         return objective if mapping is None else core.Mapped(objective, mapping)
 
     def effects(self, theta: Floats) -> dict[str, Floats]:

@@ -21,7 +21,8 @@ from panelglm._models.absorbed import Absorbed
 from panelglm._models.conditional import Conditional
 from panelglm._models.covariance import Covariance
 from panelglm._models.crossed import Crossed
-from panelglm._models.limits import SUSPECT_ITERATIONS, find_limit
+from panelglm._models.layout import thresholds_by_row, thresholds_cross
+from panelglm._models.limits import find_limit, predicts_perfectly
 from panelglm._models.mixed import Mixed
 from panelglm._models.model import Model
 from panelglm._models.outcome import prepare_outcome
@@ -70,40 +71,38 @@ def make_model(family: Family, design: Design, options: Options) -> Model:
     outcome = prepare_outcome(design, family, options.reference)
     if family.categorical:
         family = family._replace(levels=len(outcome.levels or ()))
-        if family.kind == "multinomial" and design.main.offset is not None:
-            raise ModelError(
-                "A multinomial model has a predictor a level, so it takes no offset()."
-            )
     return model_class(design)(family, design, outcome, options)
 
 
 def estimate(model: Model) -> tuple[Model, Solution, Estimates]:
     """The model may come back with other columns, if its own were collinear."""
     try:
-        objective, solution = model.solve()
+        solution, direction = _solve(model)
     except Collinear:
         bases = model.screened_bases()
         model = type(model)(model.family, model.design, model.outcome, model.options, bases)
-        objective, solution = model.solve()
-    family = model.family
-    if solution.status == INVALID:
-        raise ModelError(
-            f"No coefficients were found that keep every mean of {model.outcome.name!r} in range "
-            f"under the {family.link} link; check any offset, or use another link."
-        )
-    direction = None
-    if family.link in UNBOUNDED and (
-        solution.iterations >= SUSPECT_ITERATIONS or solution.least_pivot < 1e-10
-    ):
-        limit = find_limit(model, objective, solution)
-        if limit is not None:
-            direction, solution = limit.direction, solution._replace(inverse=limit.inverse)
-    if direction is None and not solution.inverse.diagonal()[: model.layout.size].all():
-        # The solver froze a direction that has no information, yet leads to no limit.
-        solution = solution._replace(status=STALLED, inverse=solution.inverse * np.nan)
+        solution, direction = _solve(model)
     estimates = _collect(model, solution, direction)
     _report(model, estimates)
     return model, solution, estimates
+
+
+def _solve(model: Model) -> tuple[Solution, Floats | None]:
+    """The solution, and the direction in which it runs to infinity if it does."""
+    objective, solution = model.solve()
+    if solution.status == INVALID:
+        raise ModelError(
+            f"No coefficients were found that keep every mean of {model.outcome.name!r} in range "
+            f"under the {model.family.link} link; check any offset, or use another link."
+        )
+    limit = find_limit(model, objective, solution) if model.family.link in UNBOUNDED else None
+    if limit is not None:
+        status = CONVERGED if predicts_perfectly(model, solution) else solution.status
+        return solution._replace(status=status, inverse=limit.inverse), limit.direction
+    if 0.0 in solution.inverse.diagonal()[: model.layout.size].tolist():
+        # The solver froze a direction that has no information, yet leads to no limit.
+        solution = solution._replace(status=STALLED, inverse=solution.inverse * np.nan)
+    return solution, None
 
 
 def _collect(model: Model, solution: Solution, direction: Floats | None) -> Estimates:
@@ -118,21 +117,23 @@ def _collect(model: Model, solution: Solution, direction: Floats | None) -> Esti
         parameters[len(layout.names)] += 2 * math.log(model.response_scale)
         dispersion = math.exp(parameters[len(layout.names)])
     elif family.dispersed:
-        dispersion = _pearson(model, solution) / df_resid if df_resid > 0 else math.nan
+        pearson = -2 * solution.value if family.linear else model.total(_pearson, solution)
+        dispersion = max(pearson, 0.0) / df_resid if df_resid > 0 else math.nan
         covariance *= dispersion
     elif family.kind == "ordinal" and isinstance(model, Conditional):
-        influence = model.scores(solution.theta)[0] @ solution.inverse @ transform.T
-        if model.outcome.weights is not None:  # a stratum's weight counts copies of it
-            copies = model.outcome.weights[model.strata.groups.first_rows()]
-            influence /= np.sqrt(np.where(copies > 0, copies, 1.0))[:, None]
-        covariance = influence.T @ influence
+        bread = transform @ solution.inverse
+        covariance = bread @ model.total(_score_products, solution.theta) @ bread.T
+    aliased = layout.aliased
+    if direction is not None and predicts_perfectly(model, solution):
+        unmoved = direction[: len(layout.names)] == 0  # nothing identifies these either
+        aliased = unmoved if unmoved.any() else None
     return Estimates(
         model.kind,
         model.method,
         layout.names,
         parameters,
         covariance,
-        layout.aliased,
+        aliased,
         direction,
         model.loglik(solution.value),
         count,
@@ -146,16 +147,33 @@ def _collect(model: Model, solution: Solution, direction: Floats | None) -> Esti
     )
 
 
+def _score_products(model: Conditional, theta: Floats) -> Floats:
+    scores = model.scores(theta)[0]
+    if model.outcome.weights is not None:  # a stratum's weight counts copies of it
+        copies = model.outcome.weights[model.strata.groups.first_rows()]
+        scores /= np.sqrt(np.where(copies > 0, copies, 1.0))[:, None]
+    return scores.T @ scores
+
+
+def _rows_with_excess_zeros(model: Model, coefficients: Floats) -> int:
+    assert model.design.zero is not None
+    return int((model.design.zero.linear(coefficients, model.design.rows) >= -12).sum())
+
+
+def _rows_with_crossed_thresholds(model: Model, parameters: Floats) -> int:
+    coefficients, levels = parameters[: len(model.layout.names)], model.outcome.levels
+    cuts = thresholds_by_row(model.design, model.options.thresholds, levels, coefficients)
+    return int(thresholds_cross(cuts).sum())
+
+
 def _pearson(model: Model, solution: Solution) -> float:
-    if model.family.linear:
-        return max(-2 * solution.value, 0.0)
     return float(pearson_rows(model, model.row_predictors(solution.theta)).sum())
 
 
 def pearson_rows(model: Model, eta: Floats) -> Floats:
     weights = model.informative_weights()
     _, d1, d2, _ = core.family_derivatives(model.family, model.outcome.y, weights, eta, EXPECTED)
-    return d1[0] ** 2 / np.where(d2[0] < 0, -d2[0], np.inf)
+    return (d1[0] / np.sqrt(np.where(d2[0] < 0, -d2[0], np.inf))) ** 2
 
 
 def listed(names: list[str], most: int = 8) -> str:
@@ -182,6 +200,15 @@ def _report(model: Model, estimates: Estimates) -> None:
                     f"Separation: {listed(separated)} predict some outcomes perfectly, so these "
                     "coefficients are infinite and the others are their limits. Merge or drop "
                     "the levels or columns concerned if you need finite ones."
+                )
+            )
+    if model.design.nominal is not None:
+        crossed = model.total(_rows_with_crossed_thresholds, estimates.parameters)
+        if crossed:
+            problems.append(
+                ConvergenceWarning(
+                    f"The thresholds cross in {crossed} rows, where the nominal terms give a "
+                    "negative probability; merge outcome levels or use fewer nominal terms."
                 )
             )
     if not estimates.converged:
@@ -218,7 +245,7 @@ def _note_boundaries(model: Model, estimates: Estimates) -> list[str]:
         assert model.design.zero is not None
         zero = model.design.zero
         first = len(names) - len(zero.labels)
-        if zero.linear(estimates.parameters[first : len(names)], model.design.rows).max() < -12:
+        if not model.total(_rows_with_excess_zeros, estimates.parameters[first : len(names)]):
             estimates.notes += ("The zero part is on its boundary: there are no excess zeros.",)
             moving = [name for name in moving if not name.startswith("zero_")]
             if zero.intercept:  # its slopes then have no meaning

@@ -11,6 +11,7 @@ from panelglm._models.system import Cholesky, ConjugateGradients
 
 # Absorbed factors share their constant, so their equations are singular without it.
 SINGULAR_RIDGE = 1e-11
+REACH = 4.0  # on the scale of logs or logits, longer steps overshoot
 
 
 class Mode(NamedTuple):
@@ -50,18 +51,19 @@ class JointMode:
         """Ends with the system factored at the mode, and `eta` there. None without a mode."""
         fixed, anchor, step, best = self.fixed, np.zeros_like(u), u, -np.inf
         fixed[:] = eta[0]
-        reach = 4.0 if self.family.link in UNBOUNDED else np.inf
         # The last search's factor is nearly right, and saves one of a short move's two.
         reuse = self.factored and not self.family.linear
-        before = np.inf
+        before = longest = np.inf
         for attempt in range(200):
+            if attempt == 30 and self.prior:  # the last modes were no guide: start afresh
+                u, best = np.zeros_like(u), -np.inf
             self.effects.expand(z, u, fixed, eta[0])
             rows, d1, d2, d3 = core.family_derivatives(
                 self.family, self.y, self.weights, eta, OBSERVED, bool(self.prior), self.derivatives
             )
             self.derivatives = rows.base
             value = float(rows.sum()) - 0.5 * self.prior * float(np.einsum("i,i", u, u))
-            if not value >= best - 1e-12 * abs(best):
+            if not (value >= best - 1e-12 * abs(best) or (longest < 1e-4 and np.isfinite(value))):
                 if attempt > 40 and best == -np.inf:
                     break
                 step = 0.5 * step
@@ -76,14 +78,18 @@ class JointMode:
                     break
             step = self.system.solve(gradient)
             decrement = float(np.einsum("i,i", gradient, step))
-            if not reuse and decrement <= tolerance * abs(value) + 1e-24:
+            # A step that short, or any in a linear model, has left nothing but rounding.
+            rounding = longest < 1e-11 or (self.family.linear and best > -np.inf)
+            if not reuse and (rounding or decrement <= tolerance * abs(value) + 1e-24):
                 return Mode(u, value + 0.5 * decrement, d1, d2, d3, step) if concave else None
             # The old factor serves on while it converges fast and more than one step remains.
             reuse = reuse and 1e6 * tolerance * abs(value) < decrement < 1e-2 * before
             before = decrement
             longest = np.abs(step).max() * (np.abs(z[:, 0]).max() if self.prior else 1.0)
-            if longest > reach * (1 + attempt):
-                step *= reach * (1 + attempt) / longest
+            if self.family.link not in UNBOUNDED:
+                longest /= np.abs(eta[0]).max() + 1e-300
+            elif longest > REACH * (1 + attempt):
+                step *= REACH * (1 + attempt) / longest
             anchor, best, u = u, value, u + step
         self.factored = False
         return None

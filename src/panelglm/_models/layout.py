@@ -142,6 +142,20 @@ def threshold_structure(
     return names, matrix, (np.arange(len(names)) < len(central)).astype(float)
 
 
+def thresholds_by_row(
+    design: Design, kind: str, levels: tuple[str, ...] | None, coefficients: Floats
+) -> Floats:
+    """Thresholds by rows, from the user's coefficients; one column without nominal terms."""
+    structure, nominal = threshold_structure(kind, levels)[1], design.nominal or NO_TERMS
+    own = coefficients[: len(coefficients) - len(design.main.columns)]
+    cuts = structure @ own.reshape(-1, structure.shape[1]).T
+    return np.array([nominal.linear(cut, design.rows if nominal.columns else 1) for cut in cuts])
+
+
+def thresholds_cross(cuts: Floats) -> Mask:
+    return np.asarray((np.diff(cuts, axis=0) < -1e-7).any(axis=0))
+
+
 def _ordinal_layout(
     design: Design, outcome: Outcome, bases: tuple[Basis, ...], thresholds: str
 ) -> Layout:

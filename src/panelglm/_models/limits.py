@@ -22,16 +22,23 @@ class Limit(NamedTuple):
     inverse: Floats  # of the information, in the directions that are not flat
 
 
+def predicts_perfectly(model: Model, solution: Solution) -> bool:
+    """A single row on the wrong side would cost log 2."""
+    if solution.value < -1e-3 * model.unit or not (model.family.binary or model.family.categorical):
+        return False
+    weights = model.outcome.weights
+    return weights is None or solution.value > -0.1 * weights[weights > 0].min()
+
+
 def find_limit(model: Model, objective: core.Objective, solution: Solution) -> Limit | None:
     count, unit = model.layout.size, model.unit
+    if predicts_perfectly(model, solution):  # nothing has a limit
+        direction = model.transform()[:, :count] @ (solution.theta - model.neutral())[:count]
+        return Limit(direction, np.full_like(solution.inverse, np.nan))
     negligible = 1e-2 * max(unit, -1e-4 * solution.value)  # curvature
-    if solution.least_pivot > 1e-10 and np.abs(solution.inverse).max(initial=0) * negligible < 0.1:
+    if solution.least_pivot > 1e-10 and not solution.inverse.max(initial=0) * negligible > 0.1:
         return None
-    neutral, family = model.neutral(), model.family
-    if (family.binary or family.categorical) and solution.value > -1e-8 * unit:
-        # Every outcome is predicted perfectly, so nothing has a limit.
-        direction = model.transform()[:, :count] @ (solution.theta - neutral)[:count]
-        return Limit(direction, np.zeros_like(solution.inverse))
+    neutral = model.neutral()
     reference = objective.evaluate(neutral, EXPECTED)[2][:count, :count]
     if not (
         count
@@ -54,6 +61,7 @@ def find_limit(model: Model, objective: core.Objective, solution: Solution) -> L
             continue
         path = np.zeros(len(neutral))
         path[:count] = directions[:, :k] @ travelled[:k]
+        path[np.abs(path) < 1e-9 * np.abs(path).max()] = 0.0  # rounding, on a very long path
         # A finite optimum, however flat, is worse at twice the distance.
         further = objective.evaluate(solution.theta + path, GRADIENT)[0]
         if np.abs(path).max() > 1 and further >= solution.value - 1e-6 * unit - 1e-10 * abs(

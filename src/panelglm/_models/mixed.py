@@ -91,11 +91,8 @@ class Mixed(Model):
             count = (
                 self.outcome.nobs if family.variance == "constant" else self.outcome.total_weight
             )
-            if not -2 * value / count > 1e-18 * pooled.unit:
-                raise DataError(
-                    f"The fixed terms fit {self.outcome.name!r} exactly, which leaves no variance "
-                    "to estimate; drop the random terms."
-                )
+            constant = self.outcome.low == self.outcome.high
+            self._check_residual(not constant and -2 * value / count > 1e-18 * pooled.unit)
             self.log_dispersion = math.log(-value / count)  # half of what the pooled fit leaves
         if family.linear:
             theta = theta / self._rescale_response()
@@ -107,15 +104,26 @@ class Mixed(Model):
             theta, 1.0 if family.link in ("logit", "cauchit", "identity") else 0.6
         )
 
+    def _check_residual(self, some_left: bool) -> None:
+        if not some_left:
+            raise DataError(
+                f"The model fits {self.outcome.name!r} exactly, which leaves no variance to "
+                "estimate; drop the random terms, or use fewer terms."
+            )
+
     def _rescale_response(self) -> float:
         """To an sd near one, which is the scale that the solver's steps assume."""
         outcome, main = self.outcome, self.design.main
         log_weight = math.log(outcome.total_weight / outcome.nobs)
         self.response_scale = scale = math.exp(0.5 * (self.log_dispersion - log_weight))
         self.log_dispersion = log_weight
-        self.kernel_y = outcome.y / scale
+        self.kernel_y, self.kernel_offset = outcome.y / scale, None
         if main.offset is not None:
             self.kernel_y -= main.offset / scale
+        if main.intercept and abs(self.kernel_y[0]) > 1e3:
+            # Taken from both sides, so that it cancels the intercept before small terms are added.
+            self.kernel_offset = np.full(len(outcome.y), -self.kernel_y[0])
+            self.kernel_y += self.kernel_offset
         self.covariances = [c._replace(transform=c.transform * scale) for c in self.covariances]
         return scale
 
@@ -141,6 +149,8 @@ class Mixed(Model):
                 self.modes = np.zeros_like(self.modes)
         if solution.status == INVALID:
             return objective, solution
+        if self.family.dispersed:
+            self._check_residual(solution.theta[self.layout.size - 1] > self.log_dispersion - 30)
         if self.options.reml:
             solution = restricted(self, objective, solution, start)
         solution = self._on_boundary(solution)

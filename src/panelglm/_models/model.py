@@ -1,6 +1,7 @@
 """What every kind of effects has in common: a family, its data, and the steps of a fit."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Model:
         self.large = design.rows >= MANY_ROWS
         self.uninformative: dict[str, int] = {}
         self.notes: list[str] = []
-        self.kernel_y = outcome.y  # linear mixed models swap in a rescaled one, less the offset
+        self.kernel_y, self.kernel_offset = outcome.y, design.main.offset  # see `response_scale`
         self.prepare()
 
     def prepare(self) -> None:
@@ -74,7 +75,14 @@ class Model:
     def loglik(self, value: float) -> float:
         if self.family.dispersed and not self.family.shaped:
             value = density.with_dispersion(self.family, value, self.outcome)
-        return value + density.constant(self.family, self.outcome)
+        return value + float(self.total(Model.constant))
+
+    def constant(self) -> float:
+        return density.constant(self.family, self.outcome)
+
+    def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """function(model, *arguments), a sum over the rows; on Dask, added over the partitions."""
+        return function(self, *arguments)
 
     def transform(self) -> Floats:
         """The user's coefficients, log shape and variance parameters, as a linear map of theta."""
@@ -130,6 +138,8 @@ class Model:
             return 1.0 if family.name == "gaussian" else weight
         size = max(abs(outcome.mean), 1e-30)
         spread = max(outcome.high - outcome.low, 1e-6 * size)
+        if outcome.high == outcome.low and family.link in UNBOUNDED:
+            size = spread = max(size, 1.0)
         power = {"constant": 0, "mu^2": 2, "mu^3": 3}.get(family.variance, 1)
         return 1e-6 * weight * spread**2 / size**power
 
@@ -158,7 +168,9 @@ class Model:
         """R's GLMs take their standard errors from it."""
         if self.family.canonical:
             return solution
-        information = objective.evaluate(solution.theta, EXPECTED)[2]
+        value, _, information = objective.evaluate(solution.theta, EXPECTED)
+        if not math.isfinite(value):
+            return solution
         return solution._replace(information=information, inverse=core.invert(information))
 
     def source(
@@ -178,7 +190,7 @@ class Model:
             columns = sum((basis.columns for basis in bases), ())
             centre = np.concatenate([basis.centre for basis in bases])
             scale = np.concatenate([basis.scale for basis in bases])
-        offsets = [self.design.main.offset if self.kernel_y is self.outcome.y else None]
+        offsets = [self.kernel_offset]
         if self.design.zero is not None:
             offsets.append(self.design.zero.offset)
         return core.Source(
@@ -211,7 +223,7 @@ class Model:
         mapping = self.mapping()
         if mapping is not None:
             objective = core.Mapped(objective, mapping)
-        objective.rough = rough
+        objective.rough, objective.spreads = rough, self.extra
         return objective
 
     def unit_scores(self, kernel: core.Sum, theta: Floats, units: int) -> Floats:

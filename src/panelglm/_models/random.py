@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from panelglm._design import Floats, Grouping
-from panelglm._errors import ConvergenceWarning, DataError, ModelError, warn
+from panelglm._errors import ConvergenceWarning, ModelError, UninformativeError, warn
 from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED, core
 from panelglm._models.groups import arrange
 from panelglm._models.layout import block
@@ -75,7 +75,7 @@ class Random(Mixed):
         _, low, high = self.groups.summarise(outcome.y, outcome.weights)
         shares = self.family.binary and ((low > 0) & (low < 1)).any()
         if not (shares or (low < high).any()):
-            raise DataError(
+            raise UninformativeError(
                 f"No group of {name!r} is informative: {outcome.name!r} never varies within one, "
                 "so the variance has no finite estimate. Fit a pooled model with one row a group."
             )
@@ -101,7 +101,7 @@ class Random(Mixed):
         packed = bundles or self.bundles()
         if self.family.linear and packed.segments == 1:
             closed_form = core.Linear(packed, self.covariances[0].cells, self.origin)
-            closed_form.rough = self.extra + 1
+            closed_form.rough, closed_form.spreads = self.extra + 1, self.extra
             return closed_form
         # Louis's Hessian is that of the integral, and so of the rule once it has settled.
         rough = -1 if self.ladder else 0

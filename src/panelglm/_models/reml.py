@@ -25,13 +25,13 @@ def restricted(model: Model, objective: core.Objective, full: Solution, start: F
     def evaluate(variances: Floats, order: int) -> tuple[float, Floats, Floats]:
         nonlocal beta, precision
         value, gradient, information = objective.evaluate(np.r_[beta, variances], OBSERVED)
-        if not (
-            np.isfinite(value)
-            and np.linalg.eigvalsh(information[:count, :count]).min(initial=1) > 0
-        ):
+        try:
+            root = np.linalg.inv(np.linalg.cholesky(information[:count, :count]))
+        except np.linalg.LinAlgError:
+            value = math.nan
+        if not math.isfinite(value):
             return math.nan, variances, information[count:, count:]
         precision = information[:count, :count]
-        root = np.linalg.inv(np.linalg.cholesky(precision))
         beta = beta + root.T @ (root @ gradient[:count])
 
         def slope(at: Floats) -> Floats:
@@ -48,7 +48,9 @@ def restricted(model: Model, objective: core.Objective, full: Solution, start: F
     # Zero is a stationary point of every variance, so a search must not begin there.
     begin = np.where(np.abs(full.theta) < 0.05 * np.abs(start), 0.3 * start, full.theta)[count:]
     size = len(begin)
-    found = model.maximise(core.Callback(evaluate, size, size), begin, subsample=False)
+    criterion = core.Callback(evaluate, size, size)
+    criterion.spreads = model.extra
+    found = model.maximise(criterion, begin, subsample=False)
     evaluate(found.theta, GRADIENT)
     return found._replace(
         iterations=full.iterations + found.iterations,
