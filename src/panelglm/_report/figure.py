@@ -45,8 +45,10 @@ def name_ticks(axis: Any, names: Sequence[object], **style: Any) -> None:
 
 
 def legend(ax: Any, handles: Sequence[Any], names: Sequence[object], title: str = "") -> None:
+    crowded = sum(len(line.get_xdata()) for line in ax.lines) > 20_000  # to search for a gap in
     # Names go in afterwards, because matplotlib drops those that begin with an underscore.
-    box = ax.legend(handles, ["-"] * len(names), title=title or None, fontsize="small")
+    place = "upper right" if crowded else "best"
+    box = ax.legend(handles, ["-"] * len(names), loc=place, title=title or None, fontsize="small")
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set_text(str(name))
     as_text([*box.get_texts(), box.get_title()])

@@ -50,7 +50,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Table:
-    """Fits side by side, from :func:`panelglm.table`. It prints as text, and as HTML in a notebook."""
+    """Fits side by side, from :func:`panelglm.table`. It shows as HTML in a notebook."""
 
     names: tuple[str, ...]
     blocks: tuple[tuple[Row, ...], ...]
@@ -116,7 +116,7 @@ class Table:
                 cells = "".join(_html("td", _html_cell(cell)) for cell in row.cells)
                 lines.append(f"<tr>{label}{cells}</tr>")
             lines.append("</tbody>")
-        notes = "<br>".join(map(html.escape, self.notes))
+        notes = "<br/>".join(map(html.escape, self.notes))
         lines.append(  # With no width of its own, a long note wraps instead of widening the table.
             f'<tfoot style="{rule}"><tr><td colspan="{len(self.names) + 1}" '
             f'style="text-align:left;font-size:smaller;max-width:0">{notes}</td></tr></tfoot>'
@@ -164,8 +164,9 @@ def _html(tag: str, content: str, align: str = "center", scope: str = "") -> str
 
 
 def _html_cell(cell: Cell) -> str:
-    room = "" if cell.after else ";display:inline-block;width:0"  # so that the number is centred
-    stars = cell.stars and f'<sup style="line-height:0{room}">{cell.stars}</sup>'
+    stars = cell.stars
+    if stars and not cell.after:  # they take no room, so that the number is centred
+        stars = f'<span style="display:inline-block;width:0">{stars}</span>'
     return f"{html.escape(cell.text)}{stars} {cell.after}".rstrip()
 
 

@@ -1,6 +1,7 @@
 """A fit's summary and plots."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,44 @@ class Reports(Inference):
 
     def __repr__(self) -> str:
         return str(summary.brief(self))
+
+    def plot(self, kind: str = "coef", ax: Any = None, **options: Any) -> Any:
+        """Draw the fit, and return the matplotlib figure. It needs the ``plot`` extra.
+
+        Parameters
+        ----------
+        kind : str
+            Each kind takes its own options:
+
+            ``"coef"``
+                Slopes and intervals. `terms`, and as in `tidy` `exponentiate`, `standardize`,
+                `level` and `method`.
+            ``"effect"``
+                Predictions and their band along `variable`, with the design's other columns at
+                their means. `by` (a second variable), `level`, `bins`, and `observations`:
+                "auto", "points", "bins" or "none".
+            ``"residuals"``
+                Against fitted values, with binned means. `type` ("pearson") and `bins`.
+            ``"ranef"``
+                The conditional modes in order. `group` and `level`.
+            ``"rootogram"``
+                Observed counts hanging from the expected ones. `max_count`.
+            ``"likelihood"``
+                The profile of `terms`: one or two of the coefficients, "theta" and "sd(id)".
+                `level`.
+        ax : matplotlib Axes, optional
+            Where to draw; a list of them for a plot with several panels.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage + married", pg.dataset("males"), "binomial")
+        >>> fit.plot("effect", variable="wage", by="married").axes[0].get_xlabel()
+        'wage'
+        """
+        from panelglm._report import plots
+
+        return plots.plot(self, kind, ax, options)
 
     def _table_column(self) -> column.Column:
         statistics = {}

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._errors import ModelError
+from panelglm._inference.intervals import exponentiated
 from panelglm._models.estimate import listed
 from panelglm._options import is_count
 from panelglm._report import ratios
@@ -65,7 +66,7 @@ def table(
     >>> pooled = pg.fit("union ~ wage", males, "binomial")
     >>> within = pg.fit("union ~ wage + strata(nr)", males, "binomial")
     >>> pg.table({"pooled": pooled, "within": within}).to_frame().loc["wage"].tolist()
-    ['0.719***', '0.514***']
+    ['0.702***', '0.514***']
     """
     _check(note, digits, exponentiate=exponentiate, single_row=single_row, intervals=intervals)
     names, columns = _columns(fits)
@@ -84,7 +85,7 @@ def table(
                 "Under these links, exponentiated coefficients are not ratios of anything; "
                 "leave out exponentiate=."
             )
-        frames = [_ratios(f) if m else f for f, m in zip(frames, meanings, strict=True)]
+        frames = [exponentiated(f) if m else f for f, m in zip(frames, meanings, strict=True)]
         scales = [ratios.scale_name(each) or "coefficient" for each in meanings]
         descriptions = [{**d, "Scale": s} for d, s in zip(descriptions, scales, strict=True)]
         labels = {term: ratios.term_label(term, meanings) for term in labels}
@@ -129,12 +130,6 @@ def _columns(fits: Any) -> tuple[tuple[str, ...], list[Column]]:
                 'pass them as in table({"pooled": fit}).'
             )
     return tuple(map(one_line, fits)), [fit._table_column() for fit in fits.values()]
-
-
-def _ratios(frame: pd.DataFrame) -> pd.DataFrame:
-    with np.errstate(over="ignore"):
-        raised = {name: np.exp(frame[name]) for name in ("estimate", "lower", "upper")}
-    return frame.assign(**raised, se=frame["se"] * raised["estimate"])
 
 
 def _union(groups: Iterable[Iterable[str]]) -> list[str]:
@@ -187,7 +182,7 @@ def _coefficient_rows(
             below = f"{label} ({'interval' if intervals else 'se'})"
             rows.append(Row(label, tuple(c._replace(after="") for c in cells)))
             rows.append(Row(below, tuple(Cell(c.after) for c in cells), continues=True))
-    return tuple(rows)
+    return tuple(row for row in rows if any(cell.text for cell in row.cells))
 
 
 def _rows(

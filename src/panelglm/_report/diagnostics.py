@@ -1,0 +1,177 @@
+"""Plots of how well a model fits: residuals, random effects and the rootogram."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats
+from panelglm._errors import ModelError
+from panelglm._families import choose
+from panelglm._inference.methods import Inference
+from panelglm._kernels import core
+from panelglm._options import is_count
+from panelglm._report.figure import label, legend, name_ticks, panels, reference_line
+from panelglm._results.distributions import critical_value
+from panelglm._results.means import kernel_slots
+from panelglm._results.predict import limiting_predictors
+from panelglm._results.state import State
+
+MOST_BINS = 1000
+MOST_NAMED_GROUPS = 40
+MOST_PANELS = 36
+MANY_POINTS = 2000  # from here points are small, and a vector file holds them as an image
+
+
+class Bins(NamedTuple):
+    x: Floats
+    y: Floats
+    se: Floats
+
+
+def check_bins(bins: int | None) -> None:
+    if bins is not None and not (is_count(bins) and bins <= MOST_BINS):
+        raise ModelError(f"bins must be a whole number from 1 to {MOST_BINS:,}, not {bins!r}.")
+
+
+def binned(x: Floats, y: Floats, weights: Floats | None, bins: int | None) -> Bins:
+    """Means in bins of about equal counts; equal values of x stay together."""
+    bins = bins or int(np.clip(np.sqrt(len(x)) / 2, 3, 20))
+    edges = np.unique(x)
+    if len(edges) > bins:
+        edges = np.quantile(x, np.arange(1, bins + 1) / bins)
+    codes = np.unique(np.searchsorted(edges, x), return_inverse=True)[1]
+    weights = np.ones(len(x)) if weights is None else weights
+    shares = weights / np.bincount(codes, weights)[codes]
+    centres, means = (np.bincount(codes, shares * values) for values in (x, y))
+    se = np.sqrt(np.bincount(codes, (shares * (y - means[codes])) ** 2))
+    return Bins(*np.array([centres, means, se]))
+
+
+def scatter(ax: Any, x: Floats, y: Floats, color: str = "0.55") -> Any:
+    many = len(x) > MANY_POINTS
+    style = {"markersize": 2, "alpha": 0.3} if many else {"markersize": 4, "alpha": 0.6}
+    return ax.plot(x, y, "o", color=color, markeredgewidth=0, rasterized=many, zorder=1, **style)[0]
+
+
+def check_panels(count: int, remedy: str) -> None:
+    if count > MOST_PANELS:
+        raise ModelError(f"This needs {count} panels, and the limit is {MOST_PANELS}; {remedy}.")
+
+
+def residuals(fit: Inference, ax: Any, *, type: str = "pearson", bins: int | None = None) -> Any:
+    check_bins(bins)
+    state = fit._state
+    weights = state.rows("A plot of residuals").model.outcome.weights
+    kept = slice(None) if weights is None else weights > 0
+    errors, fitted = fit.residuals(type).to_numpy()[kept], fit.predict().to_numpy()[kept]
+    name, levels = state.target.name, state.target.levels or ()
+    titles, x_label = [""], f"Fitted {'probability of ' * state.family.binary}{name}"
+    if errors.ndim == 2:
+        titles, x_label = [f"{name} = {level}" for level in levels], "Fitted probability"
+        check_panels(len(titles), 'use type="deviance"')
+    elif fitted.ndim == 2:  # a single residual, against the likeliest level's probability
+        fitted, x_label = fitted.max(axis=1), "Largest fitted probability"
+    series = list(zip(np.atleast_2d(fitted.T), np.atleast_2d(errors.T), strict=True))
+    figure, axes = panels(ax, len(series))
+    for each, (x, y), title in zip(axes, series, titles, strict=True):
+        points, mean = scatter(each, x, y), binned(x, y, None, bins)
+        bars = each.errorbar(mean.x, mean.y, 2 * mean.se, fmt="o", markersize=4, linewidth=1)
+        reference_line(each, y=0)
+        label(each, x_label, f"{type.capitalize()} residual", title)
+    legend(axes[-1], [points, bars], ["Rows", "Binned mean ± 2 se"])
+    return figure
+
+
+def ranef(fit: Inference, ax: Any, *, group: str | None = None, level: float = 0.95) -> Any:
+    state, critical = fit._state, critical_value(level)
+    modes = fit.ranef()
+    spreads = dict(_conditional_sds(state))
+    if group is not None:
+        modes = {group: modes[choose("group", group, modes)]}
+    if level != 0.95 and not spreads:
+        raise ModelError("level= has no use here: these modes are drawn without intervals.")
+    terms = [(name, k) for name, frame in modes.items() for k in range(frame.shape[1])]
+    check_panels(len(terms), "choose one with group=")
+    named = max((len(f) for f in modes.values() if len(f) <= MOST_NAMED_GROUPS), default=0)
+    figure, axes = panels(ax, len(terms), (4.6, max(3.8, 1.2 + 0.17 * named)))
+    for each, (name, k) in zip(axes, terms, strict=True):
+        frame = modes[name]
+        order = np.argsort(frame.iloc[:, k].to_numpy(), kind="stable")
+        values, few = frame.iloc[order, k].to_numpy(), len(frame) <= MOST_NAMED_GROUPS
+        ranks, x_label = np.arange(len(frame)) + (not few), "Conditional mode"
+        if name in spreads:
+            low, high = values + np.outer((-critical, critical), spreads[name][order, k])
+            if len(frame) > MANY_POINTS:
+                each.fill_betweenx(ranks, low, high, color="0.8", linewidth=0, rasterized=True)
+            else:
+                each.hlines(ranks, low, high, color="0.7", linewidth=1.2 if few else 0.5, zorder=1)
+            x_label += f", with {100 * level:g}% interval"
+        each.plot(
+            values, ranks, "o", markersize=4 if few else 1.5, rasterized=len(frame) > MANY_POINTS
+        )
+        reference_line(each, x=0)
+        if few:
+            name_ticks(each.yaxis, frame.index[order], fontsize="small")
+        label(each, x_label, name if few else f"{name}, by rank", str(frame.columns[k]))
+    return figure
+
+
+def _conditional_sds(state: State) -> Iterator[tuple[str, Floats]]:
+    """From the curvature at the modes, where the groups are independent and have one predictor."""
+    covariances = state.estimates.covariances
+    if state.live is None or len(covariances) > 1 or state.family.kind == "multinomial":
+        return
+    model = state.rows().model
+    (term,), outcome = model.design.random, model.outcome
+    slots = kernel_slots(state, limiting_predictors(state, model.design, "estimated"), outcome.y)
+    curvature = -core.family_derivatives(state.family, outcome.y, outcome.weights, slots)[2][0]
+    root = covariances[0].root(state.variance_parameters(state.estimates.parameters))
+    z = root.T @ np.array(
+        [np.ones(len(curvature))] * term.matrix.intercept + [*term.matrix.columns]
+    )
+    sums = [[np.bincount(term.group.codes, curvature * a * b) for a in z] for b in z]
+    unit = np.linalg.inv(np.eye(len(z)) + np.transpose(sums))
+    yield term.group.name, np.sqrt(np.einsum("ab,gbc,ac->ga", root, unit, root).clip(0))
+
+
+def rootogram(fit: Inference, ax: Any, *, max_count: int | None = None) -> Any:
+    """The hanging rootogram, given any estimated effects."""
+    state, family = fit._state, fit._state.family
+    if family.variance != "mu" or family.quasi or state.estimates.kind == "conditional":
+        raise ModelError(
+            "A rootogram needs the distribution of each count, so a poisson, negbin, zero-inflated "
+            'or hurdle model without strata(); try plot("residuals").'
+        )
+    model = state.rows("A rootogram").model
+    y, weights = model.outcome.y, model.outcome.weights
+    if (y != np.round(y)).any():
+        raise ModelError(f"A rootogram needs whole counts, and {state.target.name!r} has others.")
+    if max_count is None:  # a long thin tail would squeeze the rest
+        max_count = int(min(y.max(), max(np.quantile(y, 0.98), 20)))
+    if not (isinstance(max_count, Integral) and 0 <= max_count <= MOST_BINS):
+        raise ModelError(
+            f"A rootogram has a bar for each count up to max_count, which must be a whole number "
+            f'up to {MOST_BINS:,} and is {max_count!r}; set it, or use plot("residuals").'
+        )
+    counts = np.arange(max_count + 1.0)
+    slots = kernel_slots(state, limiting_predictors(state, model.design, "estimated"), y)
+    expected = [
+        model.outcome.weighted_sum(
+            np.exp(core.family_derivatives(family, np.full(len(y), k), None, slots)[0] - constant)
+        )
+        for k, constant in zip(counts, core.log_factorial(counts), strict=True)
+    ]
+    codes = np.minimum(y, len(counts)).astype(np.intp)
+    observed = np.sqrt(np.bincount(codes, weights, len(counts))[: len(counts)])
+    top = np.sqrt(expected)
+    figure, (ax,) = panels(ax)
+    bars = ax.bar(counts, observed, bottom=top - observed, color="0.8")
+    (line,) = ax.plot(counts, top, "o-", markersize=4 if len(counts) < 50 else 0)
+    ax.use_sticky_edges = False
+    ax.locator_params(axis="x", integer=True)
+    reference_line(ax, y=0)
+    label(ax, state.target.name, "Square root of frequency")
+    legend(ax, [line, bars], ["Expected", "Observed"])
+    return figure

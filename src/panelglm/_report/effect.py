@@ -1,0 +1,253 @@
+"""Predictions along one variable, with the design's other columns at their means."""
+
+import copy
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from panelglm._design import Design, Floats, Matrix
+from panelglm._errors import ModelError
+from panelglm._families import choose
+from panelglm._formula import Recipe
+from panelglm._formula.syntax import Name, column_names
+from panelglm._formula.values import Factor, Numbers, factor_of_numbers, level_names
+from panelglm._inference import bands
+from panelglm._inference.scenarios import Scenarios
+from panelglm._report.diagnostics import MANY_POINTS, binned, check_bins, scatter
+from panelglm._report.figure import PANEL, label, legend, name_ticks, panels
+from panelglm._report.text import width
+from panelglm._results.distributions import critical_value
+from panelglm._results.predict import limiting_predictors
+from panelglm._results.residuals import _observed_levels
+from panelglm._results.results import Results
+from panelglm._results.state import State
+
+POINTS = 41
+MOST_LEVELS = 60  # along the axis
+MOST_CURVES = 10  # the colours then repeat
+
+
+class Variable(NamedTuple):
+    key: str  # among the scenarios' variables
+    name: str
+    observed: Floats  # values, or codes into `levels`
+    grid: list[Any]
+    levels: list[str] | None
+
+    @property
+    def slanted(self) -> bool:
+        return sum(map(width, self.levels or ())) > 45
+
+    @property
+    def positions(self) -> Floats:
+        return np.array(self.grid) if self.levels is None else np.arange(float(len(self.grid)))
+
+
+def effect(
+    fit: Results,
+    ax: Any,
+    *,
+    variable: str | None = None,
+    by: str | None = None,
+    level: float = 0.95,
+    observations: str = "auto",
+    bins: int | None = None,
+) -> Any:
+    state, family = fit._state, fit._state.family
+    outcome = state.rows("An effect plot").model.outcome
+    critical_value(level)
+    check_bins(bins)
+    scenarios = Scenarios(state)
+    along = _variable(scenarios, "variable", variable, MOST_LEVELS)
+    split = None if by is None else _variable(scenarios, "by", by, MOST_CURVES)
+    if split is not None and split.key == along.key:
+        raise ModelError(f"by= must differ from the variable, which is {along.name!r}.")
+    if family.levels > MOST_CURVES:
+        raise ModelError(f"The plot has a curve a level, up to {MOST_CURVES}; use predict().")
+    style = _observation_style(state, along, observations, bins)
+    rows = AverageRows(state, scenarios)
+    settings = [{}] if split is None else [{split.key: value} for value in split.grid]
+    curves = [rows.band([at | {along.key: x} for x in along.grid], level) for at in settings]
+    groups = ["Predicted"] if split is None else split.levels or []
+    responses, names = _responses(state)
+    size = (PANEL[0], PANEL[1] + 1.2 * along.slanted)
+    figure, axes = panels(ax, len(groups) if family.categorical else 1, size)
+    for g, (group, band) in enumerate(zip(groups, curves, strict=True)):
+        each = axes[g if family.categorical else 0]
+        kept = (rows.shares > 0) & (True if split is None else split.observed == g)
+        weights = None if outcome.weights is None else outcome.weights[kept]
+        for k in range(band.shape[1]):
+            order, count = (k, band.shape[1]) if family.categorical else (g, len(groups))
+            shift = 0.0 if along.levels is None else 0.5 * ((order + 0.5) / count - 0.5)
+            _draw_band(each, along, shift, band[:, k], f"C{order}")
+            x, y = along.observed[kept] + shift, responses[k][kept]
+            if style == "points":
+                scatter(each, x, y, "0.55" if count == 1 else f"C{order}")
+            elif style == "bins" and kept.any():
+                means = binned(x, y, weights, len(along.levels) if along.levels else bins)
+                each.scatter(means.x, means.y, 22, facecolors="none", edgecolors=f"C{order}")
+        titles = [f"{split.name} = {group}"] if split and family.categorical else []
+        titles += [f"Without {rows.perfect:,} rows predicted perfectly"] * bool(rows.perfect)
+        _label(each, along, f"{_quantity(state)},\nwith {100 * level:g}% interval", titles)
+    if family.categorical:
+        _key(axes[-1], names, state.target.name, style)
+    else:
+        _key(axes[-1], groups, split.name if split else "", style)
+    return figure
+
+
+def _label(ax: Any, along: Variable, quantity: str, titles: list[str]) -> None:
+    if along.levels is not None:
+        slant = {"rotation": 40, "ha": "right"} if along.slanted else {}
+        name_ticks(ax.xaxis, along.levels, **slant)
+        ax.set_xlim(-0.5, len(along.levels) - 0.5)
+    label(ax, along.name, quantity, "\n".join(titles))
+
+
+def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -> Variable:
+    """By the label of its term, or by its column where that is not ambiguous."""
+    keys = [k for k in scenarios.variables if isinstance(scenarios.observed[k], Numbers | Factor)]
+    if not keys:
+        raise ModelError("An effect plot needs a predictor, and the model has none; add a term.")
+    nodes = {key: scenarios.variables[key] for key in keys}
+    names = {node.name if isinstance(node, Name) else key: key for key, node in nodes.items()}
+    users = [name for name, key in names.items() if column_names(nodes[key]) == (given,)]
+    given = users[0] if len(users) == 1 else next(iter(names)) if given is None else given
+    name = choose(option, given, names)
+    value = scenarios.observed[names[name]]
+    assert isinstance(value, Numbers | Factor)
+    if isinstance(value, Numbers) and option == "variable":
+        grid = np.linspace(value.floats.min(), value.floats.max(), POINTS).tolist()
+        return Variable(names[name], name, value.floats, grid, None)
+    factor = factor_of_numbers(value) if isinstance(value, Numbers) else value.compact()
+    if len(factor.levels) > most:
+        raise ModelError(
+            f"{option}={name!r} has {len(factor.levels):,} different values, and the plot has room "
+            f"for {most}; choose another, or use predict()."
+        )
+    levels = list(level_names(factor.levels))
+    return Variable(names[name], name, factor.codes.astype(float), factor.levels.tolist(), levels)
+
+
+def _observation_style(state: State, along: Variable, given: str, bins: int | None) -> str:
+    style = choose("observations", given, ("auto", "points", "bins", "none"))
+    family, conditional = state.family, state.estimates.kind == "conditional"
+    if style == "auto":
+        crowded = along.levels or bins is not None or len(along.observed) > MANY_POINTS
+        discrete = family.binary or family.categorical
+        style = "none" if conditional else "bins" if crowded or discrete else "points"
+    if conditional and style != "none":
+        raise ModelError("With strata() the plot is on the link scale, so it has no observations.")
+    if bins is not None and (style != "bins" or along.levels):
+        raise ModelError("bins= applies only to binned means along a numeric variable.")
+    return style
+
+
+class _Designed(Recipe):
+    """For predicting on rows that are a design already."""
+
+    def apply(self, newdata: Design, *, groups: bool = True) -> Design:
+        return newdata
+
+
+class AverageRows:
+    """For each setting, one row: the mean of the design when every fitted row has that setting.
+
+    Rows that are predicted perfectly are left out, since they would make the mean infinite.
+    """
+
+    def __init__(self, state: State, scenarios: Scenarios) -> None:
+        self.state, self.scenarios, model = state, scenarios, state.rows().model
+        eta = limiting_predictors(state, model.design, "estimated").eta[0]
+        weights = np.isfinite(eta) * (
+            1.0 if model.outcome.weights is None else model.outcome.weights
+        )
+        if not weights.any():
+            raise ModelError("Every row is predicted perfectly, so there is no curve to draw.")
+        self.shares, self.perfect = weights / weights.sum(), int(np.isinf(eta).sum())
+        self.level = float(self.shares @ np.where(weights > 0, eta, 0.0))
+
+    def _mean(self, matrix: Matrix) -> Floats:
+        """Of each column, and then of the offset."""
+        offset = 0.0 if matrix.offset is None else matrix.offset @ self.shares
+        return np.array([*(column @ self.shares for column in matrix.columns), offset])
+
+    def design(self, settings: list[dict[str, Any]]) -> Design:
+        fitted = self.scenarios.design
+        means = [list(map(self._mean, _matrices(self._under(at)))) for at in settings]
+        matrices = [
+            replace(matrix, columns=tuple(columns), offset=offset)
+            for matrix, rows in zip(_matrices(fitted), zip(*means, strict=True), strict=True)
+            for *columns, offset in [np.transpose(rows).copy()]
+        ]
+        main = matrices.pop(0)
+        if fitted.strata or fitted.absorbed:  # the slopes act from the average row's own predictor
+            *centre, offset = self._mean(fitted.main)
+            columns = tuple(x - mean for x, mean in zip(main.columns, centre, strict=True))
+            start = main.offset - offset + (self.level if fitted.absorbed else 0.0)
+            main = replace(main, columns=columns, intercept=False, offset=start)
+        zero, nominal = (part and matrices.pop(0) for part in (fitted.zero, fitted.nominal))
+        unseen = np.full(len(settings), -1)
+        random = tuple(
+            replace(term, group=replace(term.group, codes=unseen), matrix=matrix)
+            for term, matrix in zip(fitted.random, matrices, strict=True)
+        )
+        return Design(len(settings), None, main, zero, nominal, fitted.strata, random=random)
+
+    def _under(self, at: dict[str, Any]) -> Design:
+        return self.scenarios.build(self.scenarios.values(at))
+
+    def band(self, settings: list[dict[str, Any]], level: float) -> Floats:
+        """Estimate, lower and upper, by curves, by settings."""
+        kind = self.state.estimates.kind
+        scale = "link" if kind == "conditional" else "response"
+        effects = "average" if kind == "random" else "estimated"
+        state = copy.copy(self.state)
+        state.recipe = _Designed(*(getattr(state.recipe, field.name) for field in fields(Recipe)))
+        table = bands.predict(state, self.design(settings), scale, effects, level)
+        return table.to_numpy().T.reshape(3, -1, len(settings))
+
+
+def _matrices(design: Design) -> list[Matrix]:
+    fixed = filter(None, (design.main, design.zero, design.nominal))
+    return [*fixed, *(term.matrix for term in design.random)]
+
+
+def _responses(state: State) -> tuple[Floats, list[str]]:
+    """What each curve predicts in the fitted rows, and the names of an outcome's curves."""
+    outcome = state.rows().model.outcome
+    if not state.family.categorical:
+        return outcome.y[None], []
+    single = state.family.kind == "ordinal" and state.estimates.kind == "conditional"
+    return _observed_levels(outcome).astype(float), ["higher"] if single else list(
+        outcome.levels or ()
+    )
+
+
+def _quantity(state: State) -> str:
+    family, target = state.family, state.target
+    if state.estimates.kind == "conditional":
+        return f"Change in log {'odds' if family.link == 'logit' else 'rate'} of {target.name}"
+    if family.binary:
+        return f"P({target.name} = {target.levels[1]})" if target.levels else f"P({target.name})"
+    return "Probability" if family.categorical else f"Mean of {target.name}"
+
+
+def _draw_band(ax: Any, along: Variable, shift: float, band: Floats, colour: str) -> None:
+    x, (estimate, lower, upper) = along.positions + shift, np.where(np.isfinite(band), band, np.nan)
+    if along.levels is None:
+        ax.fill_between(x, lower, upper, color=colour, alpha=0.2, linewidth=0)
+        ax.plot(x, estimate, color=colour)
+    else:
+        ax.vlines(x, lower, upper, color=colour)
+        ax.plot(x, estimate, "_", color=colour, markersize=14, markeredgewidth=2)
+
+
+def _key(ax: Any, names: list[str], title: str, style: str) -> None:
+    handles = [ax.plot([], [], color=f"C{k}")[0] for k in range(len(names))]
+    if style != "none":
+        filled = "0.55" if style == "points" else "none"
+        handles.append(ax.scatter([], [], 22, facecolors=filled, edgecolors="0.4"))
+        names = [*names, "Observed" if style == "points" else "Observed mean"]
+    legend(ax, handles, names, title)

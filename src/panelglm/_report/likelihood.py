@@ -1,0 +1,155 @@
+"""Plots of the profile likelihood of one parameter or two."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.interpolate import PchipInterpolator
+
+from panelglm._design import Floats
+from panelglm._errors import ModelError
+from panelglm._families import choose
+from panelglm._inference.intervals import baselines
+from panelglm._inference.profile import Profiler
+from panelglm._inference.variances import sd_contrast, sd_name
+from panelglm._kernels import core
+from panelglm._report.figure import label, legend, panels, reference_line
+from panelglm._report.text import numbers
+from panelglm._results.distributions import critical_value
+from panelglm._results.null import is_glm, likelihood_objection
+from panelglm._results.results import Results
+
+STEPS = 6  # on each side of the maximum
+RAYS, RINGS = 36, 6
+
+
+class Parameter(NamedTuple):
+    name: str
+    contrast: Floats  # with the solver's parameters
+    logged: bool = False
+    positive: bool = False
+
+    def shown(self, values: Any) -> Any:
+        return np.exp(values) if self.logged else values
+
+
+def likelihood(
+    fit: Results, ax: Any, *, terms: str | Sequence[str] | None = None, level: float = 0.95
+) -> Any:
+    state = fit._state
+    if objection := likelihood_objection(state):
+        raise ModelError(f'A profile likelihood is not valid {objection}; use plot("coef").')
+    exact = state.family.linear and is_glm(state)  # as in confint()
+    critical = critical_value(level, state.degrees_of_freedom if exact else math.inf)
+    profiler = Profiler(state)
+    known = {parameter.name: parameter for parameter in _parameters(fit, profiler)}
+    if not known or not profiler.scale > 0:
+        raise ModelError("The fit has no finite estimate with a spread, so no profile to draw.")
+    if terms is None:
+        slopes = [n for n, base in zip(fit.coef.index, baselines(state), strict=True) if not base]
+        terms = next(name for name in (*slopes, *known) if name in known)
+    names = list(terms) if isinstance(terms, list | tuple) else [terms]
+    chosen = [known[choose("A term with a finite estimate", name, known)] for name in names]
+    if len(chosen) == 1:
+        return _curve(ax, profiler, chosen[0], critical, level)
+    if len(chosen) != 2 or names[0] == names[1]:
+        raise ModelError(f"terms= takes one parameter or two different ones, not {terms!r}.")
+    return _contours(ax, profiler, chosen, level)
+
+
+def _parameters(fit: Results, profiler: Profiler) -> list[Parameter]:
+    """Finite coefficients, theta, and the sds that are linear in the solver's parameters."""
+    transform, count = profiler.model.transform(), len(fit.coef)
+    found = [
+        Parameter(name, row)
+        for (name, value), row in zip(fit.coef.items(), transform, strict=False)
+        if math.isfinite(value)
+    ]
+    if fit.theta is not None and 0 < fit.theta < math.inf:
+        found.append(Parameter("theta", transform[count], logged=True))
+    units = np.eye(profiler.model.extra)
+    for own in fit._state.estimates.covariances:
+        steps = np.array([own.root(unit) for unit in units])
+        for a, term in enumerate(own.labels):
+            if (contrast := sd_contrast(profiler.solution.theta, steps[:, a])) is not None:
+                found.append(Parameter(sd_name(own.group, term), contrast, positive=True))
+    return found
+
+
+def _curve(ax: Any, profiler: Profiler, parameter: Parameter, critical: float, level: float) -> Any:
+    contrast, theta = parameter.contrast, profiler.solution.theta
+    centre, limits = float(contrast @ theta), []
+    se = math.sqrt(abs(contrast @ profiler.solution.inverse @ contrast) * profiler.scale)
+    roots = {centre: 0.0}
+    for side in (-1, 1):
+        room = centre if parameter.positive and side < 0 else math.inf
+        limits.append(profiler.limit(contrast, side, critical, room) if room else centre)
+        reach = abs(limits[-1] - centre) if math.isfinite(limits[-1]) else 2 * critical * se
+        before = last = theta
+        for value in centre + side * np.linspace(0, min(1.5 * reach, room), STEPS + 1)[1:]:
+            root, where = profiler.held(contrast, value, 2 * last - before)
+            if math.isfinite(root):  # otherwise past the edge of what the link allows
+                roots[value], before, last = side * root, last, where
+    if len(roots) < 2:
+        raise ModelError(f"{parameter.name} is on the edge of its range, and has no profile.")
+    # The signed root is nearly linear, so a few fits give the whole curve.
+    knots = sorted(roots)
+    x = np.union1d(np.linspace(knots[0], knots[-1], 100), centre)
+    y = -(PchipInterpolator(knots, [roots[knot] for knot in knots])(x) ** 2) / 2
+    figure, (ax,) = panels(ax)
+    lines = ax.plot(parameter.shown(x), y)
+    lower, upper = numbers(parameter.shown(np.array(limits)), 3)
+    span = parameter.shown(np.clip(limits, x[0], x[-1]))
+    reference_line(ax, y=-(critical**2) / 2)
+    lines += ax.plot(span, [-(critical**2) / 2] * 2, "|-", color="C1")
+    ax.plot(parameter.shown(centre), 0, "o", color="C0")
+    label(ax, parameter.name, "Profile log-likelihood, less its maximum")
+    legend(ax, lines, ["Profile", f"{100 * level:g}% interval: {lower} to {upper}"])
+    return figure
+
+
+def _holding(profiler: Profiler, contrasts: Floats, values: Floats, start: Floats) -> float:
+    """The root with two contrasts held: a profile within the plane that holds the first."""
+    first, second = contrasts
+    plane, base = np.linalg.svd(first[None])[2][1:].T.copy(), first * values[0] / (first @ first)
+    inner = copy.copy(profiler)
+    inner.objective = core.Mapped(profiler.objective, plane, base)
+    inner.solution = profiler.solution._replace(theta=profiler.solution.theta @ plane)
+    inner.inside = None if profiler.inside is None else profiler.inside @ plane
+    return inner.held(second @ plane, values[1] - second @ base, start @ plane)[0]
+
+
+def _contours(ax: Any, profiler: Profiler, pair: list[Parameter], level: float) -> Any:
+    """On a polar grid in the estimates' own metric, so that a narrow ridge is well resolved."""
+    contrasts, theta = np.array([p.contrast for p in pair]), profiler.solution.theta
+    tangents = profiler.solution.inverse @ contrasts.T * profiler.scale
+    covariance, centre = contrasts @ tangents, contrasts @ theta
+    if not (covariance[0, 0] > 0 and np.linalg.det(covariance) > 0):
+        raise ModelError("One of these parameters is on its boundary; plot them one at a time.")
+    root, drift = np.linalg.cholesky(covariance), tangents @ np.linalg.inv(covariance)
+    heights = {math.sqrt(-2 * math.log1p(-p)): p for p in sorted({0.5, 0.8, level})}
+    angles = np.linspace(0, 2 * np.pi, RAYS + 1)
+    rays = (root @ [np.cos(angles), np.sin(angles)]).T
+    steps = np.linspace(0, 2 * max(heights), RINGS + 1)[:, None, None] * rays
+    roots = np.zeros(steps.shape[:2])
+    for ring, ray in np.ndindex(RINGS, RAYS):
+        step = steps[ring + 1, ray]
+        roots[ring + 1, ray] = _holding(profiler, contrasts, centre + step, theta + drift @ step)
+    roots[:, -1] = roots[:, 0]
+    x, y = (p.shown(centre[k] + steps[..., k]) for k, p in enumerate(pair))
+    figure, (ax,) = panels(ax)
+    colours = [f"C{k}" for k in range(len(heights))][::-1]
+    lines = ax.contour(x, y, np.ma.masked_invalid(roots), list(heights), colors=colours)
+    ax.plot(x[0, 0], y[0, 0], "+", color="black")
+    drawn = np.vstack([[x[0, 0], y[0, 0]], *(path.vertices for path in lines.get_paths())])
+    for parameter, values, set_limits in zip(
+        pair, drawn.T, (ax.set_xlim, ax.set_ylim), strict=True
+    ):
+        margin = 0.15 * np.ptp(values)
+        least = 0 if parameter.positive else -math.inf
+        set_limits(max(values.min() - margin, least), values.max() + margin)
+    label(ax, pair[0].name, pair[1].name, "Joint regions from the profile likelihood")
+    legend(ax, lines.legend_elements()[0], [f"{100 * p:g}%" for p in heights.values()])
+    return figure
