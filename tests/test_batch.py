@@ -170,6 +170,27 @@ def test_a_bad_group_stops_no_other(column, value, cause, formula, site):
         fits[site]
 
 
+def test_errors_cite_the_callers_row():
+    data = DATA.copy()
+    data.loc[700, "count"] = -1
+    assert "row 700" in pg.fit_many("count ~ x", data, "poisson", by="site").error["c"]
+
+
+def test_bias_warnings_are_passed_on():
+    with pytest.warns(pg.PanelGLMWarning, match="biased away"):
+        pg.fit_many("binary ~ x + fe(id)", DATA, "binomial", by="site")
+    with pytest.warns(pg.PanelGLMWarning, match="lagged response"):
+        pg.fit_many("real ~ lag(real) + fe(id)", DATA, by="site", panel=("id", "t"))
+
+
+def test_a_batch_large_enough_for_a_common_start():
+    data = sites(8, 100).assign(block=lambda d: d.id // 20)
+    formula = "count ~ x + z + strata(id)"
+    fits = pg.fit_many(formula, data, "poisson", by=["site", "block"])
+    for key, rows in data.groupby(["site", "block"]):
+        assert_same(fits, key, pg.fit(formula, rows, "poisson"))
+
+
 def test_levels_come_from_the_whole_data():
     data = DATA[~((DATA.site == "a") & (DATA.f == "p")) & ~((DATA.site == "b") & (DATA.f == "q"))]
     fits = pg.fit_many("count ~ x + f", data, "poisson", by="site")
@@ -297,6 +318,12 @@ def test_arrays_share_what_has_no_batch_axis():
     assert fits.nobs.tolist() == [240, 240, 239, 0] and "negative" in fits.error[3]
     assert_same(fits, 2, pg.fit_arrays(X[0], y[2], "poisson", offset=offset))
     assert_same(pg.fit_arrays(X, y[0], "poisson"), 3, pg.fit_arrays(X[3], y[0], "poisson"))
+
+
+def test_fits_of_unequal_length_are_padded_with_nan():
+    x, y = X.copy(), arrays("count")
+    x[1, 100:] = np.nan
+    assert_same(pg.fit_arrays(x, y, "poisson"), 1, pg.fit_arrays(X[1, :100], y[1, :100], "poisson"))
 
 
 def test_array_columns_keep_their_order_and_names():

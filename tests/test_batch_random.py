@@ -61,7 +61,7 @@ def test_strata_keep_their_totals_and_follow_the_conditional_law():
     unit = next(rows for _, rows in data.groupby("id") if rows.binary.sum() == 3)
     orders = np.array(sorted(set(permutations(unit.binary))))
     odds = np.exp(orders @ unit.x.to_numpy() * fit.coef["x"])
-    seen = [(drawn.loc[unit.index].T == order).all(axis=1).sum() for order in orders]
+    seen = [(order == drawn.loc[unit.index].T).all(axis=1).sum() for order in orders]
     assert stats.chisquare(seen, 1500 * odds / odds.sum()).pvalue > 0.001
 
 
@@ -213,6 +213,12 @@ def test_intervals_cover_the_truth(formula, family, truth):
     assert result.failed == 0 and (result.table.coverage > 0.88).all()
     assert (result.table.bias.abs() < 0.4 * result.fits.se.mean()).all()
     np.testing.assert_allclose(result.fits[149].coef, result.fits.coef.loc[149], atol=2e-4)
+
+
+def test_a_replicate_out_of_range_stops_no_other():
+    result = pg.power("y ~ x", panel, "poisson", coef=[3.3, 1], link="identity", reps=40, seed=1)
+    assert 0 < result.fits.failed < 40 and result.table.power["x"] == 1
+    assert result.fits.error.dropna().str.contains("outside the range").all()
 
 
 def test_power_counts_failures_and_plots():

@@ -36,6 +36,10 @@ def power(design=uniform, reps=300, **options):
     return pg.power("y ~ x", design, "poisson", coef=[0.5, 0.02], reps=reps, seed=4, **options)
 
 
+def threaded_power():
+    return power(threads=2).table
+
+
 def results(executor=None, **threads):
     fit = pg.fit("binary ~ x + (1 | id)", DATA, "binomial", **threads)
     where = {"executor": executor, **threads}
@@ -52,7 +56,7 @@ def many_slabs(monkeypatch):
     monkeypatch.setattr(run, "SLAB_ROWS", 400)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client():
     distributed = pytest.importorskip("distributed")
     cluster = distributed.LocalCluster(
@@ -86,6 +90,14 @@ def test_dask_gives_the_same_bits_even_if_a_worker_dies(client, tmp_path):
     assert_as_on_one_thread(results(client))
     fits = power(partial(fatal_once, tmp_path / "died", os.getpid()), executor=client).fits
     assert (tmp_path / "died").exists() and fits.coef.equals(power().fits.coef)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_batch_runs_after_fork():
+    expected = threaded_power()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        assert pool.submit(threaded_power).result(60).equals(expected)
 
 
 def test_an_executor_gets_a_hundred_tasks():

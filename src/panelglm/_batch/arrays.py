@@ -82,7 +82,7 @@ def fit_arrays(
             f"they give {sorted(counts)}."
         )
     by_column = matrix.T.copy() if matrix.ndim == 2 else np.moveaxis(matrix, -1, 0)
-    intercept = bool(width) and _is_all_ones(by_column[0])
+    intercept = bool(width) and _has_intercept(by_column)
     names = _column_names(x, width)[intercept:]
     columns.update(zip(names, by_column[intercept:], strict=True))
     settings = read_options(options | {name: name for name in ROLES[3:] if name in columns})
@@ -99,10 +99,13 @@ def fit_arrays(
     return Fit(fit_state(formula, columns, family, settings))
 
 
-def _is_all_ones(column: np.ndarray) -> bool:
-    if column.ndim == 1:
-        return core.describe(column)[:3] == (1, 1, len(column))
-    return bool((column == 1).all())
+def _has_intercept(by_column: np.ndarray) -> bool:
+    """Whether the first column is ones, except in rows that are missing anyway."""
+    first = by_column[0]
+    if first.ndim == 1 and core.describe(first)[:3] == (1, 1, len(first)):
+        return True
+    others = first != 1
+    return not others.any() or bool(len(by_column) > 1 and np.isnan(by_column[:2, others]).all())
 
 
 @lru_cache(maxsize=64)
@@ -142,7 +145,7 @@ def _array(name: str, values: Any, kind: type | None = None) -> np.ndarray:
         if array.dtype.kind == "c":
             raise TypeError("it has complex numbers")
         if isinstance(values, np.ma.MaskedArray):
-            return np.asarray(values.astype(float).filled(np.nan))
+            return np.asarray(np.ma.filled(values.astype(float), np.nan))
         return array if kind is None else array.astype(kind, copy=False)
     except (TypeError, ValueError) as error:
         raise DataError(f"{name} must be a rectangular array of real numbers: {error}") from None
@@ -159,10 +162,15 @@ def _per_row(name: str, values: Any, rows: int) -> Any:
     return array
 
 
+@lru_cache(maxsize=64)
+def _numbered(width: int) -> tuple[str, ...]:
+    return tuple(f"x{j}" for j in range(width))
+
+
 def _column_names(x: Any, width: int) -> tuple[str, ...]:
     names = tuple(getattr(x, "columns", ()))
     if not (names and all(isinstance(name, str) for name in names)):
-        return tuple([f"x{j}" for j in range(width)])
+        return _numbered(width)
     if len({*names, *ROLES}) < width + len(ROLES):
         raise DataError(f"The columns of x need different names, and none of {', '.join(ROLES)}.")
     return names

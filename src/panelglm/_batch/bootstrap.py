@@ -144,7 +144,7 @@ class Bootstrap:
         influence = left.mean() - left
         return ((influence**3).sum() / (6 * (influence**2).sum() ** 1.5)).fillna(0.0).to_numpy()
 
-    def confint(self, level: float = 0.95, method: str = "percentile") -> pd.DataFrame:
+    def confint(self, method: str = "percentile", level: float = 0.95) -> pd.DataFrame:
         """Percentile intervals, or with ``method="bca"`` bias-corrected and accelerated ones."""
         from scipy.special import ndtr, ndtri
 
@@ -196,8 +196,8 @@ def bootstrap(state: State, reps: int, seed: Any, cluster: Any, executor: Any) -
         cause = next(iter(table.errors.values()), "separation, an absent level or no convergence.")
         warn(
             PanelGLMWarning(
-                f"{result.failed:,} of {reps:,} replicates lack a finite estimate of some term, and "
-                f"are left out of its bias and standard error. One cause: {cause}"
+                f"{result.failed:,} of {reps:,} replicates lack a finite estimate of some term, "
+                f"and are left out of its bias and standard error. One cause: {cause}"
             )
         )
     return result

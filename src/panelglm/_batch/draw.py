@@ -55,7 +55,7 @@ def _counts(mean: Floats, theta: float, positive: bool, rng: Generator) -> Float
 
     A positive count is a first event, drawn given that there is one, and those that follow it.
     """
-    mixed, first = theta < 1e12, 0.0
+    mixed, first = theta < 1e12, np.zeros(1)
     mean = np.maximum(mean, 1e-100)
     if positive:
         hazard = theta * np.log1p(mean / theta) if mixed else mean
@@ -63,7 +63,7 @@ def _counts(mean: Floats, theta: float, positive: bool, rng: Generator) -> Float
         first = np.minimum((theta * np.expm1(passed / theta) if mixed else passed) / mean, 1.0)
     if mixed:
         mean = rng.gamma(theta + positive, 1 / (theta / mean + first))
-    return rng.poisson(mean * (1 - first)) + float(positive)
+    return rng.poisson(mean * (1 - first)).astype(float) + positive
 
 
 def draw(
@@ -154,7 +154,7 @@ class SharedLevels:
             size = levels * (codes.max() + 1)
             gaps = np.bincount(levels * codes + drawn, None, size)
             gaps -= np.bincount(levels * codes + self.y[rows], None, size)
-            unmatched = gaps.reshape(-1, levels).any(axis=1)
+            unmatched = np.count_nonzero(gaps.reshape(-1, levels), axis=1) > 0
             again = unmatched[codes]
             rows, codes = rows[again], (unmatched.cumsum() - 1)[codes[again]]
             if not len(rows):

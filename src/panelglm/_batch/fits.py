@@ -1,5 +1,6 @@
 """The result of many fits."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 
@@ -89,9 +90,19 @@ class Fits:
     def error(self) -> pd.Series:
         """Why each fit failed; None for those that did not."""
         messages = np.full(len(self), None)
-        for k, error in self._table.errors.items():
-            messages[k] = str(error)
+        for k in self._table.errors:
+            messages[k] = str(self._cause(k))
         return pd.Series(messages, self._keys, object, "error")
+
+    def _cause(self, k: int) -> PanelGLMError:
+        """A batch numbers each fit's rows from zero; alone, a fit cites the caller's labels."""
+        error = self._table.errors[k]
+        if re.search(r"\brow \d", str(error)):
+            try:
+                self._reopen(k)
+            except PanelGLMError as labelled:
+                return labelled
+        return error
 
     @property
     def failed(self) -> int:
@@ -140,7 +151,8 @@ class Fits:
         if not isinstance(k, int | np.integer):
             shown = ", ".join(map(repr, self._keys[:5].tolist())) + ", ..." * (len(self) > 5)
             raise UnknownFitError(f"There is no fit {key!r}; the keys are {shown}.")
-        if error := self._table.errors.get(int(k)):
+        if k in self._table.errors:
+            error = self._cause(int(k))
             raise type(error)(f"Fit {key!r} failed: {error}")
         fit, recorded = Fit(self._reopen(int(k))), self._table.facts[k]
         gap = abs(fit.loglik - float(recorded[LOGLIK]))  # the batch only views the caller's columns

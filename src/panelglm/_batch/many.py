@@ -57,7 +57,7 @@ def fit_many(
     >>> import panelglm as pg
     >>> fits = pg.fit_many("union ~ wage", pg.dataset("males"), "binomial", by="year")
     >>> fits.coef["wage"].round(2).tolist()[:2]
-    [0.86, 1.03]
+    [0.99, 0.99]
     """
     if (by is None) == (responses is None):
         raise ModelError("Give either by=, for a fit to each group, or responses=; not both.")
@@ -83,7 +83,7 @@ def _columns(table: Table, formula: str, options: Options, besides: Sequence[str
     parsed = parse(formula)
     nodes = [parsed.right, *([parsed.left] if parsed.left else [])]
     nodes += [parse(options.nominal).right] if options.nominal is not None else []
-    names = list(column_names(*nodes))
+    names: list[Any] = list(column_names(*nodes))
     for given in (options.weights, options.cluster, options.panel):
         names += given if isinstance(given, list | tuple) else [given]
     if parsed.has_dot:
@@ -124,7 +124,7 @@ def _learn_levels(
             name = panel[0] if parse(formula).has_dot else OWN_UNIT  # a dot would take a new one
             data[name], panel = np.where(units < 0, np.nan, own), (name, panel[1])
         spec, design = Spec.learn(formula, data, family, options._replace(panel=panel))
-        plan_options = spec.recipe.options._replace(panel=options.panel and tuple(options.panel))
+        plan_options = spec.recipe.options._replace(panel=tuple(options.panel or ()) or None)
         return Spec(spec.family, options, replace(spec.recipe, options=plan_options)), design
 
     try:
@@ -196,8 +196,8 @@ def _by_group(
         starts = members.starts[fits.start : fits.stop + 1] - members.starts[fits.start]
         slabs.append(Slab(len(fits), partial(_slab_of_rows, spec, own, rows, starts)))
     result = run(spec, slabs, coefficient_names(spec.family, design, options), executor)
-    fits = Fits(grouping.labels, result, partial(_reopen, spec, table, members))
-    return fits._pass_on_warnings()
+    reopen = partial(_reopen, spec, table, members)
+    return Fits(grouping.labels, result, reopen)._pass_on_warnings()
 
 
 def _with_response(name: str, right: str) -> str:

@@ -24,7 +24,7 @@ from panelglm._models.groups import Groups
 from panelglm._models.limits import SUSPECT_ITERATIONS
 from panelglm._models.pooled import Pooled
 from panelglm._models.random import Climb, Random
-from panelglm._models.solve import LOOSE, TIGHT, Collinear, Solution
+from panelglm._models.solve import TIGHT, Collinear, Solution
 from panelglm._models.starts import near_link
 from panelglm._options import Options
 from panelglm._results.state import groupings
@@ -34,7 +34,8 @@ FLAT = 25.0  # a standardised variance, in units, that any limit at infinity far
 LOST = 1e10  # a variance so large, for a unit of weight, that rounding may be all there is
 # Tolerances of the first rules. Each rule's step corrects the last's, and these settle nothing
 # unless that step is tiny.
-ROUGH = (1e-2, 1e-4, 1e-6)
+ROUGH = (1e-1, 1e-3, 1e-6)
+PILOTS = 4
 CALL_SECONDS = 0.02
 UNLIKE = 30.0  # a fit whose weights or response differ in size by more needs its own tolerances
 
@@ -179,12 +180,24 @@ class Segments:
         theta[:, 0] += means[:-1] - means[-1]
         return objective, theta
 
+    def _common_start(self, objective: core.Objective) -> Floats:
+        """The mean of a few fits, if they differ by little more than chance; it saves a step."""
+        zeros = np.zeros((self.stack.fits, objective.size))
+        if self.stack.fits < 10 * PILOTS or self.model.family.linear:
+            return zeros[0]
+        chosen = self.plain & (np.arange(self.stack.fits) < PILOTS)
+        pilots = self._maximise(objective, zeros, chosen, 1.0, most=4)
+        theta, variances = pilots.theta[:PILOTS], np.einsum("sjj->sj", pilots.inverse[:PILOTS])
+        alike = (theta.var(axis=0) < 9 * variances.min(axis=0)).all() and variances.max() < 1
+        return theta.mean(axis=0) if alike and _regular(pilots)[:PILOTS].all() else zeros[0]
+
     def _fixed(self) -> Solution:
         model = self.model
         if isinstance(model, Pooled):
             objective, theta = self._pooled(model)
         else:
-            objective, theta = model.objective(), np.zeros((self.stack.fits, model.layout.size))
+            objective = model.objective()
+            theta = np.tile(self._common_start(objective), (self.stack.fits, 1))
         linear = model.family.linear
         solution = self._maximise(
             objective,
@@ -200,12 +213,12 @@ class Segments:
         return solution
 
     def _mixed_start(self, model: Random) -> Floats:
-        """The stack's start, moved as far as each fit's pooled estimates are from the usual ones."""
+        """The stack's start, moved by each fit's distance from the median pooled estimates."""
         theta, pooled = np.tile(model.start(), (self.stack.fits, 1)), model._pooled()
         rough = self._maximise(
             *self._pooled(pooled),
             self.plain,
-            LOOSE,
+            1.0,
             screen=pooled.to_screen,
             linear=model.family.linear,
         )
@@ -219,7 +232,8 @@ class Segments:
         """Rule by rule, each fit until its own integral has settled."""
         bundles, climb = model.bundles(), Climb(model.unit, False)
         climbing, final = self.plain.copy(), None
-        for model.nodes in model.ladder:
+        for nodes in model.ladder:
+            model.nodes = nodes
             solution = self._maximise(
                 model.objective(bundles),
                 theta,
@@ -235,9 +249,8 @@ class Segments:
             )
             if final is None:
                 final = solution
-            for kept, new in zip(final, solution, strict=True):
-                if isinstance(kept, np.ndarray):
-                    kept[climbing] = new[climbing]
+            for name in ("status", "iterations", "theta", "value", "inverse"):
+                getattr(final, name)[climbing] = getattr(solution, name)[climbing]
             theta = solution.theta.copy()
             climbing &= ~settled
             if not climbing.any():

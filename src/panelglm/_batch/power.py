@@ -14,7 +14,7 @@ from panelglm._batch.draw import check_distribution
 from panelglm._batch.fits import Fits
 from panelglm._batch.run import Slab, check_replicates, cut, run, seed_sequence
 from panelglm._batch.spec import Columns, Spec, read_options, take_columns
-from panelglm._batch.stack import Piece, Stack, starts_of, take
+from panelglm._batch.stack import Piece, Stack, stack_up, starts_of, take
 from panelglm._batch.truth import Truth, outcome_levels
 from panelglm._design import Design, Ints
 from panelglm._errors import DataError, ModelError, PanelGLMWarning, warn
@@ -79,7 +79,7 @@ def _read(data: Any, names: Any = None) -> tuple[Columns, int]:
     """A replicate's columns and its number of rows."""
     if type(data) is dict and names:  # the usual case, which a Table would slow severalfold
         arrays = [data.get(name) for name in names]
-        plain = all([type(a) is np.ndarray and a.ndim == 1 for a in arrays])
+        plain = all(type(a) is np.ndarray and a.ndim == 1 for a in arrays)
         if plain and len(sizes := set(map(len, arrays))) == 1:  # type: ignore[arg-type]
             return dict(zip(names, arrays, strict=True)), sizes.pop()
     table = open_table(data)
@@ -109,7 +109,9 @@ class StandIn:
     values: Any
 
     def added_to(self, columns: Columns, rows: int) -> Columns:
-        values = self.values.take(np.arange(rows) % len(self.values))
+        count = len(self.values)  # levels are shuffled, so that a lag cannot drop all of one
+        order = np.random.default_rng(0).permutation(rows) if count > 1 else np.arange(rows)
+        values = self.values.take(order % count)
         return {**columns, **dict.fromkeys(self.names, values)}
 
 
@@ -157,7 +159,19 @@ class Experiment:
             design = self.fixed[1]
             rows = np.tile(np.arange(design.rows), fits)
             pieces = [Stack(take(design, rows), design.rows * np.arange(fits + 1))]
-        return [self.truth.respond(p, rng) if isinstance(p, Stack) else p for p in pieces]
+        return [drawn for piece in pieces for drawn in self._respond(piece, rng)]
+
+    def _respond(self, piece: Piece, rng: Generator) -> list[Piece]:
+        """A replicate whose means are out of range fails alone."""
+        if not isinstance(piece, Stack):
+            return [piece]
+        try:
+            return [self.truth.respond(piece, rng)]
+        except DataError as error:
+            if piece.fits == 1:
+                return [error.with_traceback(None)]
+        members = (stack_up([piece.member(k)])[0] for k in range(piece.fits))
+        return [drawn for member in members for drawn in self._respond(member, rng)]
 
     def reopen(self, cuts: list[range], seeds: list[SeedSequence], k: int) -> State:
         fits, seed = next((f, s) for f, s in zip(cuts, seeds, strict=True) if k in f)
@@ -172,7 +186,8 @@ class Experiment:
             if k < count:
                 break
             k -= count
-        assert isinstance(piece, Stack)
+        if not isinstance(piece, Stack):
+            raise piece
         (design, recipe), response = self.spec.read(data), piece.member(k).response
         assert response is not None
         for name in column_names(*recipe.plan.response):
@@ -261,8 +276,6 @@ def power(
         spec, sample = learn(pooled, starts[-1])
     else:
         spec, sample = learn(columns, rows)
-    if not rows:
-        raise DataError("The design has no rows; give at least one for each coefficient.")
     check_distribution(spec.family, spec.recipe.lagged_response)
     truth = Truth(spec, sample, coef, theta, dispersion, re_cov)
     fixed = None if make else (stand_in.added_to(columns, rows), take(sample, slice(None)))
@@ -274,6 +287,8 @@ def power(
         for fits, stream in zip(cuts, streams, strict=True)
     ]
     table = run(spec, slabs, truth.fitted, executor)
+    if len(table.errors) == reps:
+        raise table.errors[0]
     keys = pd.RangeIndex(reps, name="replicate")
     fits = Fits(keys, table, partial(experiment.reopen, cuts, streams))
     result = Power(fits, truth.coef, float(alpha))

@@ -34,7 +34,7 @@ class Stack(NamedTuple):
     def member(self, k: int) -> Design:
         return take(self.design, slice(self.starts[k], self.starts[k + 1]))
 
-    def sums(self, values: Floats) -> Floats:
+    def sums(self, values: np.ndarray) -> Floats:
         return np.add.reduceat(values, self.starts[:-1])
 
 

@@ -12,10 +12,12 @@ from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece, Stack
 from panelglm._design import Floats
 from panelglm._errors import DataError, PanelGLMError, PanelGLMWarning
+from panelglm._models.estimate import SHORT_PANEL
 from panelglm._models.solve import MANY_ROWS
 from panelglm._results import coefficients
 
 LOGLIK, DF, NOBS, CONVERGED = range(4)
+LINEAR_MIXED_ROWS = 300  # from here one fit at a time is quicker, as it uses the closed form
 
 Pulse = Callable[[int], None]  # is told how many more fits are done, and raises to stop the work
 
@@ -100,7 +102,8 @@ def _fit_alone(spec: Spec, stack: Stack, k: int) -> Table:
 def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Table:
     """Rows whose CONVERGED is zero remain to be fitted."""
     design, solved = stack.design, None
-    worthwhile = stack.fits > 1 and design.rows < stack.fits * MANY_ROWS
+    longest = LINEAR_MIXED_ROWS if design.random and spec.family.linear else MANY_ROWS
+    worthwhile = stack.fits > 1 and design.rows < stack.fits * longest
     if worthwhile and has_segmented_kernel(spec.family, design, spec.options):
         with collecting_warnings() as found, suppress(DataError):
             solved = solve_segments(spec.family, stack, spec.options, lambda: pulse(0))
@@ -108,8 +111,9 @@ def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Table:
             solved = None  # each fit then says whether the warning is its own
     if solved is None:
         return Table.blank(stack.fits)
-    if spec.family.name == "binomial" and design.absorbed:
-        solved.plain[0] = False  # so that a short panel gets its warning
+    intercepts = design.absorbed or len(design.main.names) >= SHORT_PANEL
+    if (spec.family.name == "binomial" and intercepts) or spec.recipe.lagged_response:
+        solved.plain[0] = False  # the ordinary path warns of bias on short panels
     facts = np.column_stack([solved.loglik, solved.df, solved.nobs, solved.plain])
     solved.coef[~solved.plain] = solved.se[~solved.plain] = np.nan
     return Table(solved.names, solved.coef, solved.se, facts)

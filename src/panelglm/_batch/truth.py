@@ -26,13 +26,10 @@ def outcome_levels(kind: str, coef: Any, reference: object) -> list[str]:
     """Read from the coefficients' names, for a design that has no response column."""
     names = list(map(str, coef.keys())) if hasattr(coef, "keys") else []
     if kind == "ordinal":
-        cuts = [name.removesuffix(f".{INTERCEPT}") for name in names]
-        pairs = [cut.split("|") for cut in cuts if cut.count("|") == 1 and "(" not in cut]
-        above = {
-            low: high
-            for low, high in reversed(pairs)
-            if not any(high.startswith(f"{other}.") for own, other in pairs if own == low)
-        }
+        cuts = [name.removesuffix(f".{INTERCEPT}") for name in names if "|" in name]
+        pairs = [cut.partition("|")[::2] for cut in cuts]
+        # "1|2" is shorter than the nominal terms "1|2.x" that may go with it.
+        above = dict(sorted(pairs, key=lambda pair: -len(pair[1])))
         levels = [low for low in above if low not in above.values()][:1]
         while levels and levels[-1] in above:
             levels.append(above.pop(levels[-1]))
@@ -118,8 +115,8 @@ class Truth:
             base = prepare_outcome(design, family, options.reference).base
             family = family._replace(levels=len(levels or ()))
         unfitted: dict[str, Any] = {field.name: None for field in fields(Estimates)}
-        estimates = Estimates(**unfitted | {"names": names})
-        self.state = State(family, options, spec.recipe, estimates, None)
+        unfitted["names"] = names
+        self.state = State(family, options, spec.recipe, Estimates(**unfitted), None)
         self.state.target = Target(design.response.name, levels, None, base, None)
         self.roots = self._roots(re_cov, full, required=bool(design.random))
 
@@ -132,7 +129,7 @@ class Truth:
         known = isinstance(re_cov, Mapping) and set(re_cov) <= set(groups)
         if not known or (required and len(re_cov) < len(groups)):
             raise ModelError(
-                f"re_cov must give the covariance of each grouping factor, as in {{{groups[0]!r}: 1}}."
+                f"re_cov must give each grouping factor a covariance, as in {{{groups[0]!r}: 1}}."
                 if groups
                 else "re_cov= applies only to models with groups; leave it out here."
             )
