@@ -29,10 +29,20 @@ MOST_CROSSINGS = 20_000_000  # levels of the largest absorbed factor, times thos
 def predict(state: State, newdata: Any, type: str, effects: str, level: float) -> pd.DataFrame:
     family = state.family
     choose("With interval=, type", type, ("response", "link"))
+    design = design_for(state, newdata, effects)
+    band = confidence_band(state, design, type, effects, level)
+    by_level = family.kind == "multinomial" or (family.categorical and type == "response")
+    columns = pd.MultiIndex.from_product([COLUMNS, state.target.levels]) if by_level else COLUMNS
+    values = band.reshape(len(columns), design.rows)
+    return labelled(design, values, columns, newdata is not None)
+
+
+def confidence_band(state: State, design: Design, type: str, effects: str, level: float) -> Floats:
+    """Estimate, lower and upper, by outcome levels, by rows."""
+    family = state.family
     sides = np.array([0.0, -1.0, 1.0])[:, None, None] * critical_value(
         level, state.degrees_of_freedom
     )
-    design = design_for(state, newdata, effects)
     if type == "link":
         at = predictors(state, design, state.estimates.parameters, effects)
         at = at._replace(eta=_link_limits(state, design, at.eta))
@@ -61,10 +71,7 @@ def predict(state: State, newdata: Any, type: str, effects: str, level: float) -
             se = np.sqrt(np.maximum(_variances(state, slopes, mean.shape), 0.0))
             band = _around_mean(state, mean, sides * se)
             band[0] = mean
-    by_level = family.kind == "multinomial" or (family.categorical and type == "response")
-    columns = pd.MultiIndex.from_product([COLUMNS, state.target.levels]) if by_level else COLUMNS
-    values = band.reshape(len(columns), design.rows)
-    return labelled(design, values, columns, newdata is not None)
+    return band
 
 
 def _variances(state: State, slopes: list[Slope], shape: tuple[int, ...]) -> Floats:

@@ -79,8 +79,11 @@ def deviance(state: State) -> float:
 
 def _deviance_at(state: State, value: float) -> float:
     log_shape = state.log_shape(state.estimates.parameters)
-    best = density.saturated_rows(state.family, state.rows().model.outcome, log_shape).sum()
-    return max(2 * float(best - value), 0.0)
+    return max(2 * float(state.rows().model.total(_saturated, log_shape) - value), 0.0)
+
+
+def _saturated(model: Model, log_shape: float) -> float:
+    return float(density.saturated_rows(model.family, model.outcome, log_shape).sum())
 
 
 def null_deviance(state: State, null: Null) -> float:
