@@ -271,6 +271,13 @@ def test_identical_groups_have_zero_variance(cell):
     )
 
 
+@cells("inverse_gaussian", effects="exact laplace crossed")
+def test_a_wide_inverse_gaussian_finds_its_variance(cell):
+    """The likelihood has a second, far lower optimum near the pooled fit."""
+    fit = cell.fit(panel(cell, [4] * 30, seed=1, sd=3))
+    assert fit.re_cov["id"].iloc[0, 0] ** 0.5 == pytest.approx(2.1, abs=0.7)
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
     "cell", [Cell("binomial", "logit", "exact"), Cell("poisson", "log", "exact")], ids=str

@@ -188,8 +188,9 @@ def test_every_build_gives_the_same_fits(build):
         cwd=Path(__file__).parent,
         env=os.environ | {"PANELGLM_SIMD": build},
         capture_output=True,
-        check=True,
+        text=True,
     )
+    assert done.returncode == 0, done.stderr
     used, theirs = json.loads(done.stdout)
     assert used == build
     for cell, ours in results_of_this_build().items():
