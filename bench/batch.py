@@ -122,7 +122,7 @@ def rejections_hold() -> bool:
     for slope, expected in REJECTIONS.items():
         table = power_table(slope)
         print(f"  slope {slope}: rejects {table.power.round(4).tolist()}, expected {expected}")
-        held &= bool((abs(table.power - expected) < 0.005 + 3 * table.mc_se).all())
+        held &= bool((abs(table.power - list(expected)) < 0.005 + 3 * table.mc_se).all())
     return held
 
 

@@ -13,7 +13,7 @@ from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece, Stack, regrouped, split_by_runs, starts_of, take
 from panelglm._batch.table import CONVERGED, Table
 from panelglm._design import Design, Floats, Grouping, Ints
-from panelglm._errors import DataError, ModelError, PanelGLMWarning, warn
+from panelglm._errors import DataError, ModelError
 from panelglm._families import choose
 from panelglm._formula.table import open_table
 from panelglm._models.groups import arrange
@@ -192,12 +192,5 @@ def bootstrap(state: State, reps: int, seed: Any, cluster: Any, executor: Any) -
     table = run(spec if executor is None else spec.threaded(None), slabs, estimates.names, executor)
     coef = pd.Series(coefficients.coefficients(estimates), coefficients.term_index(estimates.names))
     result = Bootstrap(spec, population, coef, table)
-    if result.failed:
-        cause = next(iter(table.errors.values()), "separation, an absent level or no convergence.")
-        warn(
-            PanelGLMWarning(
-                f"{result.failed:,} of {reps:,} replicates lack a finite estimate of some term, "
-                f"and are left out of its bias and standard error. One cause: {cause}"
-            )
-        )
+    table.warn_of_failures(result.failed, "finite estimate of some term, and do not enter its se")
     return result

@@ -17,7 +17,7 @@ from panelglm._batch.spec import Columns, Spec, read_options, take_columns
 from panelglm._batch.stack import Piece, Stack, stack_up, starts_of, take
 from panelglm._batch.truth import Truth, outcome_levels
 from panelglm._design import Design, Ints
-from panelglm._errors import DataError, ModelError, PanelGLMWarning, warn
+from panelglm._errors import DataError, ModelError
 from panelglm._families import get_family
 from panelglm._formula import parse
 from panelglm._formula.syntax import column_names, is_call
@@ -292,12 +292,5 @@ def power(
     keys = pd.RangeIndex(reps, name="replicate")
     fits = Fits(keys, table, partial(experiment.reopen, cuts, streams))
     result = Power(fits, truth.coef, float(alpha))
-    if result.failed:
-        cause = next(iter(table.errors.values()), "separation, aliasing or no convergence.")
-        warn(
-            PanelGLMWarning(
-                f"{result.failed:,} of {reps:,} replicates have no test of some term, and are left "
-                f"out of its row of the table. One cause: {cause}"
-            )
-        )
+    table.warn_of_failures(result.failed, "test of some term, and do not enter its row")
     return result

@@ -11,7 +11,7 @@ from panelglm._batch.ordinary import collecting_warnings
 from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece, Stack
 from panelglm._design import Floats
-from panelglm._errors import DataError, PanelGLMError, PanelGLMWarning
+from panelglm._errors import DataError, PanelGLMError, PanelGLMWarning, warn
 from panelglm._models.estimate import SHORT_PANEL
 from panelglm._models.solve import MANY_ROWS
 from panelglm._results import coefficients
@@ -50,6 +50,12 @@ class Table:
             self.coef, self.se = np.hstack([self.coef, blank]), np.hstack([self.se, blank])
         position = {name: k for k, name in enumerate(self.names)}
         return [position[name] for name in names]
+
+    def warn_of_failures(self, failed: int, lack: str) -> None:
+        if failed:
+            cause = next(iter(self.errors.values()), "separation, aliasing or no convergence.")
+            share = f"{failed:,} of {len(self.coef):,} replicates"
+            warn(PanelGLMWarning(f"{share} have no {lack}. One cause: {cause}"))
 
     def paste(self, first: int, other: "Table") -> None:
         rows = slice(first, first + len(other.coef))
