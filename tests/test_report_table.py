@@ -119,7 +119,7 @@ def test_names_stay_text_in_html(awkward):
     root = ElementTree.fromstring(awkward.to_html())
     assert [cell.text for cell in root.findall("thead/tr/th")] == AWKWARD
     assert {f"g{name}" for name in AWKWARD} <= {cell.text for cell in root.findall("tbody/tr/th")}
-    assert root.find("tfoot//br").tail == " ".join(AWKWARD) and root.find(".//b") is None
+    assert root.findall("tfoot//br")[-1].tail == " ".join(AWKWARD) and root.find(".//b") is None
 
 
 def test_names_stay_text_in_markdown(awkward):

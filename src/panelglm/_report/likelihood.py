@@ -138,6 +138,12 @@ def _contours(ax: Any, profiler: Profiler, pair: list[Parameter], level: float) 
         step = steps[ring + 1, ray]
         roots[ring + 1, ray] = _holding(profiler, contrasts, centre + step, theta + drift @ step)
     roots[:, -1] = roots[:, 0]
+    closed = np.isfinite(roots[1]).all() and roots[np.isfinite(roots)].max() > min(heights)
+    if not closed:
+        raise ModelError(
+            "The likelihood is flat, or ends at the edge of what the link allows, too near these "
+            "estimates for joint regions; plot them one at a time."
+        )
     x, y = (p.shown(centre[k] + steps[..., k]) for k, p in enumerate(pair))
     figure, (ax,) = panels(ax)
     colours = [f"C{k}" for k in range(len(heights))][::-1]

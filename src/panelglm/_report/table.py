@@ -77,7 +77,7 @@ def table(
     descriptions = [column.description for column in columns]
     notes = ["95% intervals in brackets." if intervals else "Standard errors in parentheses."]
     if any(frame["p_value"].notna().any() for frame in frames):
-        notes[0] += f" {STAR_LEGEND}."
+        notes.append(f"{STAR_LEGEND}.")
     if exponentiate:
         meanings = [column.meanings for column in columns]
         if not any(meanings):
