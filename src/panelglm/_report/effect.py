@@ -1,7 +1,6 @@
 """Predictions along one variable, with the design's other columns at their means."""
 
-import copy
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 from panelglm._design import Design, Floats, Matrix
 from panelglm._errors import ModelError
 from panelglm._families import choose
-from panelglm._formula import Recipe
 from panelglm._formula.syntax import Name, column_names
 from panelglm._formula.values import Factor, Numbers, factor_of_numbers, level_names
 from panelglm._inference import bands
@@ -144,13 +142,6 @@ def _observation_style(state: State, along: Variable, given: str, bins: int | No
     return style
 
 
-class _Designed(Recipe):
-    """For predicting on rows that are a design already."""
-
-    def apply(self, newdata: Design, *, groups: bool = True) -> Design:
-        return newdata
-
-
 class AverageRows:
     """For each setting, one row: the mean of the design when every fitted row has that setting.
 
@@ -203,10 +194,7 @@ class AverageRows:
         kind = self.state.estimates.kind
         scale = "link" if kind == "conditional" else "response"
         effects = "average" if kind == "random" else "estimated"
-        state = copy.copy(self.state)
-        state.recipe = _Designed(*(getattr(state.recipe, field.name) for field in fields(Recipe)))
-        table = bands.predict(state, self.design(settings), scale, effects, level)
-        return table.to_numpy().T.reshape(3, -1, len(settings))
+        return bands.confidence_band(self.state, self.design(settings), scale, effects, level)
 
 
 def _matrices(design: Design) -> list[Matrix]:
