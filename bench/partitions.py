@@ -60,12 +60,12 @@ def on_workers(folder: str, workers: int) -> dict:
     from distributed import Client, LocalCluster
 
     settings = {"host": "127.0.0.1", "processes": True, "dashboard_address": None}
-    with LocalCluster(n_workers=workers, threads_per_worker=1, **settings) as cluster:
-        with Client(cluster) as client:
-            pg.fit("x1 ~ x2", dd.read_parquet(folder).partitions[:workers])  # loads the code
-            start, before = time.perf_counter(), [usage(), *client.run(usage).values()]
-            fit = pg.fit(FORMULA, dd.read_parquet(folder), "binomial")
-            seconds, after = time.perf_counter() - start, [usage(), *client.run(usage).values()]
+    cluster = LocalCluster(n_workers=workers, threads_per_worker=1, **settings)
+    with cluster, Client(cluster) as client:
+        pg.fit("x1 ~ x2", dd.read_parquet(folder).partitions[:workers])  # loads the code
+        start, before = time.perf_counter(), [usage(), *client.run(usage).values()]
+        fit = pg.fit(FORMULA, dd.read_parquet(folder), "binomial")
+        seconds, after = time.perf_counter() - start, [usage(), *client.run(usage).values()]
     names = ["client and scheduler", *(f"worker {k + 1}" for k in range(workers))]
     used = {name: b - [a[0], 0] for name, a, b in zip(names, before, after, strict=True)}
     return numbers(fit) | {"seconds": seconds, "usage": used}

@@ -161,6 +161,8 @@ def test_other_encodings_and_unread_columns(run):
         ("fit panel.csv 'y ~ x' --family poisson --by g", "negative"),
         ("fit panel.csv 'y ~ x' --save panel.csv", "replace the data"),
         ("fit panel.csv 'y ~ x' --save absent/fit", "cannot be written"),
+        ("fit panel.csv 'y ~ \udce7'", "terminal's encoding"),
+        ("fit panel.csv 'y ~ log(t)'", "first at row 1)"),
         ("predict panel.csv panel.csv", "not a saved fit"),
     ],
 )

@@ -112,6 +112,30 @@ def test_partitions_may_be_uninformative(term):
         pg.fit(f"yes ~ x + {term}", spread(frame.assign(yes=frame["unit"] > 9)), "binomial")
 
 
+@pytest.mark.parametrize("name", ["linear", "ordinal", "zip", "probit", "slopes"])
+def test_partitions_may_have_no_weight(name):
+    formula, family, options = MODELS[name]
+    frame = PANEL.assign(w=PANEL["w"] * ~PANEL["unit"].between(10, 19))
+    compare(formula, family, options | {"weights": "w"}, frame, 4)
+
+
+def test_partitions_of_different_types():
+    def joined(**types):
+        parts = [SHUFFLED[:100], SHUFFLED[:0], SHUFFLED[100:].astype(types)]
+        return dd.from_delayed(list(map(dask.delayed, parts)), parts[1], verify_meta=False)
+
+    formula = "y ~ yes + factor(t) + fe(unit)"
+    fit = pg.fit(formula, joined(unit=float, t=float))
+    pd.testing.assert_series_equal(fit.coef, pg.fit(formula, PANEL).coef)
+    for name, kind, term in [
+        ("unit", str, "fe(unit)"),
+        ("t", str, "factor(t)"),
+        ("yes", int, "yes"),
+    ]:
+        with pytest.raises(pg.PanelGLMError, match="different types"):
+            pg.fit(f"y ~ {term}", joined(**{name: kind}))
+
+
 def test_missing_values_and_categories():
     frame = PANEL.assign(
         h=PANEL["h"].where(PANEL["unit"] >= 10),

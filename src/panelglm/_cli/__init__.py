@@ -71,6 +71,11 @@ def _columns(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[st
 
 
 def _fit(arguments: argparse.Namespace) -> str:
+    if any("\udc80" <= letter <= "\udcff" for letter in arguments.formula):
+        raise pg.PanelGLMError(
+            f"The formula is not {sys.getfilesystemencoding()} text, which is this terminal's "
+            "encoding; set LC_ALL=C.UTF-8 or PYTHONUTF8=1."
+        )
     options = flags.given(arguments, flags.MODEL)
     reading = Options(
         columns=_columns(arguments, options),
@@ -78,6 +83,7 @@ def _fit(arguments: argparse.Namespace) -> str:
         **flags.given(arguments, flags.FILE),
     )
     data = read_with(arguments.file, reading)
+    data.index += 1  # messages cite rows by their label, and people count from one
     if arguments.by is not None:
         fits = pg.fit_many(arguments.formula, data, arguments.family, by=arguments.by, **options)
         return _report_many(fits, arguments.format)
@@ -118,6 +124,7 @@ def _predict(arguments: argparse.Namespace) -> str:
         **flags.given(arguments, flags.FILE),
     )
     data = read_like(arguments.file, reading, recipe.known_levels())
+    data.index += 1
     predicted = fit.predict(data, **flags.given(arguments, flags.PREDICTION))
     if getattr(arguments, "type", None) == "class":
         predicted = predicted.convert_dtypes()  # a missing row would otherwise make 1 into 1.0

@@ -94,7 +94,7 @@ def given(arguments: argparse.Namespace, flags: Flags) -> dict[str, Any]:
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="panelglm",
-        description="Regression for panel data with binary, ordered, categorical and count outcomes.",
+        description="Panel regression for binary, ordered, categorical and count outcomes.",
         epilog=f"examples:\n  panelglm demo\n{_FIT_EXAMPLES}{_PREDICT_EXAMPLES}{_EXIT}",
     )
     commands = parser.add_subparsers(dest="command", required=True)
@@ -148,7 +148,7 @@ def in_flags(message: str) -> str:
         values = re.findall(_QUOTED, match[2]) if match[2] else filter(None, [match[3]])
         return " ".join([_flag(match[1]), *values])
 
-    lines = message.splitlines()
+    lines = message.replace(" (--encoding on the command line)", "").splitlines()
     if len(lines) > 2 and lines[-1].strip() == "^":  # a caret under a place in the formula
         widths = accumulate(1 + (east_asian_width(letter) in "WF") for letter in lines[-2])
         place = sum(width < len(lines[-1]) for width in widths)

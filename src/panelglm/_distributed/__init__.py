@@ -19,7 +19,7 @@ def fit_partitions(formula: str, frame: Any, family: str, options: Options) -> F
     for name in ("vcov", "cluster"):
         if getattr(options, name) is not None:
             raise ModelError(
-                f"{name}= is not available for a Dask frame; leave it out, or call .compute() first."
+                f"{name}= is not available for a Dask frame; drop it, or call .compute() first."
             )
     data = read_partitions(formula, frame, family, options)
     state = solve_state(spread_model(data, options), data.recipe, None)

@@ -1,6 +1,7 @@
 """On the client: cut a Dask frame into whole units, and have each partition read."""
 
 import dataclasses
+import pickle
 from functools import partial
 from itertools import pairwise
 from operator import attrgetter
@@ -56,9 +57,8 @@ def read_partitions(formula: str, frame: Any, family: str, options: Options) -> 
     if not isinstance(meta, pd.DataFrame):
         raise DataError(f"data must be a Dask DataFrame, not a Dask {type(frame).__name__}.")
     two_part = get_family(choose("family", family, FAMILIES)).two_part
-    given = plan.Options(
-        two_part, False, False, options.nominal, options.weights, (), options.panel
-    )
+    panel: Any = options.panel
+    given = plan.Options(two_part, nominal=options.nominal, weights=options.weights, panel=panel)
     planned = plan_for(formula, open_table(meta), given)
     unit = _unit(planned)
     frame = _select(frame, planned.columns)
@@ -71,6 +71,8 @@ def read_partitions(formula: str, frame: Any, family: str, options: Options) -> 
     for warning in next((report.warnings for report in reports if report.warnings), ()):
         warn(type(warning)(of_one_partition(str(warning))))
     recipes = [report.recipe for report in reports if report.recipe is not None]
+    if len({tuple(recipe.constants.levels) for recipe in recipes}) > 1:
+        raise _mixed_types("A column")
     recipe, places = _merge_recipes(recipes, unit, frame._meta)
     counts = np.zeros(frame.npartitions, np.intp)
     for report in reports:
@@ -109,6 +111,10 @@ def _select(frame: Any, names: tuple[str, ...]) -> Any:
     return frame.map_partitions(with_positions, meta=with_positions(frame._meta))
 
 
+def _mixed_types(what: str) -> DataError:
+    return DataError(f"{what} has different types in different partitions; set one with .astype().")
+
+
 def _span(name: str, frame: pd.DataFrame) -> tuple[Any, Any] | None:
     ids = frame[name].dropna()
     if isinstance(ids.dtype, pd.CategoricalDtype):
@@ -122,7 +128,10 @@ def _whole_units(frame: Any, unit: list[str]) -> list[Any]:
     """Rows move only if the partitions' ranges of ids overlap."""
     if unit and frame.npartitions > 1:
         frame = frame.persist()
-        spans = sorted(filter(None, gather(partial(_span, unit[0]), frame.to_delayed())))
+        spans = list(filter(None, gather(partial(_span, unit[0]), frame.to_delayed())))
+        if len({isinstance(least, str) for least, _ in spans}) > 1:
+            raise _mixed_types(repr(unit[0]))
+        spans.sort()
         if any(before[1] >= after[0] for before, after in pairwise(spans)):
             # This method keeps the order of the rows, and so the bits of the sums.
             frame = frame.shuffle(on=unit, shuffle_method="tasks")
@@ -140,15 +149,13 @@ def _read(read: Any, columns: list[Any]) -> tuple[list[Any], list[Report]]:
         try:
             answers += (_answer(questions, replies),)
         except (TypeError, ValueError):
-            raise DataError(
-                "A column has different types in different partitions; give it one with .astype()."
-            ) from None
+            raise _mixed_types("A column") from None
 
 
 def _answer(questions: list[Question], replies: list[Any]) -> Any:
     """A ValueError unless all the partitions with rows have come to the same point."""
     done = any(isinstance(reply, Report) and reply.recipe for reply in replies)
-    if done or len({repr(getattr(q.merge, "keywords", q.merge.__class__)) for q in questions}) > 1:
+    if done or len({pickle.dumps(question.merge) for question in questions}) > 1:
         raise ValueError
     return questions[0].merge([question.own for question in questions])
 
@@ -170,10 +177,7 @@ def _merge_recipes(
         factors.append(value.compact() if isinstance(value, Factor) else factor_of_numbers(value))
     places, keys = number_groups(factors)
     if len(keys[0]) < len(places):
-        raise DataError(
-            f"{unit.name!r} has different types in different partitions, which splits its groups; "
-            "give it one with .astype()."
-        )
+        raise _mixed_types(repr(unit.name))
     numbers = dict(first.constants.numbers)
     for key in numbers:
         if key.startswith("mean(") and key.endswith(f", {unit.name})"):

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats, Ints
-from panelglm._distributed.shard import Shard
+from panelglm._distributed.shard import Shard, weight_by_kind
 from panelglm._errors import COLLECTED, DataError, NoRowsError, PanelGLMWarning
 from panelglm._families import Family
 from panelglm._formula import Recipe
@@ -136,24 +136,29 @@ class Reading:
 
 
 def _outcome(table: Table, design: Design, family: Family, reference: object) -> Outcome:
-    """A row of each kind that the data has is lent to the partition, which may lack some."""
-    response, rows = design.response, design.rows
+    """A partition may lack a kind of outcome, or any weight, so it is lent rows for the checks."""
+    response, rows, weights = design.response, design.rows, design.weights
     assert response is not None
-    if not (family.categorical or family.two_part) or response.failures is not None:
+    if (family.categorical or family.two_part) and response.failures is None:
+        by_kind = weight_by_kind(family, response.values, weights, response.levels)
+        lent = np.flatnonzero(table.combine(by_kind, sum)).astype(float)
+    elif weights is not None and not weights.any():
+        lent = response.values[:1] if response.failures is None else np.ones(1)
+    else:
         return prepare_outcome(design, family, reference)
-    kinds = response.values if family.categorical else response.values > 0
-    weight = np.bincount(kinds.astype(np.intp), design.weights, len(response.levels or (0, 1)))
-    lent: Floats = np.flatnonzero(table.combine(weight, sum)).astype(float)
-    padded = dataclasses.replace(
-        design,
-        response=dataclasses.replace(response, values=np.r_[response.values, lent]),
-        weights=None if design.weights is None else np.r_[design.weights, np.ones(len(lent))],
+
+    def padded(values: Floats | None) -> Floats | None:
+        return None if values is None else np.r_[values, np.ones(len(lent))]
+
+    values, failures = np.r_[response.values, lent], padded(response.failures)
+    response = dataclasses.replace(response, values=values, failures=failures)
+    design = dataclasses.replace(design, response=response, weights=padded(weights))
+    whole = prepare_outcome(design, family, reference)
+    own = whole._replace(
+        y=whole.y[:rows],
+        weights=weights,
+        trials=None if whole.trials is None else whole.trials[:rows],
+        nobs=whole.nobs - len(lent),
+        total_weight=float(rows if weights is None else weights.sum()) or 1e-300,  # a divisor
     )
-    outcome = prepare_outcome(padded, family, reference)
-    outcome = outcome._replace(
-        y=outcome.y[:rows],
-        weights=design.weights,
-        nobs=outcome.nobs - len(lent),
-        total_weight=float(weight.sum()),
-    )
-    return outcome._replace(mean=outcome.weighted_sum(outcome.y) / outcome.total_weight)
+    return own._replace(mean=own.weighted_sum(own.y) / own.total_weight if own.nobs else whole.mean)

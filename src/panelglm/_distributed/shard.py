@@ -51,6 +51,14 @@ def with_matrices(design: Design, change: Callable[[str, Matrix], Matrix]) -> di
     return changed | {"random": tuple(random)}
 
 
+def weight_by_kind(
+    family: Family, y: Floats, weights: Floats | None, levels: tuple[str, ...] | None
+) -> Any:
+    """The total weight of each level, or of the zeros and of the positive counts."""
+    kinds = y if family.categorical else y > 0
+    return np.bincount(kinds.astype(np.intp), weights, len(levels) if levels else 2)
+
+
 class _RandomShare(Random):
     def _check_group(self, name: str, count: int, width: int) -> None:
         """The client checks the counts of all the data."""
@@ -63,9 +71,11 @@ class Share:
         self.model, self.objection = model, objection
         # Groups whose outcome never varies still inform a random effect, if others' do vary.
         self.idle = objection is not None and not isinstance(model, Random)
-        self.key = self.bundles = self.kernel = None
+        self.key = ""
+        self.bundles: Any = None
+        self.kernel: Any = None
 
-    def objective(self, key: Any, settings: dict[str, Any]) -> Any:
+    def objective(self, key: str, settings: dict[str, Any]) -> Any:
         if key != self.key:
             model = self.model
             vars(model).update(settings)
@@ -78,10 +88,13 @@ class Share:
         return self.kernel
 
     def uninformative(self) -> tuple[dict[str, int], str | None]:
-        counts = self.model.uninformative
+        model, counts = self.model, self.model.uninformative
         if self.idle:
-            counts = {group.name: group.count for group in groupings(self.model.design)}
-        return counts, self.objection and str(self.objection)
+            [group] = groupings(model.design)
+            counts = {group.name: group.count}
+            if isinstance(model, Absorbed):  # which does not count those of weight zero
+                counts[group.name] = int(np.count_nonzero(model.limits[0]))
+        return counts, None if self.objection is None else str(self.objection)
 
     def effects(self, theta: Floats) -> Floats:
         if self.idle and isinstance(self.model, Absorbed):
@@ -98,7 +111,7 @@ class Share:
 
         weights, residualise = model.informative_weights(), model.residualiser()
         main, nominal = design.main.columns, design.nominal.columns if design.nominal else ()
-        within = ()
+        within: Any = ()
         if residualise and main:
             within = residualise(np.array([column - column[0] for column in main]))
         zero = design.zero.columns if design.zero else ()
@@ -129,17 +142,14 @@ class Shard:
 
         none = np.empty(0, np.intp)
         group = next(iter(groupings(design)), None)
-        bare = group and dataclasses.replace(group, codes=none, make_labels=none.copy)
+        bare: Any = group and dataclasses.replace(group, codes=none, make_labels=none.copy)
         fields = with_matrices(design, outline)
         fields["random"] = tuple(dataclasses.replace(t, group=bare) for t in fields["random"])
         strata, absorbed = design.strata and bare, (bare,) * len(design.absorbed)
         outlined = Design(design.rows, None, strata=strata, absorbed=absorbed, **fields)
         totals = None
         if family.categorical or family.two_part:
-            kinds = outcome.y if family.categorical else outcome.y > 0
-            totals = np.bincount(
-                kinds.astype(np.intp), outcome.weights, len(outcome.levels or "01")
-            )
+            totals = weight_by_kind(family, outcome.y, outcome.weights, outcome.levels)
         trials = np.array([design.rows if outcome.trials is None else outcome.trials.sum()])
         outcome = outcome._replace(y=np.empty(0), weights=totals, trials=trials)
         return Summary(family, outlined, outcome, group.count if group else 0)
@@ -175,9 +185,10 @@ class Shard:
             columns = design.random[0].matrix.columns
             model.effect_bases = [model.effect_bases[0]._replace(columns=columns)]
             if request.response_scale is not None:
-                weight = self.outcome.total_weight / self.outcome.nobs
-                model.log_dispersion = float(np.log(weight * request.response_scale**2))
+                model.outcome = self.outcome._replace(total_weight=1.0, nobs=1)
+                model.log_dispersion = 2 * float(np.log(request.response_scale))
                 model._rescale_response()
+                model.outcome = self.outcome
         return Share(model, objection)
 
 

@@ -1,7 +1,7 @@
 """A few made-up rows that stand for all the data on the client, and bases made from them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Moments(NamedTuple):
         if not len(weights):
             return cls(0.0, np.zeros(len(x)), np.zeros((0, len(x))))
         mean = (x @ weights / weights.sum()).clip(x.min(axis=1), x.max(axis=1))
-        root = np.linalg.qr(((x - mean[:, None]) * np.sqrt(weights)).T, "r")
+        root: Any = np.linalg.qr(((x - mean[:, None]) * np.sqrt(weights)).T, "r")
         return cls(float(weights.sum()), mean, root)
 
 

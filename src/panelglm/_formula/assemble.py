@@ -30,7 +30,7 @@ def fitting_design(frame: Frame, subset: Any = None) -> Design:
         frame.panel_index  # noqa: B018 - raises for duplicates, with or without a lag
     used = _drop_rows(frame, plan.all_inputs, subset)
     weights = find_weights(frame)
-    if weights is not None and not weights.any():
+    if weights is not None and not frame.add_up(int(weights.any())):
         raise NoRowsError(
             f"No rows are left to fit: all the weights in {plan.options.weights!r} are 0."
         )

@@ -177,7 +177,7 @@ class _NarwhalsTable(Table):
             advice = f"; call .{lazy[0]}() first" if lazy else ""
             raise DataError(
                 "data must be a pandas, polars or Arrow table or a mapping of columns, "
-                f"not {type(data).__name__}{advice}."
+                f"not {'a lazy ' if lazy else ''}{type(data).__name__}{advice}."
             ) from None
         self.rows = len(self.frame)
         self.columns = tuple(self.frame.columns)

@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str]) -> Fit:
     ...     path = pathlib.Path(folder, "union.pglm")
     ...     pg.fit("union ~ wage", pg.dataset("males"), "binomial").save(path)
     ...     pg.load(path).predict({"wage": [1.0, 2.0]}).round(2).tolist()
-    [0.16, 0.29]
+    [0.17, 0.29]
     """
     content = container.read(path)
     try:

@@ -97,7 +97,7 @@ _STATE = record(
 
 def _tests(index: Any, statistic: Any, df: Any, p_value: Any) -> pd.DataFrame:
     check(np.shape(statistic) == np.shape(p_value) == (len(index),), "the tests do not line up")
-    check("wald" in index, "the Wald test is missing")
+    check(index in (("wald",), ("lr", "wald", "score")), "the tests are misnamed")
     return pd.DataFrame({"statistic": statistic, "df": df, "p_value": p_value}, list(index))
 
 
