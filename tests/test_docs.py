@@ -1,0 +1,119 @@
+"""The manual runs as written: guides, pages, docstrings and links.
+
+PANELGLM_REFRESH_FIGURES=1 makes the guides write their figures into docs/guides.
+"""
+
+import doctest
+import functools
+import importlib
+import inspect
+import os
+import pkgutil
+import re
+from pathlib import Path
+
+import matplotlib
+import matplotlib.pyplot as plt
+import pytest
+
+import panelglm as pg
+
+ROOT = Path(__file__).parents[1]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\(([^)\s]+)\)")
+
+pytestmark = pytest.mark.filterwarnings("error::panelglm.PanelGLMWarning")
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    """Examples write files and open figures."""
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
+    yield
+    plt.close("all")
+
+
+def check(test):
+    report = []
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE, verbose=False)
+    outcome = runner.run(test, out=report.append)
+    assert outcome.attempted and not outcome.failed, "".join(report)
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=name)
+def test_guide_prints_what_it_shows_and_draws_its_figures(guide, monkeypatch):
+    if os.environ.get("PANELGLM_REFRESH_FIGURES"):
+        monkeypatch.chdir(guide.parent)
+    text = re.sub(r"(?m)^```\w*$", "", read(guide))  # doctest would take a fence for output
+    check(doctest.DocTestParser().get_doctest(text, {}, guide.name, str(guide), 0))
+    figures = [link for link in LINK.findall(text) if link.endswith(".png")]
+    assert figures and all(Path(figure).exists() for figure in figures)
+
+
+def examples(page):
+    return [code for language, code in FENCED.findall(read(page)) if language == "python"]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
+def test_page_examples_run(page):
+    # A reference page may take the import and some fit for granted; the README may not.
+    given = {"pg": pg, "fit": pg.fit("union ~ wage", pg.dataset("males"), "binomial")}
+    names = {} if page.name == "README.md" else given
+    for code in examples(page):
+        compiled = compile(code, name(page), "exec")
+        # A block that opens the reader's own files can only be compiled.
+        if not re.search(r"""\bread(_\w+)?\(["']""", code):
+            exec(compiled, names)
+
+
+def docstring_examples():
+    found = pkgutil.walk_packages(pg.__path__, "panelglm.")
+    modules = [m.name for m in found if not re.search(r"\._kernels|__main__", m.name)]
+    finder = doctest.DocTestFinder()
+    tests = (test for m in modules for test in finder.find(importlib.import_module(m), globs={}))
+    return [test for test in tests if test.examples]
+
+
+@pytest.mark.parametrize("test", docstring_examples(), ids=lambda test: test.name)
+def test_docstring_example_runs(test):
+    check(test)
+
+
+@pytest.mark.parametrize("public", pg.__all__)
+def test_public_name_is_documented(public):
+    thing = getattr(pg, public)
+    assert thing.__doc__
+    if inspect.isfunction(thing):
+        assert ">>>" in thing.__doc__
+    elif not issubclass(thing, Exception):
+        members = inspect.getmembers(thing, inspect.isfunction)
+        assert not [key for key, method in members if key[0] != "_" and not inspect.getdoc(method)]
+
+
+@functools.cache
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", FENCED.sub("", read(page)))
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *GUIDES, ROOT / "bench/README.md"], ids=name)
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", read(page)))
+    for link in LINK.findall(prose):
+        if "://" not in link:
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link
