@@ -11,7 +11,7 @@ from panelglm._bayes.choice import choose_priors
 from panelglm._bayes.density import Target
 from panelglm._bayes.likelihood import Likelihood
 from panelglm._bayes.parameters import correlations, parameters
-from panelglm._kernels import GRADIENT
+from panelglm._kernels import CONVERGED, GRADIENT
 from panelglm._options import Options
 from panelglm._results.state import prepare
 
@@ -173,7 +173,7 @@ def make_target(formula, data, family, priors=None, **options):
 def check_jacobian(target, named, log_density):
     """The sampled density is the user's, times the determinant of the map found by differences."""
     whitening, model = target.whiten(), target.likelihood.model
-    size, density = len(whitening.centre), target.density()
+    size, density = len(whitening.centre), target._native()
 
     def users(points):
         thetas, values = target.expand(points)
@@ -276,6 +276,7 @@ SAMPLED = [
 def test_the_density_has_its_gradient_and_no_memory(cell):
     target, _ = make_target(cell.formula(), panel(cell, [7] * 25), cell.family, link=cell.link)
     whitening = target.whiten()
+    assert target.climb(whitening.centre).status == CONVERGED
     density, size = target.density(whitening), len(whitening.centre)
     z = 0.1 * np.random.default_rng(0).normal(size=size)
     value, gradient, _ = density.evaluate(z, GRADIENT)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from itertools import count
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from panelglm._design import Floats
 from panelglm._errors import ModelError
 from panelglm._extras import require
-from panelglm._kernels import GRADIENT, core
+from panelglm._kernels import core
 
 STATISTICS = ("diverging", "maxdepth_reached", "depth", "n_steps", "step_size", "energy", "logp")
 
@@ -31,21 +31,13 @@ def bayes_module(name: str) -> ModuleType:
 
 
 def run_chains(
-    make_density: Callable[[], core.Objective], size: int, settings: Settings, seed: int
+    make_density: Callable[[], core.Mapped], size: int, settings: Settings, seed: int
 ) -> tuple[Floats, dict[str, Any]]:
     """The draws, as chains by draws by `size`, and the sampler's statistics for each."""
     from tqdm.auto import tqdm
 
     nutpie, pyfunc = bayes_module("nutpie"), bayes_module("nutpie.compiled_pyfunc")
-    done, counter = [0], count(1)
-
-    def make_logp() -> Callable[[Floats], Any]:
-        evaluate = make_density().evaluate
-        return lambda z: evaluate(z, GRADIENT)[:2]
-
-    def keep(z: Floats) -> dict[str, Floats]:
-        done[0] = next(counter)
-        return {"z": z}
+    tally = core.Tally()
 
     def start(seed: int) -> Floats:
         """Wider than the posterior, for R-hat's sake; or far nearer, if those are refused."""
@@ -54,8 +46,8 @@ def run_chains(
 
     model = pyfunc.from_pyfunc(
         size,
-        make_logp,
-        lambda *seeds: keep,
+        lambda: partial(core.value_and_gradient, make_density()),
+        lambda *seeds: tally,
         [np.dtype(float)],
         [(size,)],
         ["z"],
@@ -77,7 +69,7 @@ def run_chains(
             try:
                 trace = sampler.wait(timeout=0.2)
             except TimeoutError:
-                bar.update(done[0] - bar.n)
+                bar.update(tally.count - bar.n)
             except KeyboardInterrupt:
                 sampler.cancel()
                 raise

@@ -76,12 +76,12 @@ class Target:
             predictor_unit(model) / model.response_scale
         )
 
-    def density(self, whitening: Whitening | None = None) -> core.Objective:
-        """Of v, or of z for the chains. Each thread needs its own."""
-        density = self._native(self.likelihood.objective())
-        return core.Mapped(density, whitening.root, whitening.centre) if whitening else density
+    def density(self, whitening: Whitening) -> core.Mapped:
+        """Of z. Each thread needs its own."""
+        return core.Mapped(self._native(), whitening.root, whitening.centre)
 
-    def _native(self, objective: core.Objective) -> core.Density:
+    def _native(self, remember: bool = False) -> core.Density:
+        objective = self.likelihood.objective(remember=remember)
         if self.order.basis is not None:
             objective = core.Mapped(objective, self.order.basis)
         return core.Density(
@@ -90,7 +90,7 @@ class Target:
 
     def expand(self, points: Floats) -> tuple[Floats, Floats]:
         """For each row of v, theta and the user's parameters."""
-        thetas, values = self._native(self.likelihood.objective()).expand(points, self.count)
+        thetas, values = self._native().expand(points, self.count)
         return thetas if self.order.basis is None else thetas @ self.order.basis.T, values
 
     def coordinates(self, theta: Floats) -> Floats:
@@ -106,7 +106,7 @@ class Target:
 
     def climb(self, start: Floats, most: int = 200) -> Solution:
         """Newton's method from v = `start`. The solution is in multiples of `units`."""
-        density = core.Mapped(self.density(), np.diag(self.units))
+        density = core.Mapped(self._native(), np.diag(self.units))
         return maximise(density, start / self.units, 1.0, 4.0, most=most)
 
     def whiten(self, start: Floats | None = None) -> Whitening:
@@ -128,7 +128,7 @@ class Target:
                 f"check the priors, any offset and the {model.family.link} link."
             )
         centre = solution.theta * self.units
-        self._native(self.likelihood.objective(remember=True)).evaluate(centre, GRADIENT)
+        self._native(remember=True).evaluate(centre, GRADIENT)
         scales = np.sqrt(np.maximum(np.abs(solution.information.diagonal()), 1e-10))
         sizes, axes = np.linalg.eigh(solution.information / np.outer(scales, scales))
         # The symmetric root keeps each z near one parameter, so that tuning can still rescale it.

@@ -4,6 +4,7 @@ import numpy as np
 
 from panelglm._design import Floats
 from panelglm._errors import AliasWarning, ModelError, warn
+from panelglm._families import Family
 from panelglm._kernels import GRADIENT, core
 from panelglm._models.conditional import Conditional
 from panelglm._models.estimate import listed
@@ -60,6 +61,11 @@ def check_sampled(model: Model) -> None:
         )
 
 
+def is_rugged(family: Family) -> bool:
+    """Whether a group's effects often have two modes."""
+    return family.kind == "inflated" or family.link == "cauchit"
+
+
 class Likelihood:
     """A model without aliased columns, with any dispersion as a parameter."""
 
@@ -75,10 +81,13 @@ class Likelihood:
             self.start, self.bundles = model.start(), model.bundles()
             model.origin = self.start
             if not family.linear:
-                self.ladder = _ladder(LADDERS[model.dimensions][-1])
-                self.nodes = 7 if isinstance(options.quadrature, str) else int(options.quadrature)
+                # Where two modes merge the curvature vanishes, and a rule with a node at its
+                # centre has a spike, which draws in the search for the posterior's mode.
+                even, asked = is_rugged(family), options.quadrature
+                self.ladder = [count - even for count in _ladder(LADDERS[model.dimensions][-1])]
+                self.nodes = self.ladder[3] if isinstance(asked, str) else int(asked)
         elif isinstance(model, Conditional):
-            self.start, self.bundles = model.neutral(), model._bundles()
+            self.start, self.bundles = model.neutral(), model.bundles()
         else:
             self.start = _pooled_start(Pooled(family, design, outcome, options, bases))
         if not len(self.start):

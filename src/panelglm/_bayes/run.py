@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._bayes.chains import Settings
+from panelglm._bayes.likelihood import is_rugged
 from panelglm._design import Design, Floats, Ints
 from panelglm._errors import ModelError
 from panelglm._formula import Recipe
@@ -84,8 +85,8 @@ class Run:
         kernel.remember, mapping = False, model.mapping()
         # The normal approximation is exact in a linear model. Elsewhere the pull of the start
         # shrinks by a fixed share at each step, which is less where there can be two modes.
-        rugged = model.family.kind == "inflated" or model.family.link == "cauchit"
-        shape = (1 if model.family.linear else (8 + 4 * d) * (4 if rugged else 1), groups)
+        steps = (8 + 4 * d) * (4 if is_rugged(model.family) else 1)
+        shape = (1 if model.family.linear else steps, groups)
         for draw in draws:
             generator, theta = np.random.default_rng([self.seed, draw]), self.thetas[draw]
             z = generator.standard_normal((*shape, d))

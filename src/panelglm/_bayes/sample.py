@@ -36,7 +36,7 @@ def sample(
     draws: int = 1000,
     tune: int = 1000,
     seed: int | np.random.Generator | None = None,
-    target_accept: float = 0.85,
+    target_accept: float = 0.8,
     **options: Any,
 ) -> Posterior:
     """Draw from the posterior of a pooled, ``strata()`` or random-effects model, by NUTS.

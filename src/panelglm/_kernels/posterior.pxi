@@ -213,3 +213,26 @@ cdef class EffectDraws(Grouped):
                 u[a] = where(accepted, self.node.u[a], u[a])
         for a in range(d):
             self.scatter(b, u[a], self.drawn + a, d)
+
+
+# nutpie's callbacks. Its threads take a new thread state at each call, and a Python function would
+# then map and unmap a frame stack, which costs about half as much as a small model's gradient.
+
+def value_and_gradient(Mapped objective not None, point):
+    cdef Py_ssize_t size = objective.size
+    result = np.empty(1 + size)
+    cdef const double* v = floats(point, size)
+    cdef double* out = floats(result, 1 + size)
+    with nogil:
+        objective.compute(v, GRADIENT, out)
+    return out[0], result[1:]
+
+
+cdef class Tally:
+    """Hands each draw back under the name z, and counts it."""
+
+    cdef readonly Py_ssize_t count
+
+    def __call__(self, z):
+        self.count += 1
+        return {"z": z}
