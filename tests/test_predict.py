@@ -154,6 +154,17 @@ def test_strata_predict_given_their_totals(cell):
         assert_allclose(fit.predict(rows.assign(id=rows.id + 100)), fit.predict(), atol=1e-10)
 
 
+def test_strata_predict_without_a_level_that_has_no_weight():
+    cell = Cell("multinomial", "logit", "strata")
+    rows = fitted(cell)[1].assign(w=lambda d: d.id.ne(0) * 1.0)
+    rows.loc[rows.id == 0, "y"] = -1
+    fit, kept = cell.fit(rows, weights="w"), rows[rows.w > 0]
+    assert_allclose(fit.predict().loc[kept.index], cell.fit(kept).predict(), atol=1e-6)
+    assert_allclose(fit.predict(kept), fit.predict().loc[kept.index])
+    with pytest.raises(pg.PanelGLMError, match="no weight"):
+        fit.predict(rows)
+
+
 @cells(usual)
 def test_update_refits_with_the_same_options(cell):
     data, _, fit = fitted(cell)

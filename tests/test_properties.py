@@ -4,7 +4,7 @@ import pytest
 from awkward import awkward_case, check_case
 
 ONCE_FAULTY = [271, 294, 686, 709, 746, 751, 1194, 1403, 1435, 1668, 1831, 1978, 2246, 2782]
-ONCE_FAULTY += [3625, 4316, 6678, 7965, 8740, 9071]
+ONCE_FAULTY += [3625, 4316, 6678, 7965, 8740, 9071, 18178]
 
 
 @pytest.mark.parametrize("seed", ONCE_FAULTY)

@@ -61,7 +61,7 @@ def _pushed(values: Floats, drift: Floats, distance: float) -> Floats:
     return values + np.where(np.abs(drift) > STILL, np.copysign(distance, drift), 0.0)
 
 
-def _link_limits(state: State, design: Design, eta: Floats) -> Floats:
+def link_limits(state: State, design: Design, eta: Floats) -> Floats:
     if design.absorbed and state.family.link in UNBOUNDED:
         return np.where(np.abs(eta) > 1e20, np.copysign(np.inf, eta), eta)
     drift = _drift(state, design)
@@ -76,7 +76,7 @@ def limiting_predictors(state: State, design: Design, effects: str) -> Predictor
     at = predictors(state, design, state.estimates.parameters, effects)
     drift = _drift(state, design) if design.strata is None else None
     if design.absorbed:
-        return at._replace(eta=_link_limits(state, design, at.eta))
+        return at._replace(eta=link_limits(state, design, at.eta))
     if drift is None:
         return at
     if state.family.kind == "multinomial":
@@ -87,6 +87,19 @@ def limiting_predictors(state: State, design: Design, effects: str) -> Predictor
         return at._replace(eta=_pushed(at.eta, drift.eta, np.inf))
     gap = drift.second - drift.eta if state.family.categorical else drift.second
     return at._replace(second=_pushed(at.second, gap, FAR))
+
+
+def _fitted_levels(state: State, design: Design) -> Floats:
+    """The response as codes into the fit's levels, which omit any that had only weight zero."""
+    response = design.response
+    assert response is not None
+    codes = pd.Index(state.target.levels).get_indexer(response.levels)
+    codes = codes[response.values.astype(np.intp)]
+    if ((codes < 0) & (design.weights is None or design.weights > 0)).any():
+        raise DataError(
+            f"{response.name!r} has a level that had no weight in the fit; drop those rows."
+        )
+    return np.maximum(codes, 0.0)
 
 
 def given_totals(state: State, design: Design, eta: Floats) -> Floats:
@@ -116,7 +129,7 @@ def given_totals(state: State, design: Design, eta: Floats) -> Floats:
     if family.binary:
         observed = y[None]
     else:
-        y = with_base_first(y, state.target.base)
+        y = with_base_first(_fitted_levels(state, design), state.target.base)
         observed = y == np.arange(1, family.levels)[:, None]
     effects = INTERCEPT_EFFECT if family.binary else ()
     strata, none = Strata(family, groups, y, None), np.empty(0)
@@ -146,7 +159,7 @@ def predict(state: State, newdata: Any, type: str, effects: str, threshold: floa
     design, every_row = design_for(state, newdata, effects), newdata is not None
     if type == "link":
         at = predictors(state, design, state.estimates.parameters, effects)
-        eta = _link_limits(state, design, at.eta)
+        eta = link_limits(state, design, at.eta)
         if family.kind == "multinomial":
             return labelled(
                 design, np.insert(eta, target.base, 0, axis=0), target.levels, every_row

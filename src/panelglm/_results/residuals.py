@@ -32,7 +32,7 @@ def _fitted_slots(state: State) -> tuple[Predictors, Floats, Floats]:
     return at, mean, kernel_slots(state, at, model.outcome.y)[: _unscaled(state.family).slots]
 
 
-def _observed_levels(outcome: Outcome) -> Mask:
+def observed_levels(outcome: Outcome) -> Mask:
     """Levels, in their own order, by rows."""
     codes = np.insert(np.arange(1, len(outcome.levels or ())), outcome.base, 0)
     return outcome.y == codes[:, None]
@@ -41,7 +41,7 @@ def _observed_levels(outcome: Outcome) -> Mask:
 def _deviances(state: State, at: Predictors, mean: Floats, slots: Floats) -> Floats:
     family, outcome = _unscaled(state.family), state.rows().model.outcome
     if family.categorical:
-        values = np.log(np.maximum((mean * _observed_levels(outcome)).sum(axis=0), 1e-300))
+        values = np.log(np.maximum((mean * observed_levels(outcome)).sum(axis=0), 1e-300))
         values *= 1 if outcome.weights is None else outcome.weights
     else:
         values = core.family_derivatives(family, outcome.y, outcome.weights, slots)[0]
@@ -52,7 +52,7 @@ def _pearson_sizes(state: State, at: Predictors, mean: Floats, slots: Floats) ->
     family, outcome = _unscaled(state.family), state.rows().model.outcome
     weights = 1.0 if outcome.weights is None else outcome.weights
     if family.categorical:
-        error, variance = _observed_levels(outcome) - mean, mean * (1 - mean)
+        error, variance = observed_levels(outcome) - mean, mean * (1 - mean)
         return np.abs(error) * np.sqrt(weights / np.maximum(variance, 1e-300))
     if family.two_part:
         count, mean = core.inverse_link("log", np.minimum(at.eta[0], 200))[0], mean[0].clip(0, 1e90)
@@ -68,7 +68,7 @@ def residuals(state: State, type: str) -> Any:
     family, model = state.family, state.rows("A residual").model
     outcome, design = model.outcome, model.design
     at, mean, slots = _fitted_slots(state)
-    error = _observed_levels(outcome) - mean if family.categorical else outcome.y - mean[0]
+    error = observed_levels(outcome) - mean if family.categorical else outcome.y - mean[0]
     if type == "deviance":
         if family.kind == "ordinal":
             error = np.arange(family.levels) @ error
