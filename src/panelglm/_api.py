@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from panelglm._errors import ModelError
 from panelglm._fit import Fit
 from panelglm._options import Options
 from panelglm._results.state import fit_state
@@ -93,4 +94,10 @@ def fit(
         from panelglm._distributed import fit_partitions
 
         return fit_partitions(formula, data, family, options)
-    return Fit(fit_state(formula, data, family, options))
+    try:
+        return Fit(fit_state(formula, data, family, options))
+    except MemoryError as error:
+        raise ModelError(
+            "The model needs more memory than is free; absorb large factors with fe(), or use "
+            "fewer terms or rows."
+        ) from error

@@ -81,7 +81,7 @@ class View(NamedTuple):
 
     name: str
     values: Floats
-    fingerprint: tuple[float, bytes]
+    fingerprint: int
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from panelglm._storage.methods import Saving
 
 
 class Fit(Reports, Resampling, Saving):
-    """A fitted model, from :func:`panelglm.fit`. Whatever needs the rows is worked out on first use.
+    """A fitted model, from :func:`panelglm.fit`. What needs the rows is found on first use.
 
     Examples
     --------

@@ -134,6 +134,7 @@ class Fits:
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
 
     def keys(self) -> pd.Index:
+        """The fits' labels: levels of `by`, response names, or positions."""
         return self._keys
 
     def __len__(self) -> int:

@@ -19,7 +19,7 @@ from panelglm._errors import ModelError
 from panelglm._results.predict import labelled, limiting_predictors
 from panelglm._results.state import State
 
-MOST_VALUES = 2**28  # 2 GB
+MOST_VALUES = 2**26  # 512 MB
 
 
 def simulate(state: State, n: int, seed: Any) -> pd.DataFrame:

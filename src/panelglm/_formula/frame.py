@@ -28,7 +28,6 @@ from .values import (
     merge_levels,
     objects,
     parse_numbers,
-    total,
 )
 
 Result = Value | Literal | tuple[Literal, ...]  # a tuple comes from c() or 1:5
@@ -165,7 +164,7 @@ class Frame:
             self.check_finite(node.label, numbers.floats, numbers.missing)
 
     def check_finite(self, label: str, values: Floats, missing: Mask | None = None) -> None:
-        if math.isfinite(total(values)):
+        if np.isfinite(values).all():
             return
         self.check_defined(label, values, missing)
         infinite = np.isinf(values) if missing is None else np.isinf(values) & ~missing

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._design import Design
 from .._errors import DataError, ModelError
+from .._kernels import core
 from . import storage
 from .assemble import RESPONSE, fitting_design, new_design
 from .evaluate import evaluate
@@ -14,8 +15,8 @@ from .parser import parse
 from .plan import Options, Plan, make_plan
 from .signatures import FACTORS, HYBRIDS, bind
 from .syntax import Call, Name, Node
-from .table import Table, fingerprint, open_table
-from .values import Factor, total
+from .table import Table, open_table
+from .values import Factor, Numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,7 @@ class Recipe:
     def check_unchanged(design: Design) -> None:
         """Raise if the caller has since edited a column that the design only views."""
         for view in design.views:
-            if fingerprint(view.values, total(view.values)) != view.fingerprint:
+            if core.fingerprint(view.values) != view.fingerprint:
                 raise DataError(
                     f"Column {view.name!r} has been changed in place since the fit; "
                     "fit again, or fit on a copy of the data."
@@ -141,6 +142,9 @@ def _names(option: str, given: Any, wanted: str, count: int | None = None) -> tu
 def _variables(frame: Frame) -> dict[str, tuple[Any, ...] | None]:
     variables: dict[str, tuple[Any, ...] | None] = {}
     for predictor in frame.plan.fixed_predictors:
+        if type(predictor) is Name and type(frame.values.get(predictor.label)) is Numbers:
+            variables.setdefault(predictor.name, None)  # the usual case, kept quick
+            continue
         fitted = frame.constants.levels.get(predictor.label)
         for column, as_factor, direct in _uses(predictor):
             if variables.get(column.name) is not None:

@@ -1,6 +1,5 @@
 """Columns out of the caller's data, without copies where possible."""
 
-import math
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -10,7 +9,8 @@ import pandas as pd
 
 from .._design import Floats, Ints, View
 from .._errors import DataError
-from .values import Array, Factor, Numbers, Value, level_name, logical, mask_or_none, objects, total
+from .._kernels import core
+from .values import Array, Factor, Numbers, Value, level_name, logical, mask_or_none, objects
 
 _Summary = TypeVar("_Summary")
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
@@ -51,9 +51,9 @@ class Table:
                 return array
         values = np.ascontiguousarray(array).view()
         values.setflags(write=False)
-        checksum = total(values)
-        if math.isfinite(checksum):
-            self.views.append(View(name, values, fingerprint(values, checksum)))
+        checksum = core.fingerprint(values)
+        if checksum is not None:
+            self.views.append(View(name, values, checksum))
             return Numbers(values, None, True)
         return Numbers(values, mask_or_none(np.isnan(values)))
 
@@ -69,11 +69,6 @@ class Table:
             )
         listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
         return DataError(f"The data has no column {name!r}; its columns are: {listed or 'none'}.")
-
-
-def fingerprint(values: Floats, checksum: float) -> tuple[float, bytes]:
-    """The sum notices edits, and a few values notice a shuffle."""
-    return checksum, values[:: len(values) // 32 | 1].tobytes()
 
 
 def open_table(data: Any) -> Table:

@@ -81,11 +81,6 @@ class Block:
 Value = Numbers | Factor | Block
 
 
-def total(values: Floats) -> float:
-    """The sum, which is finite only if every value is. einsum is fastest, and never warns."""
-    return float(np.einsum("i->", values))
-
-
 def mask_or_none(mask: Mask) -> Mask | None:
     return mask if mask.any() else None
 

@@ -19,7 +19,7 @@ from panelglm._inference.delta import (
 from panelglm._kernels import core
 from panelglm._results.distributions import critical_value
 from panelglm._results.means import predictors
-from panelglm._results.predict import _link_limits, design_for, labelled, limiting_predictors
+from panelglm._results.predict import design_for, labelled, limiting_predictors, link_limits
 from panelglm._results.state import State
 
 COLUMNS = ("estimate", "lower", "upper")
@@ -45,7 +45,7 @@ def confidence_band(state: State, design: Design, type: str, effects: str, level
     )
     if type == "link":
         at = predictors(state, design, state.estimates.parameters, effects)
-        at = at._replace(eta=_link_limits(state, design, at.eta))
+        at = at._replace(eta=link_limits(state, design, at.eta))
     else:
         at = limiting_predictors(state, design, effects)
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):

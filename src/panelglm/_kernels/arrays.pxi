@@ -142,3 +142,31 @@ def group_sums(values, weights, order, starts):
                     low, high = min(low, v[row]), max(high, v[row])
             out[g], out[count + g], out[2 * count + g] = total, low, high
     return result
+
+
+def fingerprint(x):
+    """A checksum of the values and their order, the same in every build; None unless all are finite."""
+    cdef Py_ssize_t n = len(x), i = 0, k
+    cdef const double* values = floats(x, n)
+    cdef lanebits[4] sums, running  # eight lanes of each, however wide a vector is
+    cdef vec v, zero = 0.0
+    cdef unsigned long long checksum = 0, word
+    cdef double rest = 0.0
+    with nogil:
+        for k in range(4):
+            sums[k] = running[k] = splat_bits(0)
+        while i + 8 <= n:
+            for k in range(8 // LANES):
+                v = load(values + i + k * LANES)
+                zero = zero + (v - v)
+                # Whole numbers differ only in their high bits, which are folded down.
+                sums[k] = sums[k] + (to_bits(v) ^ (to_bits(v) >> 32))
+                running[k] = running[k] + sums[k]
+            i += 8
+        for k in range(8):
+            checksum = 1099511628211ULL * checksum + (<unsigned long long*>running)[k]
+        for k in range(i, n):
+            rest += values[k] - values[k]
+            memcpy(&word, values + k, 8)
+            checksum = 1099511628211ULL * checksum + (word ^ (word >> 32))
+    return checksum if lane_sum(zero) + rest == 0.0 else None

@@ -89,18 +89,6 @@ cdef inline void lane_dots(
         out[j * stride] = s0
 
 
-cdef inline void add_row_of_tile(
-    double* out, Py_ssize_t count, vec a, vec b, vec c, vec d
-) noexcept nogil:
-    out[0] += lane_sum(a)
-    if count > 1:
-        out[1] += lane_sum(b)
-    if count > 2:
-        out[2] += lane_sum(c)
-    if count > 3:
-        out[3] += lane_sum(d)
-
-
 cdef inline bint all_zero(vec** x, Py_ssize_t count, Py_ssize_t n) noexcept nogil:
     cdef Py_ssize_t j, i
     for j in range(count):
@@ -110,58 +98,80 @@ cdef inline bint all_zero(vec** x, Py_ssize_t count, Py_ssize_t n) noexcept nogi
     return True
 
 
+cdef enum:
+    GRAM_RUN = 48  # vectors of rows whose weighted columns are held at once
+
+
+cdef inline void add_tile(
+    const vec* u, Py_ssize_t height, vec** right, Py_ssize_t width, Py_ssize_t first, Py_ssize_t n,
+    double* sums,
+) noexcept nogil:
+    """sums[4 a + b] = sum of u[height i + a] right[b][first + i].
+
+    Tiles of 3 by 4 fill the registers of AVX2, and 6 by 4 those of AVX-512.
+    """
+    cdef Py_ssize_t i, k
+    cdef vec[24] s
+    cdef vec v
+    cdef const vec* r0 = right[0] + first
+    cdef const vec* r1 = right[min(1, width - 1)] + first
+    cdef const vec* r2 = right[min(2, width - 1)] + first
+    cdef const vec* r3 = right[min(3, width - 1)] + first
+    for k in range((4 * height + LANES - 1) // LANES * LANES):
+        s[k] = 0.0
+    for i in range(n):
+        v = r0[i]
+        for k in range(height):
+            s[4 * k] = s[4 * k] + u[height * i + k] * v
+        v = r1[i]
+        for k in range(height):
+            s[4 * k + 1] = s[4 * k + 1] + u[height * i + k] * v
+        v = r2[i]
+        for k in range(height):
+            s[4 * k + 2] = s[4 * k + 2] + u[height * i + k] * v
+        v = r3[i]
+        for k in range(height):
+            s[4 * k + 3] = s[4 * k + 3] + u[height * i + k] * v
+    for k in range((4 * height + LANES - 1) // LANES):
+        store(sums + k * LANES, lane_sums_of(&s[k * LANES]))
+
+
 cdef void add_gram(
     vec** left, Py_ssize_t height, vec** right, Py_ssize_t width, const vec* w, Py_ssize_t n,
     double* out, Py_ssize_t ld, bint lower,
 ) noexcept nogil:
-    """out[a * ld + b] += sum of w left[a] right[b]; with `lower`, only for b <= a.
-
-    Tiles of 3 by 4 fill the sixteen registers of AVX2.
-    """
-    cdef Py_ssize_t a = 0, b, i, end
-    cdef vec s00, s01, s02, s03, s10, s11, s12, s13, s20, s21, s22, s23, u0, u1, u2, v
-    cdef vec* l0
-    cdef vec* l1
-    cdef vec* l2
-    cdef vec* r0
-    cdef vec* r1
-    cdef vec* r2
-    cdef vec* r3
-    while a < height:
-        if height > 64 and all_zero(left + a, min(3, height - a), n):  # dummies of other units
-            a += 3
+    """out[a * ld + b] += sum of w left[a] right[b]; with `lower`, only for b <= a."""
+    cdef Py_ssize_t a, b, i, j, k, first, run, tall, end
+    cdef vec[6 * GRAM_RUN] u
+    cdef double[24] sums
+    cdef const vec* column
+    cdef Py_ssize_t tile = 0
+    a = 0
+    while a + tile < height:
+        a += tile
+        tile = 6 if LANES == 8 and height - a > 4 and width > 16 else 3 if height - a > 1 else 1
+        tall = min(tile, height - a)
+        if height > 64 and all_zero(left + a, tall, n):  # the dummies of other units
             continue
-        l0, l1, l2 = left[a], left[min(a + 1, height - 1)], left[min(a + 2, height - 1)]
-        end = min(a + 3, height) if lower else width
-        for b in range(0, end, 4):
-            r0, r1 = right[b], right[min(b + 1, end - 1)]
-            r2, r3 = right[min(b + 2, end - 1)], right[min(b + 3, end - 1)]
-            s00 = s01 = s02 = s03 = s10 = s11 = s12 = s13 = s20 = s21 = s22 = s23 = 0.0
-            if a + 1 == height:
-                for i in range(n):
-                    u0 = w[i] * l0[i]
-                    s00, s01 = s00 + u0 * r0[i], s01 + u0 * r1[i]
-                    s02, s03 = s02 + u0 * r2[i], s03 + u0 * r3[i]
-            else:
-                for i in range(n):
-                    u0, u1, u2 = w[i] * l0[i], w[i] * l1[i], w[i] * l2[i]
-                    v = r0[i]
-                    s00, s10, s20 = s00 + u0 * v, s10 + u1 * v, s20 + u2 * v
-                    v = r1[i]
-                    s01, s11, s21 = s01 + u0 * v, s11 + u1 * v, s21 + u2 * v
-                    v = r2[i]
-                    s02, s12, s22 = s02 + u0 * v, s12 + u1 * v, s22 + u2 * v
-                    v = r3[i]
-                    s03, s13, s23 = s03 + u0 * v, s13 + u1 * v, s23 + u2 * v
-            if not lower or b <= a:
-                add_row_of_tile(out + a * ld + b, (a + 1 if lower else end) - b, s00, s01, s02, s03)
-            if a + 1 < height and (not lower or b <= a + 1):
-                add_row_of_tile(
-                    out + (a + 1) * ld + b, (a + 2 if lower else end) - b, s10, s11, s12, s13
-                )
-            if a + 2 < height:
-                add_row_of_tile(out + (a + 2) * ld + b, end - b, s20, s21, s22, s23)
-        a += 3
+        end = a + tall if lower else width
+        first = 0
+        while first < n:
+            run = min(GRAM_RUN, n - first)
+            for k in range(tile):
+                column = left[a + min(k, tall - 1)] + first
+                for i in range(run):
+                    u[tile * i + k] = w[first + i] * column[i]
+            for b in range(0, end, 4):
+                if tile == 1:
+                    add_tile(u, 1, right + b, end - b, first, run, sums)
+                elif tile == 3:
+                    add_tile(u, 3, right + b, end - b, first, run, sums)
+                else:
+                    add_tile(u, 6, right + b, end - b, first, run, sums)
+                for k in range(tall):
+                    for j in range(min(4, (a + k + 1 if lower else end) - b)):
+                        out[(a + k) * ld + b + j] += sums[4 * k + j]
+            first += run
 
 
 cdef inline double dot(const double* a, const double* b, Py_ssize_t n) noexcept nogil:

@@ -26,6 +26,7 @@ cdef extern from "vec.h" nogil:
     vec vsqrt "xsimd::sqrt"(vec)
     vec vatan "xsimd::atan"(vec)
     double lane_sum "xsimd::reduce_add"(vec)
+    vec lane_sums_of "xsimd::haddp"(const vec*)
     double lane_max "xsimd::reduce_max"(vec)
     bint all_lanes "xsimd::all"(lanemask)
     bint any_lane "xsimd::any"(lanemask)

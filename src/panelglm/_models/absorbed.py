@@ -22,6 +22,9 @@ PERFECT = 1e90
 
 class Absorbed(Model):
     kind = "absorbed"
+    modes: Floats = np.empty(0)  # the largest factor's intercepts, from the last evaluation
+    joint_effects: Floats | None = None  # those of all the factors
+    at_solution: tuple[Floats, Floats | None] | None = None
 
     def prepare(self) -> None:
         family, outcome = self.family, self.outcome
@@ -51,7 +54,6 @@ class Absorbed(Model):
         )
         self.by_dummies = len(self.factors) == 1 or (simple and others <= MOST_DUMMIES)
         self.dummies = others if self.by_dummies else 0
-        self.joint_effects: Floats | None = None
 
     def _set_aside_perfect_levels(self) -> Floats:
         """Give weight zero to the rows of levels whose intercept is infinite.
@@ -163,6 +165,11 @@ class Absorbed(Model):
         return core.Callback(evaluate, size)
 
     def solve(self) -> tuple[core.Objective, Solution]:
+        found = self._solve()
+        self.at_solution = self.modes.copy(), self.joint_effects
+        return found
+
+    def _solve(self) -> tuple[core.Objective, Solution]:
         solution = self._solve_with_dummies() if self.dummies else None
         if solution is not None:
             self.absorbed_count = self.factors[0].grouping.count + self.dummies
@@ -231,6 +238,8 @@ class Absorbed(Model):
 
     def _centred_effects(self, theta: Floats) -> list[Floats]:
         """The intercepts that go with the basis's centred columns."""
+        if self.at_solution is not None:  # later searches may have left them far away
+            self.modes[:], self.joint_effects = self.at_solution
         self.objective().evaluate(theta, GRADIENT)
         if len(self.factors) == 1:
             effects = [self.modes - self._at_first_rows(theta)]

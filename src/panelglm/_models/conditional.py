@@ -129,12 +129,12 @@ class Conditional(Model):
             return "blow-up and cluster (conditional logits of y > k)"
         return "exact conditional likelihood"
 
-    def _bundles(self) -> core.Bundles:
+    def bundles(self) -> core.Bundles:
         effects = () if self.family.kind == "multinomial" else INTERCEPT_EFFECT
         return self.strata.bundles(self.source(family=kernel_family(self.family), effects=effects))
 
     def objective(self) -> core.Objective:
-        bundles = self._bundles()
+        bundles = self.bundles()
         return self.assemble(lambda: self.strata.kernel(bundles), heavy=True)
 
     def solve(self) -> tuple[core.Objective, Solution]:
@@ -144,9 +144,7 @@ class Conditional(Model):
 
     def scores(self, theta: Floats) -> tuple[Floats, Grouping | None]:
         grouping = self.strata.groups.grouping
-        return self.unit_scores(
-            self.strata.kernel(self._bundles()), theta, grouping.count
-        ), grouping
+        return self.unit_scores(self.strata.kernel(self.bundles()), theta, grouping.count), grouping
 
     def loglik(self, value: float) -> float:
         terms = self.stratum_constants()

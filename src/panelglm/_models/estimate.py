@@ -22,7 +22,7 @@ from panelglm._models.conditional import Conditional
 from panelglm._models.covariance import Covariance
 from panelglm._models.crossed import Crossed
 from panelglm._models.layout import thresholds_by_row, thresholds_cross
-from panelglm._models.limits import find_limit, predicts_perfectly
+from panelglm._models.limits import Limit, find_limit, predicts_perfectly
 from panelglm._models.mixed import Mixed
 from panelglm._models.model import Model
 from panelglm._models.outcome import prepare_outcome
@@ -77,18 +77,18 @@ def make_model(family: Family, design: Design, options: Options) -> Model:
 def estimate(model: Model) -> tuple[Model, Solution, Estimates]:
     """The model may come back with other columns, if its own were collinear."""
     try:
-        solution, direction = _solve(model)
+        solution, limit = _solve(model)
     except Collinear:
         bases = model.screened_bases()
         model = type(model)(model.family, model.design, model.outcome, model.options, bases)
-        solution, direction = _solve(model)
-    estimates = _collect(model, solution, direction)
+        solution, limit = _solve(model)
+    estimates = _collect(model, solution, limit)
     _report(model, estimates)
     return model, solution, estimates
 
 
-def _solve(model: Model) -> tuple[Solution, Floats | None]:
-    """The solution, and the direction in which it runs to infinity if it does."""
+def _solve(model: Model) -> tuple[Solution, Limit | None]:
+    """The solution, and the directions in which it is flat if it has any."""
     objective, solution = model.solve()
     if solution.status == INVALID:
         raise ModelError(
@@ -98,14 +98,14 @@ def _solve(model: Model) -> tuple[Solution, Floats | None]:
     limit = find_limit(model, objective, solution) if model.family.link in UNBOUNDED else None
     if limit is not None:
         status = CONVERGED if predicts_perfectly(model, solution) else solution.status
-        return solution._replace(status=status, inverse=limit.inverse), limit.direction
+        return solution._replace(status=status, inverse=limit.inverse), limit
     if 0.0 in solution.inverse.diagonal()[: model.layout.size].tolist():
         # The solver froze a direction that has no information, yet leads to no limit.
         solution = solution._replace(status=STALLED, inverse=solution.inverse * np.nan)
     return solution, None
 
 
-def _collect(model: Model, solution: Solution, direction: Floats | None) -> Estimates:
+def _collect(model: Model, solution: Solution, limit: Limit | None) -> Estimates:
     family, layout, transform = model.family, model.layout, model.transform()
     parameters = transform.dot(solution.theta)
     covariance = transform.dot(solution.inverse).dot(transform.T)
@@ -124,9 +124,8 @@ def _collect(model: Model, solution: Solution, direction: Floats | None) -> Esti
         bread = transform @ solution.inverse
         covariance = bread @ model.total(_score_products, solution.theta) @ bread.T
     aliased = layout.aliased
-    if direction is not None and predicts_perfectly(model, solution):
-        unmoved = direction[: len(layout.names)] == 0  # nothing identifies these either
-        aliased = unmoved if unmoved.any() else None
+    if limit is not None and limit.unidentified[: len(layout.names)].any():
+        aliased = limit.unidentified[: len(layout.names)] | (False if aliased is None else aliased)
     return Estimates(
         model.kind,
         model.method,
@@ -134,7 +133,7 @@ def _collect(model: Model, solution: Solution, direction: Floats | None) -> Esti
         parameters,
         covariance,
         aliased,
-        direction,
+        limit and limit.direction,
         model.loglik(solution.value),
         count,
         model.outcome.nobs,
@@ -173,7 +172,8 @@ def _pearson(model: Model, solution: Solution) -> float:
 def pearson_rows(model: Model, eta: Floats) -> Floats:
     weights = model.informative_weights()
     _, d1, d2, _ = core.family_derivatives(model.family, model.outcome.y, weights, eta, EXPECTED)
-    return (d1[0] / np.sqrt(np.where(d2[0] < 0, -d2[0], np.inf))) ** 2
+    counted = (d2[0] < 0) & np.isfinite(d2[0])
+    return (np.where(counted, d1[0], 0.0) / np.sqrt(np.where(counted, -d2[0], 1.0))) ** 2
 
 
 def listed(names: list[str], most: int = 8) -> str:

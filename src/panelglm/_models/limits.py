@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from panelglm._design import Floats
+from panelglm._design import Floats, Mask
 from panelglm._kernels import EXPECTED, GRADIENT, core
 from panelglm._models.layout import block_diagonal
 from panelglm._models.model import Model
@@ -18,62 +18,73 @@ SUSPECT_ITERATIONS = 8  # each step towards infinity gains a constant share, so 
 
 
 class Limit(NamedTuple):
-    direction: Floats  # of the path, in the user's parameters; zero for those with a limit
+    direction: Floats | None  # of the path, in the user's parameters; zero for those with a limit
     inverse: Floats  # of the information, in the directions that are not flat
+    unidentified: Mask  # the user's parameters on which the likelihood does not depend at all
+
+
+def _rows_as_light_as(model: Model, weight: float) -> int:
+    weights = model.outcome.weights
+    return 0 if weights is None else int(((weights > 0) & (weights <= weight)).sum())
 
 
 def predicts_perfectly(model: Model, solution: Solution) -> bool:
     """A single row on the wrong side would cost log 2."""
     if solution.value < -1e-3 * model.unit or not (model.family.binary or model.family.categorical):
         return False
-    weights = model.outcome.weights
-    return weights is None or solution.value > -0.1 * weights[weights > 0].min()
+    return not model.total(_rows_as_light_as, -10 * solution.value)
 
 
 def find_limit(model: Model, objective: core.Objective, solution: Solution) -> Limit | None:
-    count, unit = model.layout.size, model.unit
-    if predicts_perfectly(model, solution):  # nothing has a limit
-        direction = model.transform()[:, :count] @ (solution.theta - model.neutral())[:count]
-        return Limit(direction, np.full_like(solution.inverse, np.nan))
-    negligible = 1e-2 * max(unit, -1e-4 * solution.value)  # curvature
-    if solution.least_pivot > 1e-10 and not solution.inverse.max(initial=0) * negligible > 0.1:
+    count, perfect = model.layout.size, predicts_perfectly(model, solution)
+    negligible = 1e-2 * max(model.unit, -1e-4 * solution.value)  # curvature
+    curved = solution.least_pivot > 1e-10 and not solution.inverse.max(initial=0) * negligible > 0.1
+    if not count or (curved and not perfect):
         return None
-    neutral = model.neutral()
+    neutral, information = model.neutral(), solution.information[:count, :count]
     reference = objective.evaluate(neutral, EXPECTED)[2][:count, :count]
-    if not (
-        count
-        and np.isfinite(reference + solution.information[:count, :count]).all()
-        and reference.any()
-    ):
+    if not (np.isfinite(reference + information).all() and reference.any()):
         return None
     sizes, axes = np.linalg.eigh(reference)
-    roots = np.sqrt(np.maximum(np.abs(sizes), 1e-13 * np.abs(sizes).max()))
-    whiten, information = axes / roots, solution.information[:count, :count]
-    ratios, turn = np.linalg.eigh(whiten.T @ information @ whiten)
+    # As for a multinomial level that occurs in no informative stratum.
+    empty = np.abs(sizes) + np.abs((information @ axes * axes).sum(axis=0)) < 1e-13 * sizes.max()
+    transform = model.transform()[:, :count]
+    noise = 1e-6 if objective.rough >= 0 else 1e-9  # differenced information is less exact
+    unidentified = _depends_on(transform @ axes, empty, noise)
+    roots, axes = np.sqrt(np.maximum(np.abs(sizes[~empty]), 1e-13 * sizes.max())), axes[:, ~empty]
+    ratios, turn = np.linalg.eigh((axes / roots).T @ information @ (axes / roots))
     order = np.abs(ratios).argsort()
     ratios, turn = np.abs(ratios[order]), turn[:, order]
-    directions = whiten @ turn
-    travelled = turn.T @ (roots * (axes.T @ (solution.theta - neutral)[:count]))
+    directions = axes / roots @ turn
+    paths = directions * (turn.T @ (roots * (axes.T @ (solution.theta - neutral)[:count])))
     flat = (ratios < 1e-4) & (ratios < negligible * np.abs(directions).max(axis=0) ** 2)
-    most = int(flat.cumprod().sum())
-    for k in range(most, 0, -1):
-        if k < most and ratios[k] < 30 * ratios[k - 1]:
-            continue
-        path = np.zeros(len(neutral))
-        path[:count] = directions[:, :k] @ travelled[:k]
-        path[np.abs(path) < 1e-9 * np.abs(path).max()] = 0.0  # rounding, on a very long path
-        # A finite optimum, however flat, is worse at twice the distance.
-        further = objective.evaluate(solution.theta + path, GRADIENT)[0]
-        if np.abs(path).max() > 1 and further >= solution.value - 1e-6 * unit - 1e-10 * abs(
-            solution.value
-        ):
-            break
-    else:
+    k = len(ratios) if perfect else int(flat.cumprod().sum())
+    while k and not (perfect or _is_endless(model, objective, solution, paths[:, :k].sum(axis=1))):
+        k -= 1
+        while k and ratios[k] < 30 * ratios[k - 1]:  # directions so alike go together
+            k -= 1
+    if not (k or empty.any()):
         return None
-    transform = model.transform()
-    loadings = (transform[:, :count] @ directions) ** 2
-    concerned = loadings[:, :k].sum(axis=1) > 1e-9 * loadings.sum(axis=1)
-    direction = transform @ path
+    concerned = (
+        _depends_on(transform @ directions, np.arange(len(ratios)) < k, noise) & ~unidentified
+    )
+    direction = transform @ paths[:, :k].sum(axis=1)
     direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
     rest = block_diagonal([directions[:, k:], np.eye(model.extra)])
-    return Limit(direction, rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T)
+    inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
+    return Limit(direction if k else None, inverse, unidentified)
+
+
+def _depends_on(loadings: Floats, chosen: Mask, noise: float) -> Mask:
+    """Which rows have more than rounding in the chosen columns."""
+    return np.asarray((loadings[:, chosen] ** 2).sum(axis=1) > noise * (loadings**2).sum(axis=1))
+
+
+def _is_endless(model: Model, objective: core.Objective, solution: Solution, path: Floats) -> bool:
+    """A finite optimum, however flat, is worse at twice the distance."""
+    longest = np.abs(path).max()
+    further = solution.theta.copy()
+    further[: len(path)] += np.where(np.abs(path) < 1e-9 * longest, 0.0, path)
+    # Differenced information tilts the path a little.
+    slack = (1e-3 if objective.rough >= 0 else 1e-6) * model.unit + 1e-10 * abs(solution.value)
+    return longest > 1 and objective.evaluate(further, GRADIENT)[0] >= solution.value - slack

@@ -6,15 +6,33 @@ import numpy as np
 
 from panelglm._design import Floats
 from panelglm._errors import DataError, ModelError
-from panelglm._families import DISTRIBUTIONS
+from panelglm._families import DISTRIBUTIONS, get_family
 from panelglm._kernels import CONVERGED, GRADIENT, INVALID, core
 from panelglm._models.covariance import Covariance, effect_basis, triangle_cells
+from panelglm._models.layout import block
 from panelglm._models.model import Model
 from panelglm._models.pooled import Pooled
 from panelglm._models.reml import restricted
-from panelglm._models.solve import Solution
+from panelglm._models.solve import LOOSE, Solution
 
 MOST_EFFECTS = 30  # of one grouping factor
+
+
+def _effect_products(model: "Mixed", k: int) -> Floats:
+    basis = model.effect_bases[k]
+    source = core.Source(
+        get_family("gaussian"),
+        model.outcome.y,
+        None,
+        *basis[:3],
+        (),
+        block(0, 0, len(basis.columns), basis.intercept),
+    )
+    return core.Pooled(source).evaluate(np.zeros(basis.size))[2]
+
+
+def _log_reciprocal_sum(model: Model) -> float:
+    return -model.outcome.weighted_sum(np.log(model.outcome.y))
 
 
 class Mixed(Model):
@@ -55,9 +73,11 @@ class Mixed(Model):
                 f"{name!r} has one level, so it has no variance to estimate; drop its random term."
             )
         if width > MOST_EFFECTS:
+            instead = f"for a factor f, (1 | {name}) + (1 | {name}:f) is the usual substitute"
+            if self.family.kind == "multinomial":
+                instead = "merge outcome levels, or use strata()"
             raise ModelError(
-                f"{name!r} has {width} random effects, and the limit is {MOST_EFFECTS}; for a "
-                f"factor f, (1 | {name}) + (1 | {name}:f) is the usual substitute."
+                f"{name!r} has {width} random effects, and the limit is {MOST_EFFECTS}; {instead}."
             )
         if self.family.dispersed and count * width >= self.outcome.nobs:
             raise DataError(
@@ -84,6 +104,9 @@ class Mixed(Model):
 
     def start(self) -> Floats:
         """The pooled estimates, with the variances neither small nor large."""
+        self._check_slopes()
+        if self.family.name == "inverse_gaussian":
+            return self._gamma_start()
         family, pooled = self.family, self._pooled()
         theta = pooled.rough_estimates()
         if family.dispersed:
@@ -103,6 +126,35 @@ class Mixed(Model):
         return self._extended(
             theta, 1.0 if family.link in ("logit", "cauchit", "identity") else 0.6
         )
+
+    def _gamma_start(self) -> Floats:
+        """The inverse Gaussian's likelihood is bounded as means grow, and so has false optima."""
+        family = self.family._replace(name="gamma", variance="mu^2")
+        options = self.options._replace(quadrature=1)
+        gamma = type(self)(family, self.design, self.outcome, options, self.layout.bases)
+        gamma.screened = self.screened
+        start = gamma.start()
+        found = gamma.maximise(
+            gamma.objective(), start, tolerance=LOOSE, polish=False, subsample=False
+        )
+        theta, size = start if found.status == INVALID else found.theta, self.layout.size
+        theta[size:] = np.where(
+            np.abs(theta[size:]) < 0.1 * start[size:], 0.3 * start[size:], theta[size:]
+        )
+        theta[size - 1] += self.total(_log_reciprocal_sum) / self.outcome.total_weight
+        self.log_dispersion = theta[size - 1]
+        return theta
+
+    def _check_slopes(self) -> None:
+        for k, term in enumerate(self.design.random):
+            if self.effect_bases[k].size > 1:
+                products = self.total(_effect_products, k)
+                sizes = np.sqrt(products.diagonal())
+                if np.linalg.eigvalsh(products / sizes / sizes[:, None])[0] < 1e-13:
+                    raise DataError(
+                        f"The random effects of {term.group.name!r} "
+                        f"({', '.join(term.matrix.labels)}) are collinear; leave one out."
+                    )
 
     def _check_residual(self, some_left: bool) -> None:
         if not some_left:

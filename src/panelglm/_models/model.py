@@ -151,6 +151,7 @@ class Model:
 
     def maximise(self, objective: core.Objective, start: Floats, **settings: Any) -> Solution:
         settings.setdefault("subsample", self.large)
+        settings.setdefault("most", 200 + 20 * self.extra)  # singular covariances take many steps
         return maximise(objective, start, self.unit, self.reach, **settings)
 
     def least_squares(self, objective: core.Objective, start: Floats, screen: int) -> Solution:

@@ -17,7 +17,7 @@ from panelglm._report.figure import PANEL, label, legend, name_ticks, panels
 from panelglm._report.text import width
 from panelglm._results.distributions import critical_value
 from panelglm._results.predict import limiting_predictors
-from panelglm._results.residuals import _observed_levels
+from panelglm._results.residuals import observed_levels
 from panelglm._results.results import Results
 from panelglm._results.state import State
 
@@ -208,7 +208,7 @@ def _responses(state: State) -> tuple[Floats, list[str]]:
     if not state.family.categorical:
         return outcome.y[None], []
     single = state.family.kind == "ordinal" and state.estimates.kind == "conditional"
-    return _observed_levels(outcome).astype(float), ["higher"] if single else list(
+    return observed_levels(outcome).astype(float), ["higher"] if single else list(
         outcome.levels or ()
     )
 

@@ -182,5 +182,7 @@ def solve_state(model: Model, recipe: Recipe, data: Any) -> State:
 
 
 def _snapshot(data: Any) -> Any:
-    """Columns that the caller later replaces stay as they were, for `update`."""
+    """The columns as they were at the fit. pandas 3 then also copies any that the caller edits."""
+    if isinstance(data, pd.DataFrame):
+        return data.copy(deep=False)
     return dict(data) if isinstance(data, dict) else data
