@@ -1,7 +1,8 @@
 """How time and memory scale, and what the layers around a fit cost: scaling.py [section ...]
 
 The sections are rows, loop, methods, import, threads, multinomial and crossed. Linux only, as
-memory comes from /proc. `rows` needs about 4 GB. The exit status is 1 if a goal is missed.
+memory comes from /proc. `rows` needs about 4 GB. `threads` and the command line are timed by the
+wall clock, and need idle cores. The exit status is 1 if a goal is missed.
 """
 
 import os
@@ -174,10 +175,12 @@ SECTIONS["import"] = importing
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SECTIONS):
         sys.exit(f"No section is called {min(unknown)}; choose from {', '.join(SECTIONS)}.")
+    sections = sys.argv[1:] or list(SECTIONS)
     serial = {f"{pool}_NUM_THREADS": "1" for pool in THREAD_POOLS}
-    if not serial.items() <= os.environ.items():  # BLAS reads these as it loads
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | serial)
-    warnings.filterwarnings("ignore", "With an intercept for each level")
-    for section in sys.argv[1:] or SECTIONS:
-        SECTIONS[section]()
+    if len(sections) == 1 and serial.items() <= os.environ.items():
+        warnings.filterwarnings("ignore", "With an intercept for each level")
+        SECTIONS[sections[0]]()
+    else:  # BLAS reads its threads as it loads, and one section's heap would blur the next one's
+        command, env = [sys.executable, __file__], os.environ | serial
+        missed += [s for s in sections if subprocess.run([*command, s], env=env).returncode]
     sys.exit(bool(missed))
