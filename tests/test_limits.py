@@ -102,7 +102,7 @@ CASES = {
     "bootstrap": ("1,000,000", lambda: fit().bootstrap(10**6 + 1)),
     "power": ("1,000,000", lambda: pg.power("y ~ x", panel(), "poisson", coef=[0, 1], reps=10**9)),
     "simulations": ("1,000,000", lambda: fit().simulate(10**9)),
-    "simulated values": ("268,435,456", lambda: fit().simulate(10**5)),
+    "simulated values": ("67,108,864", lambda: fit().simulate(10**5)),
     "chains": ("256", lambda: sample(chains=257)),
     "draws": ("", lambda: sample(draws=10**8)),
     "sampled parameters": ("1,000", lambda: sample(f"y ~ x + {levels(1000)}")),
