@@ -253,12 +253,37 @@ def test_fits_as_a_result():
         fits["z"]
 
 
-def test_data_edited_after_the_batch_is_noticed():
+@pytest.mark.parametrize("edited", ["real", "x"])
+def test_data_edited_after_the_batch_is_noticed(edited):
     data = {name: DATA[name].to_numpy(copy=True) for name in ("real", "x", "t")}
     fits = pg.fit_many("real ~ x", data, by="t")
-    data["real"] *= 2
+    data[edited] *= 2
     with pytest.raises(pg.PanelGLMError, match="no longer"):
         fits[0]
+
+
+@pytest.mark.parametrize("kind", [{"by": "site"}, {"responses": ["real"]}])
+def test_columns_replaced_after_the_batch_do_not_reach_it(kind):
+    data = DATA.copy()
+    fits = pg.fit_many("real ~ x + z", data, **kind)
+    data["x"] = 10 * data["x"]
+    del data["z"]
+    key = fits.keys()[0]
+    np.testing.assert_allclose(fits[key].coef, fits.coef.loc[key])
+
+
+def test_an_exact_fit_is_not_taken_for_edited_data():
+    fits = pg.fit_many("I(2 * x) ~ x + f", DATA, by="t")
+    assert [fits[key].coef["x"] for key in fits] == pytest.approx([2.0] * 6)
+
+
+def test_too_many_fits_are_refused():
+    with pytest.raises(pg.PanelGLMError, match="limited to 1,000,000 fits"):
+        pg.fit_arrays(np.ones((100, 1)), np.broadcast_to(np.ones(100), (10**8, 100)), "poisson")
+    with pytest.raises(pg.PanelGLMError, match="limited to 1,000,000 fits"):
+        pg.fit_many("y ~ 1", {"y": 1.0, "g": np.arange(2_000_002) // 2}, by="g")
+    with pytest.raises(pg.PanelGLMError, match="one row"):
+        pg.fit_many("real ~ z", DATA, by="x")
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,26 @@ def test_hausman(data):
             pg.hausman(*fits)
 
 
+def test_hausman_on_chosen_slopes():
+    males = pg.dataset("males")
+    within, random = (
+        pg.fit(f"union ~ wage + married + factor(year) + {term}", males, "binomial")
+        for term in ("strata(nr)", "(1 | nr)")
+    )
+    with pytest.raises(pg.PanelGLMError, match="not positive definite.*slopes="):
+        pg.hausman(within, random)
+    names = ["wage", "marriedyes"]
+    gap, spread = (within.coef - random.coef)[names], (within.vcov - random.vcov).loc[names, names]
+    test = pg.hausman(within, random, slopes=names)
+    assert (test.statistic, test.df) == pytest.approx((gap @ np.linalg.solve(spread, gap), 2))
+    assert pg.hausman(within, random, slopes="wage").df == 1
+    with pytest.raises(pg.PanelGLMError, match="comes first"):
+        pg.hausman(random, within, slopes=names)
+    for wrong in ("(Intercept)", [], 3):
+        with pytest.raises(pg.PanelGLMError):
+            pg.hausman(within, random, slopes=wrong)
+
+
 def test_variances_of_a_balanced_linear_model(data):
     fit = pg.fit("y ~ 1 + (1 | id)", data)
     table, z = fit.variances(), stats.norm.isf(0.025)

@@ -194,3 +194,11 @@ def test_lagged_response_warns(data, term):
 @pytest.mark.parametrize("formula", ["count ~ lag(count)", "count ~ lag(x) + fe(id)"])
 def test_other_lags_are_quiet(data, formula):
     assert pg.fit(formula, data, "poisson", panel=("id", "t")).nobs == 200
+
+
+def test_a_term_with_more_coefficients_than_clusters_has_no_test(data):
+    fit = pg.fit("y ~ x + factor(id %% 13)", data, cluster="t")
+    assert (fit.se > 0).all()
+    assert "F-statistic: none" in str(fit.summary())
+    with pytest.warns(pg.PanelGLMWarning, match="factor.*singular"):
+        assert fit.drop1()["p_value"].isna().tolist() == [False, True]

@@ -15,6 +15,7 @@ MODELS = [
     ("b ~ poly(x, 2) * f", "binomial", {"link": "cloglog"}),
     ("I(n + 1) ~ x + f", "gamma", {}),
     ("o ~ x", "ordinal", {"nominal": "~ f", "thresholds": "equidistant"}),
+    ("o ~ x + f", "ordinal", {"link": "cloglog", "thresholds": "symmetric"}),
     ("o ~ x + f", "multinomial", {"reference": 1}),
     ("n ~ x + f | x", "zinb", {}),
     ("n ~ x + f + (1 | id) | f", "hurdle_negbin", {}),
@@ -177,7 +178,12 @@ def test_strata_and_changed_data_are_refused(data):
         pg.fit("b ~ x + strata(id)", data, "binomial").margins()
     own = data.copy()
     fit = pg.fit("b ~ x + t", own, "binomial")
+    before = fit.margins()
     own["t"] = own.t + 1
+    pd.testing.assert_frame_equal(fit.margins(), before)
+    own = {name: data[name].to_numpy(copy=True) for name in "bxt"}
+    fit = pg.fit("b ~ x + t", own, "binomial")
+    own["t"] += 1
     with pytest.raises(pg.PanelGLMError, match="changed"):
         fit.margins()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._batch.fits import Fits
-from panelglm._batch.run import Slab, cut, run
+from panelglm._batch.run import Slab, check_fits, cut, run
 from panelglm._batch.spec import Columns, Spec, coefficient_names, read_options
 from panelglm._batch.stack import Piece
 from panelglm._design import Design, Floats, Matrix, Response
@@ -81,6 +81,7 @@ def fit_arrays(
             "The arrays must agree on the number of fits, which x or y sets by a leading axis; "
             f"they give {sorted(counts)}."
         )
+    count = check_fits(max(counts, default=1))
     by_column = matrix.T.copy() if matrix.ndim == 2 else np.moveaxis(matrix, -1, 0)
     intercept = bool(width) and _has_intercept(by_column)
     names = _column_names(x, width)[intercept:]
@@ -91,7 +92,7 @@ def fit_arrays(
     kind = get_family(choose("family", family, FAMILIES) if type(family) is not str else family)
     formula = _formula(names, intercept, effects, offset is not None, kind.two_part)
     if batched:
-        return _fit_batch(formula, columns, family, settings, counts.pop(), rows)
+        return _fit_batch(formula, columns, family, settings, count, rows)
     if effects is None and kind.slots - kind.shaped == 1 and options.keys() <= SIMPLE:
         state = _fit_directly(formula, columns, by_column, family, settings)
         if state is not None:

@@ -155,14 +155,28 @@ class Fits:
         if k in self._table.errors:
             error = self._cause(int(k))
             raise type(error)(f"Fit {key!r} failed: {error}")
-        fit, recorded = Fit(self._reopen(int(k))), self._table.facts[k]
-        gap = abs(fit.loglik - float(recorded[LOGLIK]))  # the batch only views the caller's columns
-        if fit.nobs != recorded[NOBS] or (fit.converged and gap > 1e-2 + 1e-6 * abs(fit.loglik)):
+        fit = Fit(self._reopen(int(k)))
+        if self._differs(fit, int(k)):  # the batch only views the caller's columns
             raise DataError(
                 f"The data of fit {key!r} is no longer what the batch fitted; fit the batch again, "
                 "on a copy if the data is edited in place."
             )
         return fit
+
+    def _differs(self, fit: Fit, k: int) -> bool:
+        """A rescaled or shifted column leaves the likelihood alone, but moves a coefficient."""
+        facts = self._table.facts[k]
+        if fit.nobs != facts[NOBS]:
+            return True
+        recorded = pd.Series(self._table.coef[k], self._table.names)
+        coef, se = fit.coef[np.isfinite(fit.coef)], fit.se
+        moved = (coef - recorded[np.isfinite(recorded)]).dropna().abs()
+        slack = 0.1 * se[moved.index] + 1e-6 * coef.abs().max()
+        exact = se.max() < 1e-9 * coef.abs().max()  # its log-likelihood is all rounding error
+        return fit.converged and bool(
+            (not exact and abs(fit.loglik - float(facts[LOGLIK])) > 1e-2 + 1e-6 * abs(fit.loglik))
+            or (facts[CONVERGED] and (moved > slack).any())
+        )
 
     def __repr__(self) -> str:
         stalled = int((~self.converged).sum()) - self.failed

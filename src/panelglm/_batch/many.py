@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._batch.fits import Fits
-from panelglm._batch.run import Slab, cut, run
+from panelglm._batch.run import Slab, check_fits, cut, run
 from panelglm._batch.spec import Columns, Spec, coefficient_names, read_options, take_columns
 from panelglm._batch.stack import Piece, Rows, stack_up
 from panelglm._design import Design, Grouping, Ints, Response
@@ -22,7 +22,7 @@ from panelglm._formula.table import Table, open_table
 from panelglm._formula.values import Factor, Numbers, factor_of_numbers, union
 from panelglm._kernels import core
 from panelglm._options import Options
-from panelglm._results.state import State, fit_state
+from panelglm._results.state import State, _snapshot, fit_state
 
 GLANCE = 256  # rows that show whether a formula has any factor
 OWN_UNIT = "panel unit within by"
@@ -61,7 +61,7 @@ def fit_many(
     """
     if (by is None) == (responses is None):
         raise ModelError("Give either by=, for a fit to each group, or responses=; not both.")
-    settings, table = read_options(options), open_table(data)
+    settings, table = read_options(options), open_table(_snapshot(data))
     if by is not None:
         return _by_group(formula, table, family, settings, _names("by", by, table), executor)
     names = _names("responses", responses, table)
@@ -72,6 +72,7 @@ def _names(option: str, given: Any, table: Table) -> list[str]:
     names = list(given) if pd.api.types.is_list_like(given) else [given]
     if not (names and all(isinstance(n, str) for n in names) and len(set(names)) == len(names)):
         raise ModelError(f"{option} must be a column name or a list of different ones.")
+    check_fits(len(names))
     for name in names:
         if name not in table:
             raise table.unknown(name)
@@ -185,6 +186,11 @@ def _by_group(
     grouping, kept = grouping_of(table, by)
     if not grouping.count:
         raise DataError(f"No row has a value of {grouping.name!r}, so there is nothing to fit.")
+    if check_fits(grouping.count) == len(grouping.codes):
+        raise DataError(
+            f"Each row has its own value of {grouping.name!r}, so every fit would have one row; "
+            "give by= a column that names groups of rows."
+        )
     members, columns = Members(grouping, kept, table.rows), _columns(table, formula, options, by)
     spec, design = _learn_levels(formula, columns, family, options, members)
     columns = {name: columns[name] for name in spec.recipe.columns}

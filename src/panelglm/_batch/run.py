@@ -61,6 +61,15 @@ def check_replicates(name: str, count: Any, least: int = 1) -> int:
     return int(count)
 
 
+def check_fits(count: int) -> int:
+    if count > MOST_REPLICATES:
+        raise ModelError(
+            f"A batch is limited to {MOST_REPLICATES:,} fits, and this one has {count:,}; "
+            "fit it in parts."
+        )
+    return count
+
+
 def seed_sequence(seed: Any) -> np.random.SeedSequence:
     if isinstance(seed, np.random.Generator):
         seed = seed.integers(2**63)

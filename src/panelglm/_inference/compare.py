@@ -1,16 +1,17 @@
 """Tests between fits: likelihood ratios and Hausman's."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, warn
-from panelglm._families import Family
+from panelglm._families import Family, choose
 from panelglm._inference.hypotheses import single_test
 from panelglm._inference.intervals import baselines
-from panelglm._models.estimate import make_model
+from panelglm._models.estimate import listed, make_model
 from panelglm._results.coefficients import quadratic_form
 from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.null import is_glm, quietly
@@ -204,11 +205,19 @@ def _test(a: Results, b: Results, largest: State | None) -> tuple[float, float, 
     return gain, df, p_value
 
 
-def hausman(consistent: Results, efficient: Results) -> pd.Series:
+def hausman(
+    consistent: Results, efficient: Results, *, slopes: str | Sequence[str] | None = None
+) -> pd.Series:
     """Hausman's test that two fits estimate the same slopes: statistic, df and p_value.
 
     It covers the finite slopes that both have, and raises if the difference of their covariances
     is not positive definite, since the statistic then has no distribution.
+
+    Parameters
+    ----------
+    slopes : str or list of str, optional
+        Compare only these coefficients. Leave out terms that vary over time alone, such as year
+        dummies: both fits estimate them equally well, so the difference is nearly singular.
 
     Examples
     --------
@@ -232,16 +241,26 @@ def hausman(consistent: Results, efficient: Results) -> pd.Series:
         for fit in fits
     )
     both = first.intersection(second, sort=False)
+    if slopes is not None:
+        names = list(slopes) if pd.api.types.is_list_like(slopes) else [slopes]
+        both = both[both.isin([choose("A name in slopes=", name, tuple(both)) for name in names])]
     if both.empty:
         raise ModelError("The fits have no finite slope in common, so there is nothing to compare.")
     gap = (consistent.coef[both] - efficient.coef[both]).to_numpy()
     wide, narrow = (fit.vcov.loc[both, both].to_numpy() for fit in fits)
     # Shrinking the first a little keeps a difference of rounding errors from passing.
     if np.isnan(quadratic_form(gap, (1 - 1e-8) * wide - narrow)):
+        tighter = both[wide.diagonal() <= narrow.diagonal()].tolist()
+        cause = f" (the first fit is at least as precise for {listed(tighter)})" if tighter else ""
+        advice = (
+            "Check that the consistent fit comes first"
+            if len(tighter) == len(both)
+            else "Name the slopes of interest in slopes=, leaving out year dummies and trends"
+        )
         raise ModelError(
-            "The difference of the covariances is not positive definite, so Hausman's statistic "
-            "has no distribution. Check that the consistent fit comes first; otherwise fit a "
-            'hybrid model and use wald("within(x) = between(x)").'
+            f"The difference of the covariances is not positive definite{cause}, so Hausman's "
+            f"statistic has no distribution. {advice}; or fit a hybrid model and use "
+            'wald("within(x) = between(x)"), which has no such failure.'
         )
     statistic = quadratic_form(gap, wide - narrow)
     return single_test(statistic, len(both), float(chi_squared_tail(statistic, len(both))))

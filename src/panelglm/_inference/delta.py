@@ -57,13 +57,30 @@ def mean_and_slopes(
         mean, values, _ = core.inverse_link(state.family.link, at.eta)
         return mean, [slope._replace(values=values) for _, _, slope in _copies(state, design)]
 
+    if state.family.kind == "multinomial" and at.variance is None:
+        mean = mean_outcome(state, at)
+        own = np.delete(np.eye(len(mean)), state.target.base, axis=0)  # each predictor's level
+        return mean, [
+            slope._replace(values=mean * (own[copy, :, None] - own[copy] @ mean))
+            for _, copy, slope in _copies(state, design)
+        ]
+
     def difference(below: Predictors, above: Predictors) -> Floats:
         return (_mean(state, above) - _mean(state, below)) / (2 * STEP)
 
-    slopes = []
-    for name, copy, slope in _copies(state, design):
-        moved = (_moved(state, at, name, copy, step) for step in (-STEP, STEP))
-        slopes.append(slope._replace(values=difference(*moved)))
+    def along(part: str, copy: int) -> Floats:
+        return difference(*(_moved(at, part, copy, step) for step in (-STEP, STEP)))
+
+    if state.family.kind != "ordinal":
+        slopes = [s._replace(values=along(part, copy)) for part, copy, s in _copies(state, design)]
+    elif at.variance is None:
+        assert at.second is not None
+        densities = core.inverse_link(state.family.link, at.second - at.eta)[1]
+        slopes = _ordinal_slopes(state, design, densities)
+    else:
+        slopes = _ordinal_slopes(
+            state, design, -np.tri(state.family.levels)[:-1] @ along("main", 0)
+        )
     parameters, count = state.estimates.parameters, len(state.estimates.names)
     first = count + (state.family.shaped and state.family.kind != "hurdle")
     for j in range(first, count + state.family.shaped if at.variance is None else len(parameters)):
@@ -71,6 +88,16 @@ def mean_and_slopes(
         moved = (predictors(state, design, parameters + s * unit, effects) for s in (-STEP, STEP))
         slopes.append(Slope(difference(*moved), (None,), np.array([j])))
     return _mean(state, at), slopes
+
+
+def _ordinal_slopes(state: State, design: Design, densities: Floats) -> list[Slope]:
+    """Raising a threshold moves its density from the level above it to the level below."""
+    structure = threshold_structure(state.options.thresholds, state.target.levels)[1]
+    transfer = np.diff(np.eye(len(structure)), axis=0, prepend=0.0, append=0.0)
+    return [
+        s._replace(values=transfer * (-1.0 if part == "main" else structure[:, copy]) @ densities)
+        for part, copy, s in _copies(state, design)
+    ]
 
 
 def _mean(state: State, at: Predictors) -> Floats:
@@ -113,14 +140,11 @@ def conditional_mean_and_slopes(
     return expected_outcome(state, design, at), slopes
 
 
-def _moved(state: State, at: Predictors, part: str, copy: int, step: float) -> Predictors:
+def _moved(at: Predictors, part: str, copy: int, step: float) -> Predictors:
     if part == "main":
         return at._replace(eta=at.eta + step * np.eye(len(at.eta))[:, [copy]])
     assert at.second is not None
-    if part == "zero":
-        return at._replace(second=at.second + step)
-    structure = threshold_structure(state.options.thresholds, state.target.levels)[1]
-    return at._replace(second=at.second + step * structure[:, [copy]])
+    return at._replace(second=at.second + step)
 
 
 class Intercepts:

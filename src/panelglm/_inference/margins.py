@@ -107,12 +107,11 @@ class _Averages:
             bread = solution.inverse @ model.transform().T
             self.influence = model.scores(solution.theta)[0] @ bread
 
-    def _total(self, values: Floats, column: Floats | None) -> Floats:
+    def _total(self, values: Floats, weights: Floats) -> Floats:
         """Levels by groups."""
         if len(self.keys) == 1:
-            return (values.sum(axis=1) if column is None else values @ column)[:, None]
-        products = values if column is None else values * column
-        return np.array([np.bincount(self.codes, row, len(self.keys)) for row in products])
+            return (values @ weights)[:, None]
+        return np.array([np.bincount(self.codes, row * weights, len(self.keys)) for row in values])
 
     def _expected(self, design: Design) -> Expected:
         if self.last is not None and self.last.design is design:
@@ -127,13 +126,13 @@ class _Averages:
         before = self.last = self._expected(change.before)
         after = self._expected(change.after)
         shares = self.shares if change.distance is None else self.shares / change.distance
-        estimate = self._total((after.mean - before.mean) * shares, None)
+        estimate = self._total(after.mean - before.mean, shares)
         gradient = np.zeros((*estimate.shape, len(estimates.parameters)))
         for sign, side in ((-1, before), (1, after)):
             for slope in side.slopes:
-                values = slope.values * shares
                 for column, j in zip(slope.columns, slope.positions, strict=True):
-                    gradient[..., j] += sign * self._total(values, column)
+                    weights = shares if column is None else shares * column
+                    gradient[..., j] += sign * self._total(slope.values, weights)
         if self.intercepts is None:
             variance = np.einsum("lgp,lgp->lg", gradient @ estimates.covariance, gradient)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats, Matrix
-from panelglm._errors import ConvergenceWarning, ModelError, warn
+from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, warn
 from panelglm._families import choose
 from panelglm._formula import FixedTerm, fixed_terms, keep_terms
 from panelglm._inference.terms import Term, terms, with_terms
@@ -26,6 +26,7 @@ class Test(NamedTuple):
     df: int
     statistic: float  # chi-squared; for a likelihood ratio, before any dispersion divides it
     converged: bool
+    singular: bool = False  # the covariance of its coefficients
 
 
 def refit(state: State, design: Design) -> State:
@@ -79,7 +80,9 @@ def _wald(state: State, term: Term, contrasts: Floats | None = None) -> Test:
         matrix = np.kron(np.eye(len(positions)), contrasts)
         with np.errstate(invalid="ignore"):
             values, covariance = matrix @ values, matrix @ covariance @ matrix.T
-    return Test(len(values), quadratic_form(values, covariance), state.estimates.converged)
+    statistic = quadratic_form(values, covariance)
+    singular = bool(math.isnan(statistic) and np.isfinite(values).all())
+    return Test(len(values), statistic, state.estimates.converged, singular)
 
 
 def _table(state: State, tests: dict[str, Test], by_wald: bool) -> pd.DataFrame:
@@ -105,6 +108,13 @@ def _table(state: State, tests: dict[str, Test], by_wald: bool) -> pd.DataFrame:
     if failed := [label for label, test in tests.items() if not test.converged]:
         table.loc[failed, ["statistic", "p_value"]] = np.nan
         warn(ConvergenceWarning(f"No test (NaN) for {listed(failed)}: a fit did not converge."))
+    if singular := [label for label, test in tests.items() if test.singular and test.converged]:
+        warn(
+            PanelGLMWarning(
+                f"No test (NaN) for {listed(singular)}: the covariance is singular, as it is with "
+                "no more clusters than a term has coefficients; test fewer with wald()."
+            )
+        )
     return table
 
 

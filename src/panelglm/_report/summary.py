@@ -206,6 +206,9 @@ def _linear_statistics(fit: "Reports") -> Lines:
     if _has_tests(fit):
         wald, df_resid = fit._tests.loc["wald"], fit._state.degrees_of_freedom
         f = wald["statistic"] / wald["df"]
+        if math.isnan(f):
+            yield "F-statistic: none, as the covariance of the slopes is singular"
+            return
         yield (
             f"F-statistic: {number(f)} on {wald['df']:,.0f} and {df_resid:,.0f} degrees of freedom,"
             f"  p-value: {p_value(float(f_tail(f, wald['df'], df_resid)))}"
