@@ -64,6 +64,7 @@ def client():
     )
     with cluster, distributed.Client(cluster, set_as_default=False) as connected:
         yield connected
+        connected.wait_for_workers(2, timeout=60)  # closing can hang while a killed one restarts
 
 
 def assert_as_on_one_thread(found):

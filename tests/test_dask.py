@@ -51,6 +51,7 @@ def client():
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, **settings)
     with cluster, Client(cluster, set_as_default=False) as client:
         yield client
+        client.wait_for_workers(2, timeout=60)  # closing can hang while a killed one restarts
 
 
 def spread(frame, count=3):

@@ -140,6 +140,7 @@ def test_negative_two_way_variance_is_repaired():
     [
         ("b ~ x", {"cluster": "one"}, "Too few clusters"),
         ("b ~ x + z", {"cluster": "two"}, "Too few clusters"),
+        ("b ~ factor(t)", {"cluster": "t"}, "fit each cluster"),
         ("b ~ x", {"cluster": []}, "one column or two"),
         ("b ~ x", {"cluster": ["id", "id"]}, "one column or two"),
         ("b ~ x", {"cluster": ["id", "t", "top"]}, "one column or two"),
@@ -202,3 +203,13 @@ def test_a_term_with_more_coefficients_than_clusters_has_no_test(data):
     assert "F-statistic: none" in str(fit.summary())
     with pytest.warns(pg.PanelGLMWarning, match="factor.*singular"):
         assert fit.drop1()["p_value"].isna().tolist() == [False, True]
+
+
+def test_more_terms_than_clusters(data):
+    x = np.random.default_rng(0).normal(size=(240, 12))
+    frame = pd.DataFrame(x).add_prefix("x").assign(y=data.y.to_numpy(), g=np.arange(240) % 10)
+    with pytest.warns(pg.PanelGLMWarning, match="only 10 informative clusters"):
+        fit = pg.fit("y ~ . - g", frame, cluster="g")
+    x = np.c_[np.ones(240), x]
+    influence = np.linalg.pinv(x).T * fit.residuals().to_numpy()[:, None]
+    np.testing.assert_allclose(fit.vcov, clustered(influence, frame.g) * 239 / 227, atol=1e-12)

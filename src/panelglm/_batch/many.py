@@ -22,7 +22,7 @@ from panelglm._formula.table import Table, open_table
 from panelglm._formula.values import Factor, Numbers, factor_of_numbers, union
 from panelglm._kernels import core
 from panelglm._options import Options
-from panelglm._results.state import State, _snapshot, fit_state
+from panelglm._results.state import State, fit_state, snapshot
 
 GLANCE = 256  # rows that show whether a formula has any factor
 OWN_UNIT = "panel unit within by"
@@ -61,7 +61,7 @@ def fit_many(
     """
     if (by is None) == (responses is None):
         raise ModelError("Give either by=, for a fit to each group, or responses=; not both.")
-    settings, table = read_options(options), open_table(_snapshot(data))
+    settings, table = read_options(options), open_table(snapshot(data))
     if by is not None:
         return _by_group(formula, table, family, settings, _names("by", by, table), executor)
     names = _names("responses", responses, table)

@@ -117,6 +117,7 @@ class Random(Mixed):
         climb = Climb(self.unit, self.large)
         for nodes in self.ladder:
             self.nodes = nodes
+            objective = core.Objective()  # frees the last rule's scratch before this one takes more
             objective, first = self.objective(bundles), self.nodes == self.ladder[0]
             # In one dimension the later rules are cheap too, so a subsample's start will do.
             rough = first and self.dimensions == 1

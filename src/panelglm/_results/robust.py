@@ -54,6 +54,11 @@ def make_robust(model: Model, solution: Solution, estimates: Estimates) -> Robus
     transform = model.transform()
     inner = bread @ meat(model, estimates, scores, units) @ bread
     covariance = transform @ inner @ transform.T
+    if len(clusters) == 1 and np.trace(inner) < 1e-14 * ((scores @ bread) ** 2).sum():
+        raise DataError(
+            f"Too few clusters: the terms fit each cluster of {next(iter(clusters))!r} exactly, so "
+            "every standard error would be zero; use finer clusters, or leave cluster= out."
+        )
     if len(clusters) == 2 and (covariance.diagonal() < 0).any():
         sizes, axes = np.linalg.eigh(inner)
         root = transform @ axes * np.sqrt(sizes.clip(0))
@@ -128,7 +133,8 @@ def _check_enough(model: Model, estimates: Estimates, units: Grouping | None) ->
     if estimates.df_resid < 1:
         raise DataError("A robust covariance needs more rows than parameters; use fewer terms.")
     # A factor counts once, so that dummies for years or for the clusters themselves are allowed.
-    needed = max(len(design.main.terms) + model.layout.bases[0].intercept + 1, 2)
+    terms = len(design.main.terms) + model.layout.bases[0].intercept
+    needed = 3 if terms > 1 else 2  # two clusters' scores are one vector and its negative
     if model.options.vcov == "HC1":
         needed = max(needed, estimates.nobs - estimates.df_resid + 1)
     for cluster in design.clusters or ([units] if units else []):
@@ -144,6 +150,13 @@ def _check_enough(model: Model, estimates: Estimates, units: Grouping | None) ->
                 f"Too few clusters: {cluster.name!r} has {count} that carry information, and this "
                 f"model's covariance needs at least {needed}; use finer clusters or fewer terms."
             )
+        if count <= terms:
+            problem = PanelGLMWarning(
+                f"{cluster.name!r} has only {count} informative clusters for {terms} terms, so the "
+                f"standard errors are rough, and no test can cover {count} or more coefficients."
+            )
+            estimates.notes += (str(problem),)
+            warn(problem)
 
 
 def _leverages(model: Model, solution: Solution) -> Floats:

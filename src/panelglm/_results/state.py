@@ -159,7 +159,7 @@ def fit_state(
     formula: str, data: Any, family: str, options: Options, subset: Mask | None = None
 ) -> State:
     model, recipe = prepare(formula, data, family, options, subset)
-    return solve_state(model, recipe, _snapshot(data))
+    return solve_state(model, recipe, snapshot(data))
 
 
 def solve_state(model: Model, recipe: Recipe, data: Any) -> State:
@@ -181,7 +181,7 @@ def solve_state(model: Model, recipe: Recipe, data: Any) -> State:
     return State(model.family, options, recipe, estimates, Rows(data, model, solution), robust)
 
 
-def _snapshot(data: Any) -> Any:
+def snapshot(data: Any) -> Any:
     """The columns as they were at the fit. pandas 3 then also copies any that the caller edits."""
     if isinstance(data, pd.DataFrame):
         return data.copy(deep=False)
