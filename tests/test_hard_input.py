@@ -25,7 +25,7 @@ def test_bad_columns_are_named(cell):
     data = sample(cell)
     for bad, message in [
         (data.assign(x=data.x.mask(data.index == 4, np.inf)), "x.* is infinite.*row 4"),
-        (data.assign(y=data.y.mask(data.index == 4, np.inf)), "y.* is infinite.*row 4"),
+        (data.assign(y=np.where(data.index == 4, np.inf, data.y)), "y.* is infinite.*row 4"),
         (data.rename(columns={"x": "xx"}), "'x'.*'xx'"),
         (data.iloc[:0], "[Nn]o rows"),
         (data.assign(x=np.nan), "[Nn]o rows"),

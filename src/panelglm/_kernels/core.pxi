@@ -6,6 +6,7 @@ import numpy as np
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pyport cimport PY_SSIZE_T_MAX
+from libc.limits cimport INT_MAX
 from libc.math cimport INFINITY, M_PI, NAN, cos, exp, fabs, isfinite, log, sin, sqrt
 from libc.string cimport memcmp, memcpy, memset
 from libcpp.algorithm cimport lower_bound, nth_element, sort

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from panelglm._design import Floats, Ints
 from panelglm._families import Family
@@ -137,7 +138,7 @@ class Effects(Arena):
     size: int
     depth: int
     rows: int
-    def __init__(self, index: Ints, size: int) -> None: ...  # index and z: depth, rows
+    def __init__(self, index: NDArray[np.intc], size: int) -> None: ...  # depth, rows, like z
     def expand(self, z: Floats, u: Floats, base: Floats, out: Floats) -> None: ...
     def collect(self, z: Floats, v: Floats) -> Floats: ...
     def sensitivities(

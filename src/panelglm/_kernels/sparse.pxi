@@ -2,16 +2,17 @@
 #
 # Row i touches effect index[a, i] with the value z[a, i], and index rises with a. Effects are
 # eliminated in their given order, so nested factors, finest first, cause no fill. Once columns
-# are mostly full, the rest is one dense block, which the caller hands to LAPACK.
+# are mostly full, the rest is one dense block, which the caller hands to LAPACK. The loops over
+# rows are bound by memory, so their indices have 32 bits.
 
 cdef class Effects(Arena):
-    cdef const Py_ssize_t* index
+    cdef const int* index
     cdef readonly Py_ssize_t size, depth, rows
 
     def __init__(self, index, Py_ssize_t size):
         self.depth, self.rows = index.shape
         self.size = size
-        self.index = <Py_ssize_t*>self.hold(index, cnp.NPY_INTP, self.depth * self.rows)
+        self.index = <int*>self.hold(index, cnp.NPY_INT, self.depth * self.rows)
         if index.size and not (index.min() >= 0 and index.max() < size):
             raise IndexError("an effect's index is out of range")
 
@@ -22,7 +23,7 @@ cdef class Effects(Arena):
         cdef const double* effect = floats(u, self.size)
         cdef const double* source = floats(base, n)
         cdef double* target = floats(out, n)
-        cdef const Py_ssize_t* index = self.index
+        cdef const int* index = self.index
         with nogil:
             for a in range(self.depth):
                 for i in range(n):
@@ -36,7 +37,7 @@ cdef class Effects(Arena):
         cdef const double* source = floats(v, n)
         result = np.zeros(self.size)
         cdef double* out = floats(result, self.size)
-        cdef const Py_ssize_t* index = self.index
+        cdef const int* index = self.index
         with nogil:
             for i in range(n):
                 for a in range(depth):
@@ -97,12 +98,12 @@ cdef class SparseFactor(Arena):
     cdef vector[Py_ssize_t] start, below
     cdef readonly Py_ssize_t split, sparse_size
     cdef Py_ssize_t size
-    cdef Py_ssize_t* position  # of each row's pairs of effects
+    cdef int* position  # of each row's pairs of effects
 
     def __init__(self, Effects effects not None, Py_ssize_t leading):
         cdef Py_ssize_t j, k, a, child, count, n = effects.rows, size = effects.size
         self.effects, self.size = effects, size
-        cdef const Py_ssize_t* index = effects.index
+        cdef const int* index = effects.index
         cdef Arena arena = Arena()
         cdef Py_ssize_t* seen = arena.indices(4 * size + n)
         cdef Py_ssize_t* first_child = seen + size
@@ -137,7 +138,9 @@ cdef class SparseFactor(Arena):
                 k = self.below[self.start[j] + 1]
                 sibling[j], first_child[k] = first_child[k], j
         self.sparse_size = self.start[self.split]
-        self.position = self.indices(pair(effects.depth, 0) * n)
+        if self.sparse_size + (size - self.split) ** 2.0 > INT_MAX:
+            return  # too large to factor, as the caller sees from `split`
+        self.position = <int*>self.take(pair(effects.depth, 0) * n * sizeof(int))
         for k in range(n):
             for a in range(effects.depth):
                 for j in range(a + 1):
@@ -161,6 +164,8 @@ cdef class SparseFactor(Arena):
         return self.sparse_size + (column - self.split) * (self.size - self.split) - self.split
 
     cdef double* stored(self, values) except? NULL:
+        if self.position == NULL:
+            raise MemoryError()
         return floats(values, self.sparse_size + (self.size - self.split) * (self.size - self.split))
 
     def diagonal(self):
@@ -173,7 +178,7 @@ cdef class SparseFactor(Arena):
         cdef const double* value = floats(z, depth * n)
         cdef const double* bend = floats(d2, n)
         cdef double* out = self.stored(values)
-        cdef const Py_ssize_t* at = self.position
+        cdef const int* at = self.position
         cdef double scaled
         values.fill(0.0)
         with nogil:
@@ -259,7 +264,7 @@ cdef class SparseFactor(Arena):
         cdef const double* value = floats(z, depth * n)
         cdef const double* known = self.stored(inverse)
         cdef double* out = floats(result, depth * n)
-        cdef const Py_ssize_t* at = self.position
+        cdef const int* at = self.position
         cdef double s
         with nogil:
             for i in range(n):

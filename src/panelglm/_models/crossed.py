@@ -13,7 +13,7 @@ from panelglm._errors import ModelError
 from panelglm._kernels import GRADIENT, core
 from panelglm._models.joint import JointMode
 from panelglm._models.mixed import Mixed
-from panelglm._models.solve import Solution
+from panelglm._models.solve import TIGHT, Solution
 from panelglm._models.system import Cholesky, banded, effect_indices
 
 MANY_LEVELS = 1500  # from here, a dense block is slow enough to be worth avoiding
@@ -39,7 +39,9 @@ class Crossed(Mixed):
 
     def search(self, start: Floats) -> tuple[core.Objective, Solution]:
         objective = self.objective()
-        return objective, self.maximise(objective, start, subsample=False)
+        # With many rows, a last step of a thousandth of a standard error changes nothing else.
+        tolerance = 100 * TIGHT if self.large else TIGHT
+        return objective, self.maximise(objective, start, subsample=False, tolerance=tolerance)
 
     def objective(self) -> core.Objective:
         laplace = _Laplace(self)

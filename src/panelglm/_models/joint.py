@@ -49,11 +49,12 @@ class JointMode:
 
     def find(self, eta: Floats, z: Floats, u: Floats, tolerance: float) -> Mode | None:
         """Ends with the system factored at the mode, and `eta` there. None without a mode."""
-        fixed, anchor, step, best = self.fixed, np.zeros_like(u), u, -np.inf
+        fixed, anchor, step, best = self.fixed, np.zeros(len(u)), u, -np.inf
         fixed[:] = eta[0]
         # The last search's factor is nearly right, and saves one of a short move's two.
         reuse = self.factored and not self.family.linear
         before = longest = np.inf
+        widest = max(map(abs, z[:, 0].tolist()))
         for attempt in range(200):
             if attempt == 30 and self.prior:  # the last modes were no guide: start afresh
                 u, best = np.zeros_like(u), -np.inf
@@ -62,7 +63,7 @@ class JointMode:
                 self.family, self.y, self.weights, eta, OBSERVED, bool(self.prior), self.derivatives
             )
             self.derivatives = rows.base
-            value = float(rows.sum()) - 0.5 * self.prior * float(np.einsum("i,i", u, u))
+            value = float(rows.sum()) - 0.5 * self.prior * float(u.dot(u))
             if not (value >= best - 1e-12 * abs(best) or (longest < 1e-4 and np.isfinite(value))):
                 if attempt > 40 and best == -np.inf:
                     break
@@ -77,7 +78,7 @@ class JointMode:
                 if not concave and not self.factor(z, -np.abs(d2[0])):
                     break
             step = self.system.solve(gradient)
-            decrement = float(np.einsum("i,i", gradient, step))
+            decrement = float(gradient.dot(step))
             # A step that short, or any in a linear model, has left nothing but rounding.
             rounding = longest < 1e-11 or (self.family.linear and best > -np.inf)
             if not reuse and (rounding or decrement <= tolerance * abs(value) + 1e-24):
@@ -85,7 +86,7 @@ class JointMode:
             # The old factor serves on while it converges fast and more than one step remains.
             reuse = reuse and 1e6 * tolerance * abs(value) < decrement < 1e-2 * before
             before = decrement
-            longest = np.abs(step).max() * (np.abs(z[:, 0]).max() if self.prior else 1.0)
+            longest = float(np.abs(step).max()) * widest
             if self.family.link not in UNBOUNDED:
                 longest /= np.abs(eta[0]).max() + 1e-300
             elif longest > REACH * (1 + attempt):

@@ -8,7 +8,7 @@ from panelglm._design import Floats, Grouping
 from panelglm._families import Family
 from panelglm._kernels import core
 from panelglm._models.joint import SINGULAR_RIDGE, JointMode
-from panelglm._models.system import Cholesky, ConjugateGradients, effect_indices
+from panelglm._models.system import Cholesky, ConjugateGradients, effect_indices, links
 
 MOST_FACTORED = 1200  # a larger dense block costs more than iterating does
 
@@ -53,8 +53,6 @@ class Projection:
 
 
 def _components(a: Grouping, b: Grouping) -> int:
-    from scipy.sparse import coo_array, csgraph
+    from scipy.sparse import csgraph
 
-    size = a.count + b.count
-    links = coo_array((np.ones(len(a.codes), bool), (a.codes, b.codes + a.count)), (size, size))
-    return int(csgraph.connected_components(links, directed=False)[0])
+    return int(csgraph.connected_components(links(a, b), directed=False)[0])

@@ -1,6 +1,7 @@
 """The normal equations of several grouping factors' effects."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ def effect_indices(
     groupings: Sequence[Grouping], widths: Sequence[int]
 ) -> tuple[core.Effects, list[int]]:
     """Number the effects factor by factor and level by level. Also gives each factor's first."""
-    index = np.empty((sum(widths), len(groupings[0].codes)), np.intp)
+    index = np.empty((sum(widths), len(groupings[0].codes)), np.intc)
     firsts, row = [0], 0
     for grouping, width in zip(groupings, widths, strict=True):
         for a in range(width):
@@ -27,17 +28,23 @@ def effect_indices(
     return core.Effects(index, firsts[-1]), firsts
 
 
+def links(a: Grouping, b: Grouping) -> Any:
+    """The graph of the two factors' levels, a's first, with an edge where they share a row."""
+    from scipy.sparse import coo_array
+
+    # SciPy 1.11's graph routines give wrong answers for 64-bit indices.
+    ends = (a.codes.astype(np.int32), (b.codes + a.count).astype(np.int32))
+    return coo_array((np.ones(len(a.codes), bool), ends), (a.count + b.count,) * 2).tocsr()
+
+
 def banded(grouping: Grouping, finest: Grouping) -> Ints:
     """New numbers for the levels, such that those which share rows with one another are near.
 
     Sparsely crossed factors (pupils by teachers) then cause little fill, however they are labelled.
     """
-    from scipy.sparse import coo_array, csgraph
+    from scipy.sparse import csgraph
 
-    size = finest.count + grouping.count
-    ends = (finest.codes, grouping.codes + finest.count)
-    links = coo_array((np.ones(len(finest.codes), bool), ends), (size, size)).tocsr()
-    order = csgraph.reverse_cuthill_mckee(links)
+    order = csgraph.reverse_cuthill_mckee(links(finest, grouping))
     return np.argsort(order[order >= finest.count])
 
 
