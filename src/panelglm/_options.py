@@ -31,7 +31,7 @@ class Options(NamedTuple):
 
 
 def is_count(value: object) -> bool:
-    return isinstance(value, int | Integral) and not isinstance(value, bool) and int(value) >= 1
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool) and int(value) >= 1
 
 
 def thread_count(threads: int | None) -> int:

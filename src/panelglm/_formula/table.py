@@ -104,7 +104,7 @@ class _PandasTable(Table):
                 return self.frame.index.get_level_values(name).array
             else:
                 return None
-        if not isinstance(position, int | np.integer):
+        if not isinstance(position, (int, np.integer)):
             raise DataError(
                 f"The data has more than one column named {name!r}; rename or drop one."
             )

@@ -171,6 +171,9 @@ cdef class ModeSum(BundleSum):
             if all_lanes(settled) or (attempt > 40 and not all_lanes(less(-INFINITY, best))):
                 break
             scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt % 31) / longest))
+            if attempt > 10 and self.family.link <= LOG and not self.prior:
+                # Down an exponential, Newton's steps are all of length one, however far there is to go.
+                scale = where(less(vabs(longest - 1.0), 1e-3), scale * (attempt - 10), scale)
             best = where(better, p.h[0], best)
             for a in range(d):
                 self.anchor[a] = where(better, p.u[a], self.anchor[a])

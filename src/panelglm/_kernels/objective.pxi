@@ -289,7 +289,7 @@ cdef class Threaded(Objective):
     cdef list workers
     cdef Sum leader
     cdef object run
-    cdef Counter taken
+    cdef Counter* taken  # for each partition
     cdef const double* theta
     cdef double* parts
     cdef int order
@@ -297,6 +297,7 @@ cdef class Threaded(Objective):
     def __init__(self, list workers, run):
         self.workers, self.leader, self.run = workers, workers[0], run
         self.size, self.rough = self.leader.size, self.leader.rough
+        self.taken = <Counter*>self.take(self.leader.part_total() * sizeof(Counter))
         self.parts = self.doubles(self.leader.part_total() * result_size(self.size))
 
     cdef void focus(self, Py_ssize_t segment, Py_ssize_t thinning) noexcept nogil:
@@ -306,20 +307,21 @@ cdef class Threaded(Objective):
 
     def work(self, Py_ssize_t index):
         cdef Sum worker = self.workers[index]
-        cdef Py_ssize_t k, count = worker.part_total()
+        cdef Py_ssize_t i, k, count = worker.part_total(), size = result_size(self.size)
+        # Threads begin far apart, so that they do not fault in the same pages, and go backwards,
+        # because the longest groups come last.
+        cdef Py_ssize_t first = count - 1 - index * count // len(self.workers)
         with nogil:
-            while True:
-                k = self.taken.fetch_add(1)
-                if k >= count:
-                    break
-                # From the end, because the longest groups come last.
-                k = count - 1 - k
-                worker.compute_part(k, self.theta, self.order, self.parts + k * result_size(self.size))
+            for i in range(count):
+                k = (first + count - i) % count
+                if self.taken[k].fetch_add(1) == 0:
+                    worker.compute_part(k, self.theta, self.order, self.parts + k * size)
 
     cdef int compute(self, const double* theta, int order, double* out) except -1 nogil:
         cdef Py_ssize_t k
         self.theta, self.order = theta, order
-        self.taken.store(0)
+        for k in range(self.leader.part_total()):
+            self.taken[k].store(0)
         with gil:
             self.run(self.work, len(self.workers))
         clear(out, result_size(self.size) if order > GRADIENT else 1 + self.size)

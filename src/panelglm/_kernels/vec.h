@@ -40,7 +40,7 @@ static inline vec gather(const double* p, const Py_ssize_t* index) {
 }
 
 // A call would pass these wide values through memory, and GCC's own limits leave some in place.
-#if defined(__GNUC__) && defined(__OPTIMIZE__)
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)
 #undef CYTHON_INLINE
 #define CYTHON_INLINE inline __attribute__((always_inline))
 #endif

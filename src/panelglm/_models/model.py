@@ -160,7 +160,7 @@ class Model:
         step = solution.theta - start
         if (
             solution.least_pivot < 1e-3
-            or step @ solution.information @ step > -2e4 * solution.value
+            or step.dot(solution.information).dot(step) > -2e4 * solution.value
         ):
             solution = self.maximise(objective, solution.theta, linear=True)
         return solution

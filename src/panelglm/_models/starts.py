@@ -8,7 +8,7 @@ from panelglm._families import DISTRIBUTIONS, Family
 
 
 def near_link(link: str, mean: ArrayLike) -> Floats:
-    mu = np.asarray(mean, float)
+    mu = np.asarray(mean, float)[()]  # a scalar's arithmetic is quicker than a 0-d array's
     if link in DISTRIBUTIONS:
         mu = np.minimum(np.maximum(mu, 1e-9), 1 - 1e-9)
         if link == "cloglog":

@@ -136,8 +136,9 @@ def prepare(
 def read_design(
     formula: str, data: Any, family: str, options: Options, subset: Mask | None = None
 ) -> tuple[Family, Design, Recipe]:
-    if not all(isinstance(name, str | None) for name in (family, options.link, options.variance)):
-        raise ModelError('family, link and variance are names, such as "binomial" and "probit".')
+    for name in (family, options.link, options.variance):
+        if not (name is None or isinstance(name, str)):
+            raise ModelError('family, link and variance are names, as in "binomial" and "probit".')
     kind = get_family(family)
     cluster = () if options.cluster is None else options.cluster
     design, recipe = build_design(
