@@ -195,7 +195,7 @@ def test_a_killed_worker_costs_no_results(client, monkeypatch):
 
     killed = []
     monkeypatch.setattr(models, "gather", gather_and_kill)
-    with client.as_current(), dask.config.set(scheduler=client):
+    with client.as_current(), dask.config.set(scheduler="distributed"):
         fit = pg.fit(formula, spread(SHUFFLED, 4), "binomial", quadrature=15)
     assert killed and len(calls) > 9
     expected = pg.fit(formula, SHUFFLED, "binomial", quadrature=15)
