@@ -117,7 +117,7 @@ cdef class Lattice(BundleSum):
                     if k:
                         r.d1[(k - 1) * s + t] = r.d1[(k - 1) * s + t] + self.forward[state] * chance
             self.backward[state] = v
-        if order > GRADIENT:
+        if order > GRADIENT and self.size:
             self.add_pairs(b, &r)
         for t in range(r.n):
             chance = self.p[t]
