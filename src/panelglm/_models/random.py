@@ -107,7 +107,9 @@ class Random(Mixed):
         rough = -1 if self.ladder else 0
         if self.nodes == 1:
             rough = self.extra + self.family.shaped
-        return self.assemble(lambda: self.kernel(packed, self.nodes, rough < 0), rough, heavy=True)
+        # Rough modes leave noise in the value, which only a large fit's tolerance ignores.
+        settling = rough < 0 and self.large
+        return self.assemble(lambda: self.kernel(packed, self.nodes, settling), rough, heavy=True)
 
     def search(self, start: Floats) -> tuple[core.Objective, Solution]:
         self.origin = start
