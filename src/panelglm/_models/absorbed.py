@@ -9,7 +9,7 @@ from panelglm._kernels import CONVERGED, EXPECTED, GRADIENT, INVALID, core
 from panelglm._models.basis import Residualiser
 from panelglm._models.conditional import INTERCEPT_EFFECT, check_varies_within
 from panelglm._models.groups import arrange
-from panelglm._models.limits import find_limit
+from panelglm._models.limits import SUSPECT_ITERATIONS, find_limit
 from panelglm._models.model import Model
 from panelglm._models.projection import Projection
 from panelglm._models.solve import Collinear, Solution
@@ -52,8 +52,7 @@ class Absorbed(Model):
         simple = not (
             self.screened or self.options.bias_correction or any(map(np.any, self.limits[1:]))
         )
-        self.by_dummies = len(self.factors) == 1 or (simple and others <= MOST_DUMMIES)
-        self.dummies = others if self.by_dummies else 0
+        self.dummies = others if simple and others <= MOST_DUMMIES else 0
 
     def _set_aside_perfect_levels(self) -> Floats:
         """Give weight zero to the rows of levels whose intercept is infinite.
@@ -143,10 +142,8 @@ class Absorbed(Model):
             if mode is None:
                 return np.nan, theta, np.eye(size)
             self.joint_effects, last = mode.u + mode.step, theta
-            d1, d2, shift = mode.d1, mode.d2, np.zeros(self.design.rows)
-            projection.effects.expand(projection.ones, mode.step, shift, shift)
-            for slot, own in enumerate(d1):  # as they would be after the step that remains
-                own += d2[slot * (slot + 1) // 2] * shift
+            d1, d2 = mode.d1, mode.d2
+            finder.add_move(d1, d2, projection.ones, mode.step)
             if order == GRADIENT:
                 return mode.value, *rows.products(d1)
             if order == EXPECTED and not self.family.canonical:
@@ -213,7 +210,11 @@ class Absorbed(Model):
             check_varies_within(self, solution)
         except Collinear:
             solution = None
-        if solution is None or solution.status != CONVERGED or solution.iterations >= 8:
+        if (
+            solution is None
+            or solution.status != CONVERGED
+            or solution.iterations >= SUSPECT_ITERATIONS
+        ):
             self.modes = modes
             return None
         own = np.r_[:slopes, slopes + self.dummies : len(solution.theta)]

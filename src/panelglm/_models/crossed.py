@@ -134,11 +134,8 @@ class _Laplace:
         slopes *= np.einsum("ai,ai->i", spread, z, out=work)
         slopes *= 0.5
         v = mode.step + self.system.solve(effects.collect(z, slopes[0]))
-        work.fill(0.0)
-        effects.expand(z, v, work, work)
         slopes += mode.d1
-        for slot, own in enumerate(slopes):
-            own += np.multiply(mode.d2[slot * (slot + 1) // 2], work, out=self.finder.fixed)
+        self.finder.add_move(slopes, mode.d2, z, v)
         effects.sensitivities(spread, mode.d2[0], mode.u, slopes[0], v, mode.d1[0])
         cells = [spread[b] if column is None else spread[b] * column for _, column, b in self.cells]
         return mode.value - 0.5 * np.log(self.system.pivots).sum(), slopes, mode.d2, cells

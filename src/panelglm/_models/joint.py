@@ -47,6 +47,16 @@ class JointMode:
         self.factored = self.system.factor(z, d2, ridge, share)
         return self.factored
 
+    def add_move(self, d1: Floats, d2: Floats, z: Floats, move: Floats) -> None:
+        """Add to d1, in place, what moving the effects by `move` does to it to first order."""
+        shift = self.fixed
+        shift.fill(0.0)
+        self.effects.expand(z, move, shift, shift)
+        for slot in range(1, len(d1)):
+            d1[slot] += d2[slot * (slot + 1) // 2] * shift
+        shift *= d2[0]
+        d1[0] += shift
+
     def find(self, eta: Floats, z: Floats, u: Floats, tolerance: float) -> Mode | None:
         """Ends with the system factored at the mode, and `eta` there. None without a mode."""
         fixed, anchor, step, best = self.fixed, np.zeros(len(u)), u, -np.inf

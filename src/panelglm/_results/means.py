@@ -9,7 +9,7 @@ from panelglm._design import Design, Floats, Ints
 from panelglm._errors import DataError, ModelError
 from panelglm._families import UNBOUNDED
 from panelglm._kernels import GRADIENT, core
-from panelglm._models.layout import NO_TERMS, threshold_structure
+from panelglm._models.layout import thresholds_by_row, thresholds_cross
 from panelglm._models.quadrature import hermite_rule
 from panelglm._results.state import State
 
@@ -47,15 +47,10 @@ def fixed_predictors(state: State, design: Design, parameters: Floats) -> Predic
         split = len(coefficients) - len(design.zero.labels)
         coefficients, second = coefficients[:split], design.zero.linear(coefficients[split:], rows)
     elif family.kind == "ordinal" and design.strata is None:
-        structure = threshold_structure(state.options.thresholds, state.target.levels)[1]
-        split = len(coefficients) - len(design.main.columns)
-        cuts = structure @ coefficients[:split].reshape(-1, structure.shape[1]).T
-        nominal = design.nominal or NO_TERMS
-        width = rows if nominal.columns else 1
-        coefficients, second = (
-            coefficients[split:],
-            np.array([nominal.linear(c, width) for c in cuts]),
+        second = thresholds_by_row(
+            design, state.options.thresholds, state.target.levels, coefficients
         )
+        coefficients = coefficients[len(coefficients) - len(design.main.columns) :]
     return Predictors(
         design.main.linear(coefficients, rows)[None], second, state.log_shape(parameters)
     )
@@ -120,7 +115,7 @@ def _mean_given_effects(state: State, at: Predictors) -> Floats:
         return odds / odds.sum(axis=0)
     if family.kind == "ordinal":
         assert at.second is not None
-        if (np.diff(at.second, axis=0) < -1e-7).any():
+        if thresholds_cross(at.second).any():
             raise ModelError(
                 "The thresholds cross in some rows, where the nominal terms would give a negative "
                 "probability; keep to the range of the data, or use fewer nominal terms."
