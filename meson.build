@@ -26,7 +26,8 @@ if get_option('boundscheck')
 endif
 checked = get_option('boundscheck') ? 'True' : 'False'
 cython_args = [
-  '-X', 'language_level=3,cdivision=True,wraparound=False,auto_pickle=False,boundscheck=' + checked,
+  '-X', 'language_level=3,cdivision=True,wraparound=False,boundscheck=' + checked,
+  '-X', 'auto_pickle=False,autotestdict=False',
 ]
 
 # These flags match what processor.pyx looks for.

@@ -11,11 +11,13 @@ from pathlib import Path
 import mpmath as mp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from panels import CDFS, CELLS, LINKS, TWO_PART, panel
+from scipy.special import softmax
 
-from panelglm._families import get_family
-from panelglm._kernels import EXPECTED, OBSERVED, SIMD, builds, core
+from panelglm import _kernels
+from panelglm._families import KERNEL_LINKS, get_family
+from panelglm._kernels import CONVERGED, EXPECTED, GRADIENT, INVALID, OBSERVED, SIMD, builds, core
 
 BELOW = {
     "logit": lambda z: 1 / (1 + mp.exp(-z)),
@@ -135,7 +137,12 @@ def test_values_and_three_derivatives(name, link, mixed):
     wanted = [(), *((a,) for a in slots), *pairs, *thirds]
     for y, *at in points(name, link, family.shaped):
         found = core.family_derivatives(
-            family, np.array([y], float), np.ones(1), np.array(at, float)[:, None], OBSERVED, True
+            family.kernel,
+            np.array([y], float),
+            np.ones(1),
+            np.array(at, float)[:, None],
+            OBSERVED,
+            True,
         )
         exact = differences(partial(density, name, link, y), at, wanted)
         found = np.concatenate([part.ravel() for part in found])[: len(exact)]
@@ -150,7 +157,8 @@ def test_expected_curvature_is_the_mean_of_the_observed(link):
     family, eta = get_family("binomial", link), np.full((1, 2), -0.3 if link == "log" else 0.3)
     chance, y = float(MEANS[link](eta[0, 0])), np.array([0.0, 1.0])
     observed, expected = (
-        core.family_derivatives(family, y, None, eta, order)[2][0] for order in (OBSERVED, EXPECTED)
+        core.family_derivatives(family.kernel, y, None, eta, order)[2][0]
+        for order in (OBSERVED, EXPECTED)
     )
     assert_allclose(expected, observed @ [1 - chance, chance])
 
@@ -160,12 +168,210 @@ def test_inverse_links(link):
     etas = [-30, -1, 0, 0.2, 3] if link in (*CDFS, "log") else [1e-5, 0.2, 3, 1e5]
     with mp.workdps(40):
         exact = [[float(mp.diff(MEANS[link], eta, k)) for eta in etas] for k in range(3)]
-    assert_allclose(core.inverse_link(link, np.array(etas, float)), exact, rtol=1e-11, atol=1e-16)
+    assert_allclose(
+        core.inverse_link(KERNEL_LINKS[link], np.array(etas, float)), exact, rtol=1e-11, atol=1e-16
+    )
 
 
 def test_log_factorials():
     counts = np.r_[np.arange(70.0), 0.5, 63.5, 1e3, 1e7, 1e15]
     assert_allclose(core.log_factorial(counts), [float(mp.loggamma(k + 1)) for k in counts], 1e-14)
+
+
+def test_the_codes_that_python_shares():
+    names = "GRADIENT OBSERVED EXPECTED CONVERGED SINGULAR INVALID STALLED"
+    members = {**core.Order.__members__, **core.Status.__members__}
+    for name in names.split():
+        assert type(getattr(_kernels, name)) is int and getattr(_kernels, name) == members[name]
+    assert (core.Bound.FREE, core.Bound.POSITIVE) == (-2, -1)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        ("TWEEDIE", "LOG", None, 1, 0, False),
+        ("GLM", "log", "MU", 1, 0, False),
+        ("GLM", "LOG", "MU_FOURTH", 1, 0, False),
+        ("GLM", "LOG", None, 1, 0, False),
+        ("GLM", "LOG", "MU", 2, 0, False),
+        ("GLM", "LOG", "MU", 2, 0, True),
+        ("NEGBIN", "LOG", "MU", 2, 0, True),
+        ("NEGBIN", "LOG", None, 1, 0, False),
+        ("INFLATED", "SQRT", None, 2, 0, False),
+        ("HURDLE", "LOG", None, 2, 0, True),
+        ("ORDINAL", "LOG", None, 3, 4, False),
+        ("ORDINAL", "LOGIT", None, 3, 0, False),
+        ("MULTINOMIAL", "PROBIT", None, 2, 3, False),
+        ("MULTINOMIAL", "LOGIT", None, 3, 3, False),
+    ],
+    ids=str,
+)
+def test_a_family_without_a_kernel_is_refused(family):
+    with pytest.raises(ValueError, match="kernel"):
+        core.family_derivatives(family, np.ones(1), None, np.ones((family[3], 1)))
+
+
+def test_an_unknown_link_is_refused():
+    with pytest.raises(ValueError, match="not 'logit'"):
+        core.inverse_link("logit", np.ones(1))
+
+
+def ordinal(link, levels):
+    return ("ORDINAL", link.upper(), None, 3, levels, False)
+
+
+def multinomial(levels):
+    return ("MULTINOMIAL", "LOGIT", None, levels - 1, levels, False)
+
+
+@pytest.mark.parametrize("link", BELOW)
+def test_ordinal_chances_in_both_tails(link):
+    eta = np.array([[-1e3, -150, -17, -4, -0.3, 0, 0.6, 5, 17, 150, 1e3]])
+    cuts = np.array([[-1.0], [0.5]])
+    with mp.workdps(120):
+        # mpmath cannot hold the upper tail of cloglog far out, where it is 0 to any precision.
+        ends = [[min(z, 9) if link == "cloglog" else z for z in row] for row in cuts - eta]
+        below = np.array([[BELOW[link](mp.mpf(z)) for z in row] for row in ends])
+        exact = np.diff(below, axis=0, prepend=0, append=1).astype(float)
+    found = core.level_chances(ordinal(link, 3), eta, cuts)
+    assert_allclose(found, np.where(exact < 1e-80, 0, exact), rtol=1e-11)
+    by_row = core.level_chances(ordinal(link, 3), eta + eta.round(), cuts + eta.round())
+    assert_allclose(by_row, found, rtol=1e-11)
+
+
+@pytest.mark.parametrize("link", BELOW)
+def test_ordinal_chances_at_the_edges(link):
+    def chances(eta, *cuts):
+        family = ordinal(link, len(cuts) + 1)
+        return core.level_chances(family, np.array([[eta]]), np.array(cuts)[:, None])[:, 0]
+
+    half = float(BELOW[link](0))
+    assert_allclose(chances(0, 0), [half, 1 - half])
+    assert_allclose(chances(0, -np.inf, -np.inf, 0, 0, np.inf), [0, 0, half, 0, 1 - half, 0])
+    assert_allclose(chances(np.inf, -1, 0, 1), [0, 0, 0, 1])
+    assert_allclose(chances(-np.inf, -1, 0, 1), [1, 0, 0, 0])
+    assert_allclose(chances(np.inf, -np.inf, np.inf), [0, 1, 0])
+    assert chances(0.3, 1, -1)[1] == chances(0.3, np.inf, -np.inf)[1] == 0
+    assert np.isnan([chances(np.nan, 0, 1), chances(0, 0, np.nan)]).all()
+
+
+@pytest.mark.parametrize("levels", [2, 3, 40])
+def test_multinomial_chances(levels):
+    eta = np.random.default_rng(0).normal(size=(levels - 1, 21)) * np.geomspace(0.1, 1e3, 21)
+    exact = softmax(np.vstack([np.zeros(21), eta]), axis=0)
+    found = core.level_chances(multinomial(levels), eta)
+    assert_allclose(found, np.where(exact < 1e-80, 0, exact), rtol=1e-12)
+
+
+def test_chances_of_no_rows_and_of_the_wrong_family():
+    assert core.level_chances(multinomial(3), np.empty((2, 0))).shape == (3, 0)
+    for width in (0, 1):
+        found = core.level_chances(ordinal("probit", 3), np.empty((1, 0)), np.ones((2, width)))
+        assert found.shape == (3, 0)
+    for family in (POISSON, ordinal("logit", 2)):
+        with pytest.raises(ValueError, match="level_chances needs"):
+            core.level_chances(family, np.ones((1, 1)))
+
+
+@pytest.mark.parametrize("n", [0, 1, 5, 16, 17, 70])
+def test_inverses(n):
+    x = np.random.default_rng(n).normal(size=(3, n, 2 * n + 3))
+    stack = x @ x.swapaxes(1, 2)
+    exact = np.linalg.inv(stack)
+    assert_allclose(core.invert(np.asfortranarray(stack)), exact, atol=1e-13)
+    assert_allclose(core.invert(stack[1, ::-1, ::-1]), exact[1, ::-1, ::-1], atol=1e-13)
+
+
+def test_the_inverse_is_zero_in_an_aliased_direction():
+    singular = np.array([[1.0, 1, 1], [1, 1, 1], [1, 1, 2]])
+    assert_allclose(core.invert(singular), [[2, 0, -1], [0, 0, 0], [-1, 0, 1]])
+
+
+@pytest.mark.parametrize(("m", "n"), [(0, 0), (2, 3), (11, 8), (4, 9), (30, 30)])
+@pytest.mark.parametrize(("left", "middle"), list(product([(), (5,)], repeat=2)) + [((0,), ())])
+def test_congruences(m, n, left, middle):
+    rng = np.random.default_rng(0)
+    transform, matrix = rng.normal(size=(*left, m, n)), rng.normal(size=(*middle, n, n))
+    exact = np.einsum("...ij,...jk,...lk->...il", transform, matrix, transform)
+    found = core.congruent(np.asfortranarray(transform), matrix)
+    assert found.shape == exact.shape
+    assert_allclose(found, exact, atol=1e-12)
+
+
+def test_a_congruence_of_unequal_stacks_is_refused():
+    with pytest.raises(ValueError, match="does not fit"):
+        core.congruent(np.ones((2, 3, 3)), np.ones((4, 3, 3)))
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_unscaling_undoes_standardising(intercept):
+    x = np.random.default_rng(0).normal(50, 7, size=(2, 3, 40))
+    centre, scale = np.stack([core.standardise(list(own), intercept) for own in x], axis=1)
+    stacked, ones = core.unscaling(centre, scale, intercept), np.ones((int(intercept), 40))
+    for k in range(2):
+        standard = np.vstack([ones, (x[k] - centre[k, :, None]) * scale[k, :, None]])
+        assert_allclose(stacked[k].T @ np.vstack([ones, x[k]]), standard, atol=1e-13)
+        assert_array_equal(core.unscaling(centre[k], scale[k], intercept), stacked[k])
+
+
+POISSON = ("GLM", "LOG", "MU", 1, 0, False)
+STARTS = np.array([0, 30, 41, 700, 3000, 3013])
+
+
+def stacked_fits():
+    """A column, and five Poisson regressions on it, of which the second is collinear."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=STARTS[-1])
+    x[30:41] = 1.0
+    y = rng.poisson(np.exp(0.5 * x)).astype(float)
+    entries = [(0, -1, -1), (0, 0, -1)]
+    source = core.Source(POISSON, y, None, [x], np.zeros(1), np.ones(1), (), entries)
+    return x, core.PooledSum(source, STARTS)
+
+
+@pytest.mark.parametrize("polish", [False, True])
+def test_stacked_fits_equal_single_ones(polish):
+    _, objective = stacked_fits()
+    objective.rough = 1
+    units, start = np.array([1, 1, 1e9, 1, 1]), np.zeros((5, 2))
+    start[3] = np.nan
+    params, (value, pivot) = start.copy(), np.full((2, 5), 7.0)
+    (information, inverse), report = np.full((2, 5, 2, 2), 7.0), np.full((5, 2), -1)
+    core.Newton(objective, 1.0, 3.0).maximise_each(
+        0, 4, units, params, value, information, inverse, pivot, report, 1e-12, 2, polish
+    )
+    assert list(report[[0, 2, 3, 4], 0]) == [CONVERGED, CONVERGED, INVALID, -1]
+    assert (inverse[3:] == 7).all() and (information[3:] == 7).all()
+    for s in range(3):
+        objective.select(s)
+        alone = core.Newton(objective, units[s], 3.0).maximise(start[s], 1e-12, 2, polish)
+        together = (*report[s], pivot[s], params[s], value[s], information[s], inverse[s])
+        for ours, theirs in zip(together, alone, strict=True):
+            assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("order", [GRADIENT, OBSERVED])
+def test_stacked_evaluations_equal_single_ones(order):
+    _, objective = stacked_fits()
+    params = np.random.default_rng(1).normal(size=(5, 2))
+    objective.select(2)
+    before = objective.evaluate(params[2])[0]
+    found = objective.evaluate_each(params, np.array([3, 0]), order)
+    assert objective.evaluate(params[2])[0] == before
+    assert all(part.flags.c_contiguous and np.isnan(part[[1, 2, 4]]).all() for part in found)
+    for s in (0, 3):
+        objective.select(s)
+        for ours, theirs in zip(found, objective.evaluate(params[s], order), strict=True):
+            assert_array_equal(ours[s], theirs)
+    with pytest.raises(IndexError):
+        objective.evaluate_each(params, np.array([5]))
+
+
+def test_stacked_predictors_use_each_fits_parameters():
+    x, objective = stacked_fits()
+    params = np.random.default_rng(1).normal(size=(5, 2))
+    intercept, slope = params.repeat(np.diff(STARTS), axis=0).T
+    assert_allclose(objective.predictors(params), [intercept + slope * x], atol=1e-14)
 
 
 def results_of_this_build():

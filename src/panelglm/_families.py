@@ -18,6 +18,10 @@ VARIANCES = {
     "mu^3": "1/mu^2",
     "mu(1-mu)": "logit",
 }
+KERNEL_LINKS = {link: link.upper() for link in LINKS} | {"1/mu^2": "INVERSE_SQUARE"}
+_KERNEL_VARIANCES = dict(
+    zip(VARIANCES, ("CONSTANT", "MU", "MU_SQUARED", "MU_CUBED", "BERNOULLI"), strict=True)
+)
 
 
 class Entry(NamedTuple):
@@ -67,6 +71,13 @@ class Family(NamedTuple):
         if self.kind == "multinomial":
             return self.levels - 1
         return 3 if self.kind == "ordinal" else 1 + self.two_part + self.shaped
+
+    @property
+    def kernel(self) -> tuple[str, str, str | None, int, int, bool]:
+        """The family as the kernels take it."""
+        likelihood = "NEGBIN" if self.kind == "count" else self.kind.upper()
+        variance = _KERNEL_VARIANCES[self.variance] if self.kind == "glm" else None
+        return likelihood, KERNEL_LINKS[self.link], variance, self.slots, self.levels, self.shaped
 
     @property
     def two_part(self) -> bool:

@@ -73,7 +73,7 @@ def draw(
     family = state.family
     if family.categorical:
         return _levels(mean_outcome(state, at), rng).astype(float)
-    mean = core.inverse_link(family.link, at.eta[0])[0]
+    mean = core.inverse_link(family.kernel[1], at.eta[0])[0]
     top = 1.0 if family.binary else 1e15 if family.variance == "mu" else 1e100
     if not ((mean >= (-top if family.variance == "constant" else 0)) & (mean <= top)).all():
         raise DataError(
@@ -91,7 +91,7 @@ def draw(
         counts = _counts(mean, theta, family.kind == "hurdle", rng)
         if at.second is None:
             return counts
-        event = rng.random(len(mean)) < core.inverse_link("logit", at.second)[0]
+        event = rng.random(len(mean)) < core.inverse_link("LOGIT", at.second)[0]
         return counts * (event == (family.kind == "hurdle"))
     assert dispersion is not None
     # A row of weight zero is drawn as though it had weight one.

@@ -15,7 +15,7 @@ from panelglm._batch.scaling import Rescaled
 from panelglm._batch.stack import Stack, regrouped, split_by_runs
 from panelglm._design import Design, Floats, Ints, Mask
 from panelglm._families import Family
-from panelglm._kernels import CONVERGED, core
+from panelglm._kernels import CONVERGED, EXPECTED, core
 from panelglm._models import density
 from panelglm._models.absorbed import Absorbed
 from panelglm._models.conditional import Conditional
@@ -156,23 +156,27 @@ class Segments:
         solver.most = most
         theta, value, inverse = theta.copy(), np.zeros(count), np.zeros((count, size, size))
         report = np.full((count, 2), -1, np.intp)
+        units, information, pivots = np.full(count, model.unit), inverse.copy(), value.copy()
+        arrays = units, theta, value, information, inverse, pivots, report
         edges, stride = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).tolist(), 1
         for first, last in zip(edges[::2], edges[1::2], strict=True):
             while first < last:  # in calls short enough for Ctrl-C
                 began, end = time.perf_counter(), min(first + stride, last)
-                solver.maximise_each(
-                    first, end, theta, value, inverse, report, tolerance, screen, expected
-                )
+                solver.maximise_each(first, end, *arrays, tolerance, screen, True)
                 each = (time.perf_counter() - began + 1e-6) / (end - first)
                 first, stride = end, max(1, int(min(32 * stride, CALL_SECONDS / each)))
                 self.check()
         status: Any = report.T
+        inverse[status[0] != CONVERGED] = 0.0
+        if expected:
+            fits = np.flatnonzero(status[0] == CONVERGED)
+            inverse[fits] = core.invert(objective.evaluate_each(theta, fits, EXPECTED)[2][fits])
         return Solution(status[0], status[1], math.nan, theta, value, inverse, inverse)  # type: ignore[arg-type]
 
     def _pooled(self, model: Pooled) -> tuple[core.Objective, Floats]:
         """The objective, and a start for each fit."""
         family, source = model.family, model.source()
-        objective = model.assemble(lambda: core.Pooled(source, self.stack.starts))
+        objective = model.assemble(lambda: core.PooledSum(source, self.stack.starts))
         if family.slots - family.shaped > 1 or not model.layout.bases[0].intercept:
             return objective, np.tile(model.rough_estimates(), (self.stack.fits, 1))
         theta = np.tile(model.neutral(), (self.stack.fits, 1))

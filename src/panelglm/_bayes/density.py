@@ -80,11 +80,11 @@ class Target:
         """Of z. Each thread needs its own."""
         return core.Mapped(self._native(), whitening.root, whitening.centre)
 
-    def _native(self, remember: bool = False) -> core.Density:
+    def _native(self, remember: bool = False) -> core.LogPosterior:
         objective = self.likelihood.objective(remember=remember)
         if self.order.basis is not None:
             objective = core.Mapped(objective, self.order.basis)
-        return core.Density(
+        return core.LogPosterior(
             objective, self.order.after, self.spans, self.sums, self.first, self.quantities
         )
 

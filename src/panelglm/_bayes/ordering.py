@@ -10,7 +10,7 @@ from panelglm._design import Floats
 from panelglm._models.layout import block_diagonal, threshold_structure
 from panelglm._models.model import Model
 
-FREE, POSITIVE = -2, -1  # in `after`, as core.Density reads it
+FREE, POSITIVE = -2, -1  # in `after`, as core.LogPosterior reads it
 
 
 class Order(NamedTuple):

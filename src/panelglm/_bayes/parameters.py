@@ -8,7 +8,7 @@ import numpy as np
 
 from panelglm._bayes.priors import Prior, rounded
 from panelglm._design import Floats, Matrix
-from panelglm._families import DISTRIBUTIONS, UNBOUNDED
+from panelglm._families import DISTRIBUTIONS, KERNEL_LINKS, UNBOUNDED
 from panelglm._inference.variances import sd_name
 from panelglm._kernels import core
 from panelglm._models.layout import second_matrix, threshold_structure
@@ -48,7 +48,7 @@ def predictor_unit(model: Model) -> float:
         return 1.0
     if link == "identity":
         return _spread(model, outcome.y if offset is None else outcome.y - offset)
-    slope = core.inverse_link(link, near_link(link, [outcome.mean]))[1, 0]
+    slope = core.inverse_link(KERNEL_LINKS[link], near_link(link, [outcome.mean]))[1, 0]
     return _spread(model, outcome.y) / abs(float(slope))
 
 

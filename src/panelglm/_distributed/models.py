@@ -73,7 +73,7 @@ class _Sum(core.Callback):
 
         rough = max(each(partial(_roughness, key, settings))) if settings else -1
         super().__init__(evaluate, model.layout.size + model.extra, rough)
-        self.thinning, self.spreads = thinning, model.extra
+        self.thinning, self.sd_count = thinning, model.extra
 
     def select(self, segment: int = 0, thinning: int = 1) -> None:
         self.thinning[0] = thinning

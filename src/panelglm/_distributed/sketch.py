@@ -12,7 +12,7 @@ from panelglm._models.basis import Basis
 
 def extent(columns: tuple[Floats, ...]) -> Floats:
     """Two rows with the centres and scales that these columns would be given."""
-    centre, scale, _ = core.standardise(columns, True, False)
+    centre, scale = core.standardise(columns, True)
     spread = 2 / np.where(scale > 0, scale, np.inf)
     return np.array([centre - spread, centre + spread])
 

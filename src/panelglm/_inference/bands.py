@@ -7,7 +7,7 @@ import pandas as pd
 
 from panelglm._design import Design, Floats
 from panelglm._errors import ModelError
-from panelglm._families import UNBOUNDED, choose
+from panelglm._families import KERNEL_LINKS, UNBOUNDED, choose
 from panelglm._inference.delta import (
     Intercepts,
     Slope,
@@ -88,7 +88,7 @@ def _variances(state: State, slopes: list[Slope], shape: tuple[int, ...]) -> Flo
 def _through_link(link: str, band: Floats) -> Floats:
     if link not in (*UNBOUNDED, "identity"):  # these turn or break at zero, so a limit stops there
         band[1:] = np.where(band[1:] * band[0] > 0, band[1:], np.copysign(0.0, band[0]))
-    means = core.inverse_link(link, band)[0]
+    means = core.inverse_link(KERNEL_LINKS[link], band)[0]
     if link in ("inverse", "1/mu^2"):
         means = np.where(band == 0, np.copysign(np.inf, band), means)
     return np.array([means[0], means[1:].min(axis=0), means[1:].max(axis=0)])
@@ -99,7 +99,7 @@ def _around_mean(state: State, mean: Floats, margins: Floats) -> Floats:
     if not (state.family.binary or state.family.categorical):
         return mean * np.exp(margins / mean)
     logit = np.log(mean) - np.log1p(-mean)
-    return core.inverse_link("logit", logit + margins / (mean * (1 - mean)))[0]
+    return core.inverse_link("LOGIT", logit + margins / (mean * (1 - mean)))[0]
 
 
 def _absorbed_variances(state: State, design: Design) -> Floats:

@@ -54,7 +54,7 @@ def mean_and_slopes(
 ) -> tuple[Floats, list[Slope]]:
     """Differences are taken in the few predictors, and the chain rule gives the coefficients'."""
     if is_direct(state, at):
-        mean, values, _ = core.inverse_link(state.family.link, at.eta)
+        mean, values, _ = core.inverse_link(state.family.kernel[1], at.eta)
         return mean, [slope._replace(values=values) for _, _, slope in _copies(state, design)]
 
     if state.family.kind == "multinomial" and at.variance is None:
@@ -75,7 +75,7 @@ def mean_and_slopes(
         slopes = [s._replace(values=along(part, copy)) for part, copy, s in _copies(state, design)]
     elif at.variance is None:
         assert at.second is not None
-        densities = core.inverse_link(state.family.link, at.second - at.eta)[1]
+        densities = core.inverse_link(state.family.kernel[1], at.second - at.eta)[1]
         slopes = _ordinal_slopes(state, design, densities)
     else:
         slopes = _ordinal_slopes(
@@ -159,7 +159,7 @@ class Intercepts:
         assert isinstance(model, Absorbed)
         eta = model.row_predictors(solution.theta)
         _, d1, d2, _ = core.family_derivatives(
-            model.family, model.outcome.y, model.weights, eta, EXPECTED
+            model.family.kernel, model.outcome.y, model.weights, eta, EXPECTED
         )
         self.model, self.scores, self.weights = model, d1[0], -d2[0]
         self.projection = model.projection()

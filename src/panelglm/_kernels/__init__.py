@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 else:
     core = importlib.import_module(f"panelglm._kernels.core_{SIMD}")
 
-# How much an evaluation works out, as in families.pxi.
-GRADIENT, OBSERVED, EXPECTED = 1, 2, 3
-# How the solver ended, as in newton.pxi.
-CONVERGED, SINGULAR, INVALID, STALLED = range(4)
+GRADIENT, OBSERVED, EXPECTED = map(int, core.Order)
+CONVERGED, SINGULAR, INVALID, STALLED = map(int, core.Status)
 
 __all__ = ["SIMD", "builds", "core"]

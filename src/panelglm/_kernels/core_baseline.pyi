@@ -1,94 +1,136 @@
 """Arrays are C-contiguous float64 or intp. The .pxi files give each kernel's equations."""
 
 from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from typing_extensions import disjoint_base
 
-from panelglm._design import Floats, Ints
-from panelglm._families import Family
+_Floats: TypeAlias = NDArray[np.float64]
+_Ints: TypeAlias = NDArray[np.intp]
+# likelihood, link, variance, predictors, levels, shaped
+_Family: TypeAlias = tuple[str, str, str | None, int, int, bool]
+_Entry: TypeAlias = tuple[int, int, int]  # predictor, column, level
+_Evaluation: TypeAlias = tuple[float, _Floats, _Floats]  # value, gradient, information
 
-_Entry = tuple[int, int, int]  # slot, column, level
-_Evaluation = tuple[float, Floats, Floats]  # value, gradient (size), information (size, size)
+class Order(IntEnum):
+    GRADIENT = 1
+    OBSERVED = 2
+    EXPECTED = 3
 
-KINDS: tuple[str, ...]
-LINKS: tuple[str, ...]
-VARIANCES: tuple[str, ...]
+class Status(IntEnum):
+    CONVERGED = 0
+    SINGULAR = 1
+    INVALID = 2
+    STALLED = 3
 
-def standardise(
-    columns: Sequence[Floats], centred: bool, intercept: bool
-) -> tuple[Floats, Floats, Floats]: ...
+class Form(IntEnum):
+    SUM = 0
+    POSITIVE_SUM = 1
+    EXPONENTIAL = 2
+    LENGTH = 3
+
+class PriorShape(IntEnum):
+    PRIOR_FLAT = 0
+    PRIOR_NORMAL = 1
+    PRIOR_STUDENT = 2
+    PRIOR_EXPONENTIAL = 3
+
+class Bound(IntEnum):
+    FREE = -2
+    POSITIVE = -1
+
+def standardise(columns: Sequence[_Floats], centred: bool) -> tuple[_Floats, _Floats]: ...
+def unscaling(centre: _Floats, scale: _Floats, intercept: bool) -> _Floats: ...
 def family_derivatives(
-    family: Family,
-    y: Floats,
-    weights: Floats | None,
-    eta: Floats,  # slots, rows
+    family: _Family,
+    y: _Floats,
+    weights: _Floats | None,
+    eta: _Floats,  # predictors, rows
     order: int = ...,
     third: bool = ...,
-    result: Floats | None = ...,
-) -> tuple[Floats, Floats, Floats, Floats]: ...
-def inverse_link(link: str, eta: ArrayLike) -> Floats: ...
-def log_factorial(y: Floats) -> Floats: ...
-def fingerprint(x: Floats) -> int | None: ...
-def describe(y: Floats) -> tuple[float, float, float, bool]: ...
+    result: _Floats | None = ...,
+) -> tuple[_Floats, _Floats, _Floats, _Floats]: ...
+def inverse_link(link: str, eta: ArrayLike) -> _Floats: ...
+def level_chances(family: _Family, eta: _Floats, thresholds: _Floats | None = ...) -> _Floats: ...
+def log_factorial(y: _Floats) -> _Floats: ...
+def fingerprint(x: _Floats) -> int | None: ...
+def describe(y: _Floats) -> tuple[float, float, float, bool]: ...
 def group_sums(
-    values: Floats, weights: Floats | None, order: Ints | None, starts: Ints
-) -> Floats: ...  # 3, groups
-def sort_by_group(codes: Ints, count: int) -> tuple[Ints | None, Ints]: ...
-def invert(information: Floats) -> Floats: ...
+    values: _Floats, weights: _Floats | None, order: _Ints | None, starts: _Ints
+) -> _Floats: ...  # 3, groups
+def sort_by_group(codes: _Ints, count: int) -> tuple[_Ints | None, _Ints]: ...
+def invert(information: _Floats) -> _Floats: ...
+def congruent(transform: _Floats, matrix: _Floats) -> _Floats: ...
 
+@disjoint_base
 class Arena: ...
 
+@disjoint_base
 class Source(Arena):
     rows: int
     entries: int
     effects: int
     def __init__(
         self,
-        family: Family,
-        y: Floats,
-        weights: Floats | None,
-        columns: Sequence[Floats],
-        centre: Floats,
-        scale: Floats,
-        offsets: Sequence[Floats | None],  # by slot
+        family: _Family,
+        y: _Floats,
+        weights: _Floats | None,
+        columns: Sequence[_Floats],
+        centre: _Floats,
+        scale: _Floats,
+        offsets: Sequence[_Floats | None],  # by predictor
         entries: Sequence[_Entry],
         effects: Sequence[_Entry] = ...,
-        keys: Sequence[Floats] = ...,
+        keys: Sequence[_Floats] = ...,
     ) -> None: ...
 
+@disjoint_base
 class Objective(Arena):
     size: int
     rough: int
-    spreads: int
+    sd_count: int
     segments: int
     def select(self, segment: int = ..., thinning: int = ...) -> None: ...
-    def evaluate(self, theta: Floats, order: int = ...) -> _Evaluation: ...
+    def evaluate(self, params: _Floats, order: int = ...) -> _Evaluation: ...
+    def evaluate_each(
+        self, params: _Floats, fits: _Ints, order: int = ...
+    ) -> tuple[_Floats, _Floats, _Floats]: ...
 
+@disjoint_base
 class Callback(Objective):
     def __init__(
-        self, function: Callable[[Floats, int], _Evaluation], size: int, rough: int = ...
+        self, function: Callable[[_Floats, int], _Evaluation], size: int, rough: int = ...
     ) -> None: ...
 
+@disjoint_base
 class Mapped(Objective):
-    def __init__(self, inner: Objective, matrix: Floats, base: Floats | None = ...) -> None: ...
+    def __init__(self, inner: Objective, matrix: _Floats, base: _Floats | None = ...) -> None: ...
 
+@disjoint_base
 class Sum(Objective):
     @property
     def parts(self) -> int: ...
-    def unit_scores(self, theta: Floats, units: int) -> Floats: ...  # units, size
+    def unit_scores(self, params: _Floats, units: int) -> _Floats: ...  # units, size
 
+@disjoint_base
 class Threaded(Objective):
     def __init__(
         self, workers: list[Sum], run: Callable[[Callable[[int], None], int], None]
     ) -> None: ...
     def work(self, index: int) -> None: ...
 
-class Pooled(Sum):
-    def __init__(self, source: Source, starts: Ints | None = ...) -> None: ...
-    def predictors(self, theta: Floats, result: Floats | None = ...) -> Floats: ...  # slots, rows
-    def products(self, d1: Floats, d2: Floats | None = ...) -> tuple[Floats, Floats]: ...
+@disjoint_base
+class PooledSum(Sum):
+    def __init__(self, source: Source, starts: _Ints | None = ...) -> None: ...
+    def predictors(
+        self, params: _Floats, result: _Floats | None = ...
+    ) -> _Floats: ...  # predictors, rows
+    def products(self, d1: _Floats, d2: _Floats | None = ...) -> tuple[_Floats, _Floats]: ...
 
+@disjoint_base
 class Bundles(Arena):
     count: int
     units: int
@@ -97,105 +139,120 @@ class Bundles(Arena):
     def __init__(
         self,
         source: Source,
-        order: Ints | None,
-        starts: Ints,
-        units: Ints,
+        order: _Ints | None,
+        starts: _Ints,
+        units: _Ints,
         size: int,
         within: bool,
-        keys: Ints | None = ...,
-        segments: Ints | None = ...,
+        keys: _Ints | None = ...,
+        segments: _Ints | None = ...,
     ) -> None: ...
 
+@disjoint_base
 class BundleSum(Sum):
-    def row_slopes(self, theta: Floats) -> Floats: ...  # slots, rows
+    def row_slopes(self, params: _Floats) -> _Floats: ...  # predictors, rows
 
+@disjoint_base
 class ModeSum(BundleSum):
     remember: bool
 
-class Grouped(ModeSum):
+@disjoint_base
+class GroupedSum(ModeSum):
     def __init__(
         self,
         bundles: Bundles,
-        modes: Floats,  # groups, effects
+        modes: _Floats,  # groups, effects
         cells: Sequence[tuple[int, int]] = ...,
-        nodes: Floats | None = ...,  # nodes, effects
-        log_weights: Floats | None = ...,
+        nodes: _Floats | None = ...,  # nodes, effects
+        log_weights: _Floats | None = ...,
         settling: bool = ...,
     ) -> None: ...
 
-class Linear(BundleSum):
+@disjoint_base
+class LinearMixed(BundleSum):
     def __init__(
-        self, bundles: Bundles, cells: Sequence[tuple[int, int]], origin: Floats
+        self, bundles: Bundles, cells: Sequence[tuple[int, int]], origin: _Floats
     ) -> None: ...
 
-class Conditional(ModeSum):
-    def __init__(self, bundles: Bundles, modes: Floats, cuts: int = ...) -> None: ...
+@disjoint_base
+class ConditionalLogit(ModeSum):
+    def __init__(self, bundles: Bundles, modes: _Floats, cuts: int = ...) -> None: ...
 
-class Lattice(BundleSum):
+@disjoint_base
+class ConditionalMultinomial(BundleSum):
     def __init__(self, bundles: Bundles, states: int) -> None: ...
 
-class Effects(Arena):
+@disjoint_base
+class EffectIndex(Arena):
     size: int
     depth: int
     rows: int
     def __init__(self, index: NDArray[np.intc], size: int) -> None: ...  # depth, rows, like z
-    def expand(self, z: Floats, u: Floats, base: Floats, out: Floats) -> None: ...
-    def collect(self, z: Floats, v: Floats) -> Floats: ...
+    def expand(self, z: _Floats, u: _Floats, base: _Floats, out: _Floats) -> None: ...
+    def collect(self, z: _Floats, v: _Floats) -> _Floats: ...
     def sensitivities(
-        self, spread: Floats, d2: Floats, u: Floats, slope: Floats, v: Floats, d1: Floats
+        self, spread: _Floats, d2: _Floats, u: _Floats, slope: _Floats, v: _Floats, d1: _Floats
     ) -> None: ...
-    def collect_entries(self, z: Floats, pooled: Pooled, d2: Floats) -> Floats: ...
+    def collect_entries(self, z: _Floats, pooled: PooledSum, d2: _Floats) -> _Floats: ...
 
+@disjoint_base
 class SparseFactor(Arena):
     split: int
     sparse_size: int
-    def __init__(self, effects: Effects, leading: int) -> None: ...
-    def diagonal(self) -> Ints: ...
-    def assemble(self, z: Floats, d2: Floats, values: Floats) -> None: ...
-    def eliminate(self, values: Floats) -> None: ...
-    def substitute(self, values: Floats, right: Floats, forward: bool) -> None: ...
-    def invert(self, values: Floats, inverse: Floats) -> None: ...
-    def apply_inverse(self, inverse: Floats, z: Floats, result: Floats) -> None: ...
+    def __init__(self, effects: EffectIndex, leading: int) -> None: ...
+    def diagonal(self) -> _Ints: ...
+    def assemble(self, z: _Floats, d2: _Floats, values: _Floats) -> None: ...
+    def eliminate(self, values: _Floats) -> None: ...
+    def substitute(self, values: _Floats, right: _Floats, forward: bool) -> None: ...
+    def invert(self, values: _Floats, inverse: _Floats) -> None: ...
+    def apply_inverse(self, inverse: _Floats, z: _Floats, result: _Floats) -> None: ...
 
+@disjoint_base
 class Newton(Arena):
     most: int
     def __init__(
         self, objective: Objective, unit: float, reach: float, linear: bool = ...
     ) -> None: ...
     def maximise(
-        self, start: Floats, tolerance: float = ..., screen: int = ..., polish: bool = ...
-    ) -> tuple[int, int, float, Floats, float, Floats, Floats]: ...
+        self, start: _Floats, tolerance: float = ..., screen: int = ..., polish: bool = ...
+    ) -> tuple[int, int, float, _Floats, float, _Floats, _Floats]: ...
     def maximise_each(
         self,
         first: int,
         last: int,
-        theta: Floats,  # fits, size
-        value: Floats,
-        inverse: Floats,  # fits, size, size
-        report: Ints,  # fits, 2
+        units: _Floats,  # fits
+        params: _Floats,  # fits, size
+        value: _Floats,  # fits
+        information: _Floats,  # fits, size, size
+        inverse: _Floats,  # fits, size, size
+        least_pivot: _Floats,  # fits
+        report: _Ints,  # fits, 2
         tolerance: float = ...,
         screen: int = ...,
-        expected: bool = ...,
+        polish: bool = ...,
     ) -> None: ...
 
-class Density(Objective):
+@disjoint_base
+class LogPosterior(Objective):
     def __init__(
         self,
         likelihood: Objective,
         after: Sequence[int],
         spans: Sequence[tuple[int, int]],
-        sums: Floats,  # rows, size
-        first: Ints,  # quantities + 1
-        quantities: Floats,  # quantities, 7
+        sums: _Floats,  # rows, size
+        first: _Ints,  # quantities + 1
+        quantities: _Floats,  # quantities, 7
     ) -> None: ...
-    def expand(self, points: Floats, count: int) -> tuple[Floats, Floats]: ...
+    def expand(self, points: _Floats, count: int) -> tuple[_Floats, _Floats]: ...
 
-class EffectDraws(Grouped):
-    def draw(self, theta: Floats, proposals: Floats) -> Floats: ...
+@disjoint_base
+class EffectDraws(GroupedSum):
+    def draw(self, params: _Floats, proposals: _Floats) -> _Floats: ...
 
-def value_and_gradient(objective: Mapped, point: Floats) -> tuple[float, Floats]: ...
+def value_and_gradient(objective: Mapped, point: _Floats) -> tuple[float, _Floats]: ...
 
+@disjoint_base
 class Tally:
     @property
     def count(self) -> int: ...
-    def __call__(self, z: Floats) -> dict[str, Floats]: ...
+    def __call__(self, z: _Floats) -> dict[str, _Floats]: ...

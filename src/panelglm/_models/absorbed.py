@@ -121,10 +121,10 @@ class Absorbed(Model):
         )
         first = self.factors[0]
         bundles = first.bundles(source, first.by_size(self.live), len(entries), True)
-        return self.assemble(lambda: core.Grouped(bundles, self.modes))
+        return self.assemble(lambda: core.GroupedSum(bundles, self.modes))
 
     def _joint(self) -> core.Objective:
-        rows = core.Pooled(self.source(weights=self.weights))
+        rows = core.PooledSum(self.source(weights=self.weights))
         projection = self.projection()
         finder = projection.mode_finder(self.family, self.outcome.y, self.weights)
         if self.joint_effects is None:
@@ -148,7 +148,7 @@ class Absorbed(Model):
                 return mode.value, *rows.products(d1)
             if order == EXPECTED and not self.family.canonical:
                 y = self.outcome.y
-                d2 = core.family_derivatives(self.family, y, self.weights, eta, order)[2]
+                d2 = core.family_derivatives(self.family.kernel, y, self.weights, eta, order)[2]
                 finder.factor(projection.ones, d2[0])
             gradient, information = rows.products(d1, d2)
             cross = projection.effects.collect_entries(projection.ones, rows, d2)
@@ -277,7 +277,7 @@ class Absorbed(Model):
         """eta, its derivatives, the expected weights, and the columns less their projection."""
         eta = self.row_predictors(theta)
         _, d1, d2, _ = core.family_derivatives(
-            self.family, self.outcome.y, self.weights, eta, EXPECTED
+            self.family.kernel, self.outcome.y, self.weights, eta, EXPECTED
         )
         basis = self.layout.bases[0]
         x = basis.standardised() if basis.columns else np.empty((0, self.design.rows))
@@ -290,7 +290,7 @@ class Absorbed(Model):
     def _bias(self, theta: Floats) -> Floats:
         """Minus the score's bias to first order (Fernandez-Val 2009; with Weidner 2016)."""
         eta, _, weights, x = self._row_terms(theta)
-        _, slope, bend = core.inverse_link(self.family.link, eta)
+        _, slope, bend = core.inverse_link(self.family.kernel[1], eta)
         skew = weights * bend / np.where(slope > 0, slope, 1.0)
         share = np.zeros(self.design.rows)
         for groups in self.factors:

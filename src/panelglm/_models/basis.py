@@ -35,8 +35,8 @@ class Basis(NamedTuple):
 
 
 def standard_basis(columns: tuple[Floats, ...], intercept: bool, centred: bool) -> Basis:
-    centre, scale, transform = core.standardise(columns, centred, intercept)
-    return Basis(columns, centre, scale, intercept, transform)
+    centre, scale = core.standardise(columns, centred)
+    return Basis(columns, centre, scale, intercept, core.unscaling(centre, scale, intercept))
 
 
 def screened_basis(

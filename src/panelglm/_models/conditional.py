@@ -83,10 +83,10 @@ class Strata:
 
     def kernel(self, bundles: core.Bundles) -> core.BundleSum:
         if self.keys is not None:
-            return core.Lattice(bundles, int(self.states))
+            return core.ConditionalMultinomial(bundles, int(self.states))
         if self.family.variance == "mu":  # the same as maximising the intercepts out
-            return core.Grouped(bundles, self.modes)
-        return core.Conditional(bundles, self.modes, self.cuts)
+            return core.GroupedSum(bundles, self.modes)
+        return core.ConditionalLogit(bundles, self.modes, self.cuts)
 
 
 def kernel_family(family: Family) -> Family:

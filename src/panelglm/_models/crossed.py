@@ -49,7 +49,7 @@ class Crossed(Mixed):
         objective: core.Objective = core.Callback(
             laplace.evaluate, laplace.size + self.extra, rough
         )
-        objective.spreads, mapping = self.extra, self.mapping()
+        objective.sd_count, mapping = self.extra, self.mapping()
         return objective if mapping is None else core.Mapped(objective, mapping)
 
     def effects(self, theta: Floats) -> dict[str, Floats]:
@@ -84,7 +84,7 @@ class Crossed(Mixed):
 
 class _Laplace:
     def __init__(self, model: Crossed) -> None:
-        self.model, self.rows = model, core.Pooled(model.source())
+        self.model, self.rows = model, core.PooledSum(model.source())
         self.size = self.rows.size
         self.entry_slots = [slot for slot, _, _ in model.layout.entries]
         groupings = [

@@ -60,9 +60,9 @@ def saturated_rows(family: Family, outcome: Outcome, log_shape: float = 0.0) -> 
         return np.zeros(len(y))
     if family.binary:
         mean = np.clip(y, 1e-300, 1 - 2.0**-53)[None]
-        return core.family_derivatives(family._replace(link="identity"), y, outcome.weights, mean)[
-            0
-        ]
+        return core.family_derivatives(
+            family._replace(link="identity").kernel, y, outcome.weights, mean
+        )[0]
     counts, index = np.unique(y, return_inverse=True)
     eta = np.full((family.slots, len(counts)), log_shape)
     eta[0] = np.log(np.maximum(counts, 1e-100))
@@ -71,7 +71,7 @@ def saturated_rows(family: Family, outcome: Outcome, log_shape: float = 0.0) -> 
         eta[1] = np.where((counts > 0) == (family.kind == "hurdle"), 50.0, -50.0)
     if family.kind == "hurdle":  # truncation moves the best mean below the count
         for _ in range(25):
-            _, d1, d2, _ = core.family_derivatives(family, counts, None, eta)
+            _, d1, d2, _ = core.family_derivatives(family.kernel, counts, None, eta)
             eta[0] += np.clip(d1[0] / np.maximum(np.abs(d2[0]), 1e-300), -1, 1) * (counts > 0)
-    rows = core.family_derivatives(family, counts, None, eta)[0][index]
+    rows = core.family_derivatives(family.kernel, counts, None, eta)[0][index]
     return rows if outcome.weights is None else rows * outcome.weights

@@ -171,7 +171,9 @@ def _pearson(model: Model, solution: Solution) -> float:
 
 def pearson_rows(model: Model, eta: Floats) -> Floats:
     weights = model.informative_weights()
-    _, d1, d2, _ = core.family_derivatives(model.family, model.outcome.y, weights, eta, EXPECTED)
+    _, d1, d2, _ = core.family_derivatives(
+        model.family.kernel, model.outcome.y, weights, eta, EXPECTED
+    )
     counted = (d2[0] < 0) & np.isfinite(d2[0])
     return (np.where(counted, d1[0], 0.0) / np.sqrt(np.where(counted, -d2[0], 1.0))) ** 2
 

@@ -31,7 +31,7 @@ class JointMode:
         family: Family,
         y: Floats,
         weights: Floats | None,
-        effects: core.Effects,
+        effects: core.EffectIndex,
         system: Cholesky | ConjugateGradients,
         prior: bool,
     ) -> None:
@@ -70,7 +70,13 @@ class JointMode:
                 u, best = np.zeros_like(u), -np.inf
             self.effects.expand(z, u, fixed, eta[0])
             rows, d1, d2, d3 = core.family_derivatives(
-                self.family, self.y, self.weights, eta, OBSERVED, bool(self.prior), self.derivatives
+                self.family.kernel,
+                self.y,
+                self.weights,
+                eta,
+                OBSERVED,
+                bool(self.prior),
+                self.derivatives,
             )
             self.derivatives = rows.base
             value = float(rows.sum()) - 0.5 * self.prior * float(u.dot(u))

@@ -21,14 +21,14 @@ MOST_EFFECTS = 30  # of one grouping factor
 def _effect_products(model: "Mixed", k: int) -> Floats:
     basis = model.effect_bases[k]
     source = core.Source(
-        get_family("gaussian"),
+        get_family("gaussian").kernel,
         model.outcome.y,
         None,
         *basis[:3],
         (),
         block(0, 0, len(basis.columns), basis.intercept),
     )
-    return core.Pooled(source).evaluate(np.zeros(basis.size))[2]
+    return core.PooledSum(source).evaluate(np.zeros(basis.size))[2]
 
 
 def _log_reciprocal_sum(model: Model) -> float:

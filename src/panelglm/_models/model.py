@@ -100,7 +100,7 @@ class Model:
 
     def row_predictors(self, theta: Floats) -> Floats:
         """Slots by rows, with any absorbed intercepts."""
-        return core.Pooled(self.source()).predictors(self.entry_coefficients(theta))
+        return core.PooledSum(self.source()).predictors(self.entry_coefficients(theta))
 
     def residualiser(self) -> Residualiser | None:
         return None
@@ -195,7 +195,7 @@ class Model:
         if self.design.zero is not None:
             offsets.append(self.design.zero.offset)
         return core.Source(
-            family or self.family,
+            (family or self.family).kernel,
             self.kernel_y,
             self.outcome.weights if weights is None else weights,
             columns,
@@ -224,7 +224,7 @@ class Model:
         mapping = self.mapping()
         if mapping is not None:
             objective = core.Mapped(objective, mapping)
-        objective.rough, objective.spreads = rough, self.extra
+        objective.rough, objective.sd_count = rough, self.extra
         return objective
 
     def unit_scores(self, kernel: core.Sum, theta: Floats, units: int) -> Floats:

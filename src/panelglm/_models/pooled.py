@@ -17,10 +17,10 @@ from panelglm._options import Options
 class Pooled(Model):
     def objective(self) -> core.Objective:
         source = self.source()
-        return self.assemble(lambda: core.Pooled(source))
+        return self.assemble(lambda: core.PooledSum(source))
 
     def scores(self, theta: Floats) -> tuple[Floats, Grouping | None]:
-        return self.unit_scores(core.Pooled(self.source()), theta, self.design.rows), None
+        return self.unit_scores(core.PooledSum(self.source()), theta, self.design.rows), None
 
     def neutral(self) -> Floats:
         family, outcome, main = self.family, self.outcome, self.layout.bases[0]

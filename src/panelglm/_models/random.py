@@ -91,17 +91,17 @@ class Random(Mixed):
             source, self.groups.by_size(), source.entries + self.extra, False
         )
 
-    def kernel(self, bundles: core.Bundles, nodes: int, settling: bool = False) -> core.Grouped:
+    def kernel(self, bundles: core.Bundles, nodes: int, settling: bool = False) -> core.GroupedSum:
         rule = hermite_rule(nodes, self.dimensions)
-        return core.Grouped(
+        return core.GroupedSum(
             bundles, self.modes, self.covariances[0].cells, rule.nodes, rule.log_weights, settling
         )
 
     def objective(self, bundles: core.Bundles | None = None) -> core.Objective:
         packed = bundles or self.bundles()
         if self.family.linear and packed.segments == 1:
-            closed_form = core.Linear(packed, self.covariances[0].cells, self.origin)
-            closed_form.rough, closed_form.spreads = self.extra + 1, self.extra
+            closed_form = core.LinearMixed(packed, self.covariances[0].cells, self.origin)
+            closed_form.rough, closed_form.sd_count = self.extra + 1, self.extra
             return closed_form
         # Louis's Hessian is that of the integral, and so of the rule once it has settled.
         rough = -1 if self.ladder else 0

@@ -49,7 +49,7 @@ def restricted(model: Model, objective: core.Objective, full: Solution, start: F
     begin = np.where(np.abs(full.theta) < 0.05 * np.abs(start), 0.3 * start, full.theta)[count:]
     size = len(begin)
     criterion = core.Callback(evaluate, size, size)
-    criterion.spreads = model.extra
+    criterion.sd_count = model.extra
     found = model.maximise(criterion, begin, subsample=False)
     evaluate(found.theta, GRADIENT)
     return found._replace(

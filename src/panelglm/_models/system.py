@@ -14,7 +14,7 @@ MOST_DENSE = 10_000  # the block and its inverse then take 1.6 GB
 
 def effect_indices(
     groupings: Sequence[Grouping], widths: Sequence[int]
-) -> tuple[core.Effects, list[int]]:
+) -> tuple[core.EffectIndex, list[int]]:
     """Number the effects factor by factor and level by level. Also gives each factor's first."""
     index = np.empty((sum(widths), len(groupings[0].codes)), np.intc)
     firsts, row = [0], 0
@@ -25,7 +25,7 @@ def effect_indices(
             )
             row += 1
         firsts.append(firsts[-1] + grouping.count * width)
-    return core.Effects(index, firsts[-1]), firsts
+    return core.EffectIndex(index, firsts[-1]), firsts
 
 
 def links(a: Grouping, b: Grouping) -> Any:
@@ -51,7 +51,7 @@ def banded(grouping: Grouping, finest: Grouping) -> Ints:
 class Cholesky:
     """A factor of ridge - Z' d2 Z: sparse columns, then a dense block for LAPACK."""
 
-    def __init__(self, effects: core.Effects, pattern: core.SparseFactor, names: str) -> None:
+    def __init__(self, effects: core.EffectIndex, pattern: core.SparseFactor, names: str) -> None:
         from scipy.linalg import lapack
 
         self.lapack, self.pattern, self.split = lapack, pattern, pattern.split

@@ -126,7 +126,9 @@ def _conditional_sds(state: State) -> Iterator[tuple[str, Floats]]:
     model = state.rows().model
     (term,), outcome = model.design.random, model.outcome
     slots = kernel_slots(state, limiting_predictors(state, model.design, "estimated"), outcome.y)
-    curvature = -core.family_derivatives(state.family, outcome.y, outcome.weights, slots)[2][0]
+    curvature = -core.family_derivatives(state.family.kernel, outcome.y, outcome.weights, slots)[2][
+        0
+    ]
     root = covariances[0].root(state.variance_parameters(state.estimates.parameters))
     z = root.T @ np.array(
         [np.ones(len(curvature))] * term.matrix.intercept + [*term.matrix.columns]
@@ -159,7 +161,10 @@ def rootogram(fit: Inference, ax: Any, *, max_count: int | None = None) -> Any:
     slots = kernel_slots(state, limiting_predictors(state, model.design, "estimated"), y)
     expected = [
         model.outcome.weighted_sum(
-            np.exp(core.family_derivatives(family, np.full(len(y), k), None, slots)[0] - constant)
+            np.exp(
+                core.family_derivatives(family.kernel, np.full(len(y), k), None, slots)[0]
+                - constant
+            )
         )
         for k, constant in zip(counts, core.log_factorial(counts), strict=True)
     ]

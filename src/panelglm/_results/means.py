@@ -104,7 +104,7 @@ def zero_chance(state: State, at: Predictors) -> Floats:
     family = state.family._replace(kind="count" if state.family.shaped else "glm")
     zeros = np.zeros(at.eta.shape[1])
     slots = np.array([at.eta[0].clip(-1e20, 1e20), zeros + at.log_shape][: family.slots])
-    return core.family_derivatives(family, zeros, None, slots, GRADIENT)[0]
+    return core.family_derivatives(family.kernel, zeros, None, slots, GRADIENT)[0]
 
 
 def _mean_given_effects(state: State, at: Predictors) -> Floats:
@@ -120,15 +120,15 @@ def _mean_given_effects(state: State, at: Predictors) -> Floats:
                 "The thresholds cross in some rows, where the nominal terms would give a negative "
                 "probability; keep to the range of the data, or use fewer nominal terms."
             )
-        below = core.inverse_link(family.link, at.second - at.eta)[0]
+        below = core.inverse_link(family.kernel[1], at.second - at.eta)[0]
         return np.maximum(np.diff(below, axis=0, prepend=0.0, append=1.0), 0.0)
-    mean = core.inverse_link(family.link, at.eta)[0]
+    mean = core.inverse_link(family.kernel[1], at.eta)[0]
     if at.second is None:
         return mean
     if family.kind == "hurdle":
         positive = -np.expm1(zero_chance(state, at))
         mean = np.where(positive > 1e-70, mean / np.maximum(positive, 1e-70), 1.0)
-    counted = core.inverse_link("logit", at.second if family.kind == "hurdle" else -at.second)[0]
+    counted = core.inverse_link("LOGIT", at.second if family.kind == "hurdle" else -at.second)[0]
     return np.where(counted > 0, mean, 0.0) * counted  # a certain zero outweighs an infinite count
 
 

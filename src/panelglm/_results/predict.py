@@ -133,7 +133,7 @@ def given_totals(state: State, design: Design, eta: Floats) -> Floats:
         observed = y == np.arange(1, family.levels)[:, None]
     effects = INTERCEPT_EFFECT if family.binary else ()
     strata, none = Strata(family, groups, y, None), np.empty(0)
-    source = core.Source(family, y, None, (), none, none, list(eta), (), effects)
+    source = core.Source(family.kernel, y, None, (), none, none, list(eta), (), effects)
     expected = observed - (
         strata.kernel(strata.bundles(source)).row_slopes(none) if len(strata.units) else 0.0
     )

@@ -44,7 +44,7 @@ def _deviances(state: State, at: Predictors, mean: Floats, slots: Floats) -> Flo
         values = np.log(np.maximum((mean * observed_levels(outcome)).sum(axis=0), 1e-300))
         values *= 1 if outcome.weights is None else outcome.weights
     else:
-        values = core.family_derivatives(family, outcome.y, outcome.weights, slots)[0]
+        values = core.family_derivatives(family.kernel, outcome.y, outcome.weights, slots)[0]
     return np.maximum(2 * (density.saturated_rows(family, outcome, at.log_shape) - values), 0)
 
 
@@ -55,11 +55,13 @@ def _pearson_sizes(state: State, at: Predictors, mean: Floats, slots: Floats) ->
         error, variance = observed_levels(outcome) - mean, mean * (1 - mean)
         return np.abs(error) * np.sqrt(weights / np.maximum(variance, 1e-300))
     if family.two_part:
-        count, mean = core.inverse_link("log", np.minimum(at.eta[0], 200))[0], mean[0].clip(0, 1e90)
+        count, mean = core.inverse_link("LOG", np.minimum(at.eta[0], 200))[0], mean[0].clip(0, 1e90)
         square_over_mean = 1 + count * (1 + (np.exp(-at.log_shape) if family.shaped else 0))
         variance = mean * (square_over_mean - mean)
         return np.abs(outcome.y - mean) * np.sqrt(weights / np.maximum(variance, 1e-300))
-    _, d1, d2, _ = core.family_derivatives(family, outcome.y, outcome.weights, slots, EXPECTED)
+    _, d1, d2, _ = core.family_derivatives(
+        family.kernel, outcome.y, outcome.weights, slots, EXPECTED
+    )
     return np.abs(d1[0]) / np.sqrt(np.maximum(-d2[0], 1e-300))
 
 

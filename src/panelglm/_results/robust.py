@@ -162,7 +162,7 @@ def _check_enough(model: Model, estimates: Estimates, units: Grouping | None) ->
 def _leverages(model: Model, solution: Solution) -> Floats:
     outcome, basis = model.outcome, model.layout.bases[0]
     eta = model.row_predictors(solution.theta)
-    d2 = core.family_derivatives(model.family, outcome.y, outcome.weights, eta, EXPECTED)[2]
+    d2 = core.family_derivatives(model.family.kernel, outcome.y, outcome.weights, eta, EXPECTED)[2]
     columns = [np.ones(len(outcome.y))] * basis.intercept
     x = np.reshape([*columns, *(basis.standardised() if basis.columns else ())], (-1, len(d2[0])))
     leverages = -d2[0] * np.einsum("ji,ji->i", solution.inverse[: len(x), : len(x)] @ x, x)

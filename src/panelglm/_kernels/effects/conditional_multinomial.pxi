@@ -4,7 +4,7 @@
 # backward[s] the chance that the rest complete it. The strata of a bundle have the same counts,
 # so they share one lattice of states.
 
-cdef class Lattice(BundleSum):
+cdef class ConditionalMultinomial(BundleSum):
     """`states` is the most that any stratum has. Weights are constant in a stratum."""
 
     cdef Py_ssize_t levels, states
@@ -17,27 +17,27 @@ cdef class Lattice(BundleSum):
     cdef vec* backward
     cdef vec* carried
     cdef vec* joint
-    cdef vec** later  # by slot and entry: what is multiplied by that slot's columns
+    cdef vec** later  # by predictor and entry: what is multiplied by that predictor's columns
     cdef double* half
 
     def __init__(self, Bundles bundles not None, Py_ssize_t states):
         self.attach(bundles, bundles.source.entries, 1)
-        cdef Py_ssize_t j, s = self.capacity, slots = self.family.slots, size = self.size
-        self.levels = slots + 1
+        cdef Py_ssize_t j, s = self.capacity, predictors = self.family.predictors, size = self.size
+        self.levels = predictors + 1
         self.counts, self.stride = self.indices(2 * self.levels), self.indices(self.levels)
         self.counts[0] = -1
         self.time = self.indices(states)
         self.moves = <unsigned char*>self.take(states * self.levels)
         self.p = self.vectors(self.levels * s)
         self.forward, self.backward = self.vectors(states), self.vectors(states)
-        self.carried = self.vectors(states * (size // slots))
-        self.joint = self.vectors(s * slots * size)
-        self.later = self.pointers(slots * size)
-        for j in range(slots * size):
+        self.carried = self.vectors(states * (size // predictors))
+        self.joint = self.vectors(s * predictors * size)
+        self.later = self.pointers(predictors * size)
+        for j in range(predictors * size):
             self.later[j] = self.joint + j * s
         self.half = self.doubles(size * size)
 
-    cdef void lay_out(self, const Rows* r) noexcept nogil:
+    cdef void lay_out(self, const RowBlock* r) noexcept nogil:
         cdef Py_ssize_t k, t, s, levels = self.levels
         cdef Py_ssize_t* digit = self.counts + levels
         memset(digit, 0, levels * sizeof(Py_ssize_t))
@@ -92,7 +92,7 @@ cdef class Lattice(BundleSum):
 
     cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
         cdef const Bundle* b = self.bundles.bundle + index
-        cdef Rows r = window(self.rows, b)
+        cdef RowBlock r = window(self.rows, b)
         cdef Py_ssize_t k, t, state, levels = self.levels, s = self.capacity
         cdef vec v, chance, weight = r.w[0]
         self.lay_out(&r)
@@ -128,12 +128,12 @@ cdef class Lattice(BundleSum):
                 )
             r.value[t] = weight * vlog(chance)
 
-    cdef void add_pairs(self, const Bundle* b, const Rows* r) noexcept nogil:
+    cdef void add_pairs(self, const Bundle* b, const RowBlock* r) noexcept nogil:
         """For each row and level, the expected scores of earlier rows jointly with that outcome.
 
-        r.d1 holds each row's conditional chances. The scores of one slot go at a time.
+        r.d1 holds each row's conditional chances. The scores of one predictor go at a time.
         """
-        cdef Py_ssize_t slot, state, k, j, t, levels = self.levels, s = self.capacity
+        cdef Py_ssize_t predictor, state, k, j, t, levels = self.levels, s = self.capacity
         cdef Py_ssize_t size = self.size, width = size // (levels - 1)
         cdef vec* here
         cdef vec* target
@@ -144,40 +144,39 @@ cdef class Lattice(BundleSum):
         self.queued += 1
         for j in range((levels - 1) * size):
             fill(self.later[j] + b.at, r.n, 0.0)
-        for slot in range(levels - 1):
-            if not self.counts[slot + 1]:
+        for predictor in range(levels - 1):
+            if not self.counts[predictor + 1]:
                 continue
-            x = self.x + slot * width
+            x = self.x + predictor * width
             for j in range(width):  # half, because the sum is added to its transpose
-                add_product(
-                    self.later[slot * (size + width) + j] + b.at, 0.5, r.d1 + slot * s, x[j] + b.at, r.n
-                )
+                target = self.later[predictor * (size + width) + j] + b.at
+                add_product(target, 0.5, r.d1 + predictor * s, x[j] + b.at, r.n)
             fill(self.carried, width, 0.0)
             for state in range(1, self.states - 1):
                 here, t = self.carried + state * width, self.time[state] - 1
-                if not self.moves[state * levels + slot + 1] & 1:
+                if not self.moves[state * levels + predictor + 1] & 1:
                     continue
-                chance = self.forward[state - self.stride[slot + 1]] * self.p[(slot + 1) * s + t]
+                chance = self.forward[state - self.stride[predictor + 1]] * self.p[(predictor + 1) * s + t]
                 for j in range(width):
                     here[j] = chance * x[j][b.at + t]
                 for k in range(levels):
                     j = state - self.stride[k]
-                    if self.moves[state * levels + k] & 1 and self.moves[j * levels + slot + 1] & 1:
+                    if self.moves[state * levels + k] & 1 and self.moves[j * levels + predictor + 1] & 1:
                         add_scaled(here, self.p[k * s + t], self.carried + j * width, width)
                 for k in range(1, levels):
                     if self.moves[state * levels + k] & 2:
                         chance = self.backward[state + self.stride[k]] * self.p[k * s + t + 1]
-                        target = self.later[(k - 1) * size + slot * width] + b.at + t + 1
+                        target = self.later[(k - 1) * size + predictor * width] + b.at + t + 1
                         for j in range(width):
                             target[j * s] = target[j * s] + chance * here[j]
 
     cdef void add_chunk(self, int order, double* out) noexcept nogil:
-        cdef Py_ssize_t i, j, size = self.size, width = size // self.family.slots
+        cdef Py_ssize_t i, j, size = self.size, width = size // self.family.predictors
         self.add_rows(GRADIENT, out)
         if order == GRADIENT:
             return
         clear(self.half, size * size)
-        for i in range(self.family.slots):
+        for i in range(self.family.predictors):
             add_gram(
                 self.x + i * width, width, self.later + i * size, size, self.rows.w, self.rows.n,
                 self.half + i * width * size, size, False,

@@ -5,7 +5,7 @@
 # are mostly full, the rest is one dense block, which the caller hands to LAPACK. The loops over
 # rows are bound by memory, so their indices have 32 bits.
 
-cdef class Effects(Arena):
+cdef class EffectIndex(Arena):
     cdef const int* index
     cdef readonly Py_ssize_t size, depth, rows
 
@@ -48,7 +48,7 @@ cdef class Effects(Arena):
         """spread d2 + u slope + v d1, in place, with u and v taken at each row's effects."""
         cdef Py_ssize_t a, i, k, n = self.rows
         cdef double* out = floats(spread, self.depth * n)
-        cdef const double* bend = floats(d2, n)
+        cdef const double* curvature = floats(d2, n)
         cdef const double* mode = floats(u, self.size)
         cdef const double* total = floats(slope, n)
         cdef const double* move = floats(v, self.size)
@@ -57,13 +57,13 @@ cdef class Effects(Arena):
             for a in range(self.depth):
                 for i in range(n):
                     k = self.index[a * n + i]
-                    out[a * n + i] = out[a * n + i] * bend[i] + mode[k] * total[i] + move[k] * own[i]
+                    out[a * n + i] = out[a * n + i] * curvature[i] + mode[k] * total[i] + move[k] * own[i]
 
-    def collect_entries(self, z, Pooled pooled not None, d2):
-        """Z' d2[0, slot] X, as effects by entries."""
+    def collect_entries(self, z, PooledSum pooled not None, d2):
+        """Z' d2[0, predictor] X, as effects by entries."""
         cdef Py_ssize_t a, e, i, row = 0, count, n = self.rows, size = pooled.size
         cdef const double* value = floats(z, self.depth * n)
-        cdef const double* bend = floats(d2, pair(pooled.family.slots, 0) * pooled.source.rows)
+        cdef const double* curvature = floats(d2, pair(pooled.family.predictors, 0) * pooled.source.rows)
         result = np.zeros((self.size, size))
         cdef double* out = floats(result, self.size * size)
         cdef Arena arena = Arena()
@@ -76,7 +76,8 @@ cdef class Effects(Arena):
                 count = min(BLOCK * LANES, n - row)
                 pooled.load_block(row, count, out)
                 for e in range(size):
-                    w, target = bend + pair(pooled.source.slot[e], 0) * n + row, <double*>pooled.x[e]
+                    w = curvature + pair(pooled.source.predictor[e], 0) * n + row
+                    target = <double*>pooled.x[e]
                     for i in range(count):
                         by_row[i * size + e] = w[i] * target[i]
                 for i in range(count):
@@ -94,13 +95,13 @@ cdef class SparseFactor(Arena):
     The dense block follows, by columns. The first `leading` effects always stay sparse.
     """
 
-    cdef Effects effects
+    cdef EffectIndex effects
     cdef vector[Py_ssize_t] start, below
     cdef readonly Py_ssize_t split, sparse_size
     cdef Py_ssize_t size
     cdef int* position  # of each row's pairs of effects
 
-    def __init__(self, Effects effects not None, Py_ssize_t leading):
+    def __init__(self, EffectIndex effects not None, Py_ssize_t leading):
         cdef Py_ssize_t j, k, a, child, count, n = effects.rows, size = effects.size
         self.effects, self.size = effects, size
         cdef const int* index = effects.index
@@ -176,7 +177,7 @@ cdef class SparseFactor(Arena):
         """values = -Z' d2 Z."""
         cdef Py_ssize_t i, a, b, n = self.effects.rows, depth = self.effects.depth
         cdef const double* value = floats(z, depth * n)
-        cdef const double* bend = floats(d2, n)
+        cdef const double* curvature = floats(d2, n)
         cdef double* out = self.stored(values)
         cdef const int* at = self.position
         cdef double scaled
@@ -184,7 +185,7 @@ cdef class SparseFactor(Arena):
         with nogil:
             for i in range(n):
                 for a in range(depth):
-                    scaled = bend[i] * value[a * n + i]
+                    scaled = curvature[i] * value[a * n + i]
                     for b in range(a + 1):
                         out[at[b]] -= scaled * value[b * n + i]
                     at += a + 1

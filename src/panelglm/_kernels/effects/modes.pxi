@@ -9,7 +9,7 @@ cdef struct Point:
     vec* u
     vec* b
     vec* slope  # of the log-likelihood in b
-    vec* bend  # its second derivatives
+    vec* curvature  # its second derivatives
     vec* g  # the gradient of h in u
 
 
@@ -38,7 +38,7 @@ cdef class ModeSum(BundleSum):
         fill(self.factor, d * d, 0.0)
         self.factor[0] = 1.0
         # On the scale of logs or logits, longer steps overshoot.
-        self.reach = 3.0 if self.family.link <= LOG else INFINITY
+        self.reach = 3.0 if is_unbounded(self.family.link) else INFINITY
         return 0
 
     cdef Point new_point(self) except *:
@@ -46,8 +46,11 @@ cdef class ModeSum(BundleSum):
         cdef vec* v = self.vectors(4 * d + d * d + 1)
         return Point(v + 4 * d + d * d, v, v + d, v + 2 * d, v + 4 * d, v + 3 * d)
 
-    cdef inline Py_ssize_t slot_of(self, Py_ssize_t a) noexcept nogil:
-        return self.source.slot[self.source.entries + a]
+    cdef inline Py_ssize_t predictor_of(self, Py_ssize_t a) noexcept nogil:
+        return self.source.predictor[self.source.entries + a]
+
+    cdef inline Py_ssize_t pair_of(self, Py_ssize_t a, Py_ssize_t c) noexcept nogil:
+        return pair(self.predictor_of(a), self.predictor_of(c))
 
     cdef inline vec* column_of(self, Py_ssize_t a, const Bundle* b) noexcept nogil:
         return self.x[self.source.entries + a] + b.at
@@ -64,7 +67,7 @@ cdef class ModeSum(BundleSum):
         return across(b, s)
 
     cdef inline void visit_in(
-        self, Py_ssize_t d, const Bundle* b, Rows* r, Point* p, bint expected
+        self, Py_ssize_t d, const Bundle* b, RowBlock* r, Point* p, bint expected
     ) noexcept nogil:
         cdef Py_ssize_t a, c, i, k, s = self.capacity
         cdef const vec* v
@@ -72,24 +75,24 @@ cdef class ModeSum(BundleSum):
         cdef vec* eta
         small_apply(p.b, self.factor, False, p.u, d)
         for a in range(d):
-            k = self.slot_of(a)
+            k = self.predictor_of(a)
             eta, z = r.eta + k * s, self.column_of(a, b)
-            v = eta if a and k == self.slot_of(a - 1) else self.base + k * s + b.at
+            v = eta if a and k == self.predictor_of(a - 1) else self.base + k * s + b.at
             for i in range(b.length):
                 eta[i] = v[i] + p.b[a] * z[i]
         family_rows(self.family, r, expected)
         p.h[0] = across(b, total(r.value, b.length))
         for a in range(d):
-            p.slope[a] = self.effect_sum(r.d1 + self.slot_of(a) * s, a, b)
+            p.slope[a] = self.effect_sum(r.d1 + self.predictor_of(a) * s, a, b)
             for c in range(a + 1):
-                v = self.times_column(r.d2 + pair(self.slot_of(a), self.slot_of(c)) * s, a, b)
-                p.bend[a * d + c] = p.bend[c * d + a] = self.effect_sum(v, c, b)
+                v = self.times_column(r.d2 + self.pair_of(a, c) * s, a, b)
+                p.curvature[a * d + c] = p.curvature[c * d + a] = self.effect_sum(v, c, b)
         small_apply(p.g, self.factor, True, p.slope, d)
         for a in range(d):
             p.g[a] = p.g[a] - self.prior * p.u[a]
             p.h[0] = p.h[0] - 0.5 * self.prior * p.u[a] * p.u[a]
 
-    cdef void visit(self, const Bundle* b, Rows* r, Point* p, bint expected) noexcept nogil:
+    cdef void visit(self, const Bundle* b, RowBlock* r, Point* p, bint expected) noexcept nogil:
         """Evaluate the bundle at p.u."""
         # A constant dimension lets the compiler unroll the small loops.
         if self.d == 1:
@@ -99,15 +102,15 @@ cdef class ModeSum(BundleSum):
         else:
             self.visit_in(self.d, b, r, p, expected)
 
-    cdef void copy_fixed_slots(self, const Bundle* b, Rows* r) noexcept nogil:
+    cdef void copy_fixed_predictors(self, const Bundle* b, RowBlock* r) noexcept nogil:
         cdef Py_ssize_t k, s = self.capacity
-        for k in range(self.slot_of(self.d - 1) + 1, self.family.slots):
+        for k in range(self.predictor_of(self.d - 1) + 1, self.family.predictors):
             copy(r.eta + k * s, self.base + k * s + b.at, b.length * LANES)
 
-    cdef inline void set_root(self, Py_ssize_t d, const vec* bend, vec* root) noexcept nogil:
-        """root root' = inverse(prior - L' bend L)."""
+    cdef inline void set_root(self, Py_ssize_t d, const vec* curvature, vec* root) noexcept nogil:
+        """root root' = inverse(prior - L' curvature L)."""
         cdef Py_ssize_t a
-        small_product(self.other, bend, False, self.factor, False, d)
+        small_product(self.other, curvature, False, self.factor, False, d)
         small_product(self.work, self.factor, True, self.other, False, d)
         for a in range(d * d):
             self.work[a] = -self.work[a]
@@ -118,7 +121,7 @@ cdef class ModeSum(BundleSum):
     cdef inline vec newton_step_in(self, Py_ssize_t d) noexcept nogil:
         cdef Py_ssize_t a
         cdef vec decrement = 0.0
-        self.set_root(d, self.mode.bend, self.root)
+        self.set_root(d, self.mode.curvature, self.root)
         small_apply(self.work, self.root, True, self.mode.g, d)
         for a in range(d):
             decrement = decrement + self.work[a] * self.work[a]
@@ -135,7 +138,7 @@ cdef class ModeSum(BundleSum):
         return self.newton_step_in(self.d)
 
     cdef vec find_mode(
-        self, const Bundle* b, Rows* r, double* kept, double relative, double absolute
+        self, const Bundle* b, RowBlock* r, double* kept, double relative, double absolute
     ) noexcept nogil:
         """Leave `mode`, `root` and the rows at the mode. Returns what is left of the decrement.
 
@@ -151,7 +154,7 @@ cdef class ModeSum(BundleSum):
         for a in range(d):
             p.u[a] = gather(kept + a, at)
             self.anchor[a], self.step[a] = 0.0, p.u[a]
-        self.copy_fixed_slots(b, r)
+        self.copy_fixed_predictors(b, r)
         for attempt in range(400):
             self.visit(b, r, p, False)
             decrement = self.newton_step()
@@ -159,7 +162,7 @@ cdef class ModeSum(BundleSum):
             for a in range(d):
                 longest = vmax(longest, vabs(self.work[a]))
             # Rounding in h has no fixed share of it, so short steps are judged by their length.
-            scale = splat(1.0) if self.family.link <= LOG else vabs(r.eta[0])
+            scale = splat(1.0) if is_unbounded(self.family.link) else vabs(r.eta[0])
             better = either(
                 less(best - 1e-11 * vabs(best), p.h[0] + 1e-300),
                 both(less(-INFINITY, p.h[0]), less(longest, 1e-4 * scale)),
@@ -171,7 +174,7 @@ cdef class ModeSum(BundleSum):
             if all_lanes(settled) or (attempt > 40 and not all_lanes(less(-INFINITY, best))):
                 break
             scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt % 31) / longest))
-            if attempt > 10 and self.family.link <= LOG and not self.prior:
+            if attempt > 10 and is_unbounded(self.family.link) and not self.prior:
                 # Down an exponential, Newton's steps are all of length one, however far there is to go.
                 scale = where(less(vabs(longest - 1.0), 1e-3), scale * (attempt - 10), scale)
             best = where(better, p.h[0], best)

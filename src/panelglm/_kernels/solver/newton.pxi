@@ -3,68 +3,12 @@
 # Where the objective's information is only a guide (Laplace), it starts BFGS updates, and
 # differences of the gradient replace it at the end.
 
-cdef enum:
+cpdef enum Status:
     CONVERGED, SINGULAR, INVALID, STALLED
 
 
 # A decrement this small that no step can lower is the objective's own rounding.
 cdef double ROUNDING = 1e-8
-
-
-cdef double factorise(const double* a, double* root, Py_ssize_t n) noexcept nogil:
-    """Cholesky's factor of a, or of a positive matrix near it, with its diagonal inverted.
-
-    Returns the least pivot relative to its diagonal element. A pivot lost in rounding freezes its
-    direction. After a negative one, pivots grow enough to keep the factor bounded (Gill and Murray).
-    """
-    cdef Py_ssize_t i, j
-    cdef double pivot, size, least = 1.0, inverse
-    for j in range(n):
-        size = fabs(a[j * n + j])
-        pivot = a[j * n + j] - dot(root + j * n, root + j * n, j)
-        least = min(least, pivot / size if size > 0.0 else 0.0)
-        for i in range(j + 1, n):
-            root[i * n + j] = a[i * n + j] - dot(root + i * n, root + j * n, j)
-        pivot = fabs(pivot)
-        if least < -1e-10:
-            for i in range(j + 1, n):
-                if a[i * n + i] != 0.0:
-                    pivot = max(pivot, root[i * n + j] * root[i * n + j] / fabs(a[i * n + i]))
-        inverse = 1.0 / sqrt(pivot) if pivot > 1e-14 * size and pivot > 1e-290 else 0.0
-        root[j * n + j] = inverse
-        for i in range(j + 1, n):
-            root[i * n + j] *= inverse
-    return least
-
-
-cdef double solve(const double* root, const double* b, double* x, Py_ssize_t n) noexcept nogil:
-    """Solve with that factor, and return b'x."""
-    cdef Py_ssize_t i, j
-    cdef double square = 0.0
-    for i in range(n):
-        x[i] = (b[i] - dot(root + i * n, x, i)) * root[i * n + i]
-        square += x[i] * x[i]
-    for i in range(n - 1, -1, -1):
-        x[i] *= root[i * n + i]
-        add_doubles(x, -x[i], root + i * n, i)
-    return square
-
-
-cdef void solve_identity(const double* root, double* out, Py_ssize_t n) noexcept nogil:
-    cdef Py_ssize_t j
-    clear(out, n * n)
-    for j in range(n):
-        out[j * n + j] = 1.0
-        solve(root, out + j * n, out + j * n, n)
-
-
-def invert(information):
-    """The inverse, which is zero in the directions that `factorise` freezes."""
-    cdef Py_ssize_t n = len(information)
-    root, inverse = np.empty((n, n)), np.empty((n, n))
-    factorise(floats(information, n * n), floats(root, n * n), n)
-    solve_identity(floats(root, n * n), floats(inverse, n * n), n)
-    return inverse
 
 
 cdef inline bint usable(const double* result, Py_ssize_t n) noexcept nogil:
@@ -102,15 +46,15 @@ cdef class Newton(Arena):
         self.step = self.current + 3 * result_size(n)
         self.point, self.moved = self.step + n, self.step + 2 * n
 
-    cdef int difference(self, const double* theta, Py_ssize_t first) except -1 nogil:
+    cdef int difference(self, const double* params, Py_ssize_t first) except -1 nogil:
         """Replace the information's last rows and columns by differences of the gradient."""
         cdef Py_ssize_t i, j, n = self.size
         cdef double* information = self.current + 1 + n
         cdef double h, slope
         for j in range(first, n):
-            copy(self.point, theta, n)
-            self.point[j] += 1e-6 * (0.5 + min(fabs(theta[j]), 1e3)) + 1e-13 * fabs(theta[j])
-            h = self.point[j] - theta[j]
+            copy(self.point, params, n)
+            self.point[j] += 1e-6 * (0.5 + min(fabs(params[j]), 1e3)) + 1e-13 * fabs(params[j])
+            h = self.point[j] - params[j]
             self.evaluate(self.point, GRADIENT, self.trial)
             for i in range(n):
                 slope = (self.current[1 + i] - self.trial[1 + i]) / h
@@ -119,11 +63,11 @@ cdef class Newton(Arena):
                 information[i * n + j] = information[j * n + i] = slope
         return 0
 
-    cdef inline int evaluate(self, const double* theta, int order, double* out) except -1 nogil:
+    cdef inline int evaluate(self, const double* params, int order, double* out) except -1 nogil:
         if self.interruptible:
             with gil:
                 PyErr_CheckSignals()
-        return self.objective.compute(theta, order, out)
+        return self.objective.compute(params, order, out)
 
     cdef void update_information(self, double length) noexcept nogil:
         """BFGS, from the factor's own matrix, so that the result is positive definite."""
@@ -131,32 +75,32 @@ cdef class Newton(Arena):
         cdef double* g = self.current + 1
         cdef double* change = self.moved
         cdef double* information = self.trial + 1 + n
-        cdef double before = dot(g, self.step, n), bend
+        cdef double before = dot(g, self.step, n), curvature
         for i in range(n):
             change[i] = g[i] - self.trial[1 + i]
             self.root[i * n + i] = 1.0 / self.root[i * n + i] if self.root[i * n + i] else 0.0
-        bend = length * dot(change, self.step, n)
+        curvature = length * dot(change, self.step, n)
         for i in range(n):
             for j in range(i + 1):
                 information[i * n + j] = dot(self.root + i * n, self.root + j * n, j + 1)
-                if bend > 1e-3 * length * length * before:
-                    information[i * n + j] += change[i] * change[j] / bend - g[i] * g[j] / before
+                if curvature > 1e-3 * length * length * before:
+                    information[i * n + j] += change[i] * change[j] / curvature - g[i] * g[j] / before
                 information[j * n + i] = information[i * n + j]
 
-    cdef double search(self, const double* theta, double decrement, int order) except -1 nogil:
+    cdef double search(self, const double* params, double decrement, int order) except -1 nogil:
         """The share of the step to take, with its result in `trial`; 0 if none gains."""
         cdef Py_ssize_t j, _halving, n = self.size
         cdef double longest = 0.0, room = self.reach, length, gain
         for j in range(n):
             longest = max(longest, fabs(self.step[j]))
-            room = max(room, 0.5 * fabs(theta[j]))
+            room = max(room, 0.5 * fabs(params[j]))
         length = min(1.0, room / longest)
-        for j in range(n - self.objective.spreads, n):
-            length = min(length, (0.6 * fabs(theta[j]) + 0.15) / (fabs(self.step[j]) + 1e-300))
+        for j in range(n - self.objective.sd_count, n):
+            length = min(length, (0.6 * fabs(params[j]) + 0.15) / (fabs(self.step[j]) + 1e-300))
         cdef double noise = 1e-13 * fabs(self.current[0]) + 1e-10 * self.unit
         for _halving in range(40):
             for j in range(n):
-                self.point[j] = theta[j] + length * self.step[j]
+                self.point[j] = params[j] + length * self.step[j]
             self.evaluate(self.point, order, self.trial)
             gain = self.trial[0] - self.current[0]
             if usable(self.trial, result_size(n) if order > GRADIENT else 1 + n):
@@ -168,13 +112,13 @@ cdef class Newton(Arena):
             length *= 0.5
         return 0.0
 
-    cdef int begin(self, const double* theta, int order) except -1 nogil:
-        """Whether theta is a point of the model."""
-        self.evaluate(theta, order, self.current)
+    cdef int begin(self, const double* params, int order) except -1 nogil:
+        """Whether params is a point of the model."""
+        self.evaluate(params, order, self.current)
         if not usable(self.current, result_size(self.size)):
             return False
         if self.objective.rough > 0:
-            self.difference(theta, self.size - self.objective.rough)
+            self.difference(params, self.size - self.objective.rough)
         return True
 
     cdef bint is_collinear(self, Py_ssize_t count) noexcept nogil:
@@ -184,39 +128,39 @@ cdef class Newton(Arena):
                 return True
         return False
 
-    cdef double resolution(self, const double* theta) noexcept nogil:
-        """What the last bits of theta are worth, as a decrement."""
+    cdef double resolution(self, const double* params) noexcept nogil:
+        """What the last bits of params are worth, as a decrement."""
         cdef Py_ssize_t j, n = self.size
         cdef double worth = 0.0
         for j in range(n):
-            worth += (2e-16 * theta[j]) ** 2 * fabs(self.current[1 + n + j * n + j])
+            worth += (2e-16 * params[j]) ** 2 * fabs(self.current[1 + n + j * n + j])
         return worth
 
-    cdef bint leave_saddle(self, double* theta) noexcept nogil:
+    cdef bint leave_saddle(self, double* params) noexcept nogil:
         """A standard deviation of zero is stationary even where it is not the optimum."""
         cdef Py_ssize_t j
         cdef bint moved = False
-        for j in range(self.size - self.objective.spreads, self.size if self.least < -1e-4 else 0):
-            if fabs(theta[j]) < 0.02:
-                theta[j], moved = 0.1, True
+        for j in range(self.size - self.objective.sd_count, self.size if self.least < -1e-4 else 0):
+            if fabs(params[j]) < 0.02:
+                params[j], moved = 0.1, True
         return moved
 
-    cdef void take_last_step(self, double* theta, double decrement) noexcept nogil:
+    cdef void take_last_step(self, double* params, double decrement) noexcept nogil:
         cdef Py_ssize_t j
         self.iterations += 1
         for j in range(self.size):
             # In a flat direction the step is long, gains nothing, and may be noise.
             if fabs(self.step[j]) > 0.25 * self.reach and not self.linear:
                 return
-        add_doubles(theta, 1.0, self.step, self.size)
+        add_doubles(params, 1.0, self.step, self.size)
         self.current[0] += 0.5 * decrement
 
-    cdef int run(self, double* theta, double tolerance, Py_ssize_t screen, bint polish) except -1 nogil:
+    cdef int run(self, double* params, double tolerance, Py_ssize_t screen, bint polish) except -1 nogil:
         cdef Py_ssize_t n = self.size, age = 0, saddles = 0
         cdef bint exact = self.objective.rough < 0, differenced = exact
         cdef double decrement, length, scale
-        self.iterations = 0
-        if not self.begin(theta, EXPECTED if screen else OBSERVED):
+        self.iterations, self.least = 0, 0.0
+        if not self.begin(params, EXPECTED if screen else OBSERVED):
             return INVALID
         while True:
             self.least = factorise(self.current + 1 + n, self.root, n)
@@ -226,74 +170,80 @@ cdef class Newton(Arena):
             # Stricter with few rows, where the last step would change the information more.
             scale = self.unit * min(max((self.current[0] / (300.0 * self.unit)) ** 2, 0.1), 1e4)
             length = 0.0
-            if self.linear or decrement <= tolerance * scale + self.resolution(theta):
-                if differenced and saddles < 2 and self.leave_saddle(theta):
-                    if not self.begin(theta, OBSERVED):
+            if self.linear or decrement <= tolerance * scale + self.resolution(params):
+                if differenced and saddles < 2 and self.leave_saddle(params):
+                    if not self.begin(params, OBSERVED):
                         return INVALID
                     differenced, saddles = exact, saddles + 1
                     continue
                 if differenced or not polish:
-                    self.take_last_step(theta, decrement)
+                    self.take_last_step(params, decrement)
                     return CONVERGED
             elif self.iterations >= self.most or not isfinite(decrement):
                 break
             elif exact or age <= 10 + n:
-                length = self.search(theta, decrement, OBSERVED if exact else GRADIENT)
+                length = self.search(params, decrement, OBSERVED if exact else GRADIENT)
             if length == 0.0:
                 if differenced:
                     break
-                self.difference(theta, 0)
+                self.difference(params, 0)
                 differenced, age = True, 0
                 continue
             if not exact:
                 self.update_information(length)
-            copy(theta, self.point, n)
+            copy(params, self.point, n)
             self.current, self.trial = self.trial, self.current
             self.iterations += 1
             differenced, age = exact, age + 1
         return CONVERGED if differenced and decrement < ROUNDING * scale else STALLED
 
     def maximise(self, start, double tolerance=1e-12, Py_ssize_t screen=0, bint polish=True):
-        """Return status, iterations, least pivot, theta, value, information and its inverse.
+        """Return status, iterations, least pivot, params, value, information and its inverse.
 
         SINGULAR means that the first `screen` parameters are nearly collinear at the start.
         Without `polish`, information that is only a guide stays so.
         """
         cdef Py_ssize_t n = self.size
-        theta, information, inverse = np.array(start), np.empty((n, n)), np.zeros((n, n))
-        cdef double* point = floats(theta, n)
+        params, information, inverse = np.array(start), np.empty((n, n)), np.zeros((n, n))
+        cdef double* point = floats(params, n)
         cdef double* out = floats(inverse, n * n)
         cdef int status
         self.interruptible = True
         with nogil:
             status = self.run(point, tolerance, min(screen, n), polish)
             if status != INVALID:
-                solve_identity(self.root, out, n)
+                invert_factor(self.root, out, n)
         copy(floats(information, n * n), self.current + 1 + n, n * n)
-        return status, self.iterations, self.least, theta, self.current[0], information, inverse
+        return status, self.iterations, self.least, params, self.current[0], information, inverse
 
     def maximise_each(
-        self, Py_ssize_t first, Py_ssize_t last, theta, value, inverse, report,
-        double tolerance=1e-12, Py_ssize_t screen=0, bint expected=False,
+        self, Py_ssize_t first, Py_ssize_t last, units, params, value, information, inverse, least_pivot,
+        report, double tolerance=1e-12, Py_ssize_t screen=0, bint polish=True,
     ):
-        """Fit segments first to last - 1 of a batch, in place, without returning to Python.
+        """Fit segments first to last - 1 in place, each as `maximise` would with its own unit.
 
-        `report` has a row a fit: status, iterations. With `expected`, the inverse is that of
-        the expected information.
+        Every array has a leading axis of fits. A row of `report` is the status and the iterations.
         """
         cdef Py_ssize_t s, n = self.size, count = self.objective.segments
-        cdef double* thetas = floats(theta, count * n)
+        cdef const double* own_unit = floats(units, count)
+        cdef double* points = floats(params, count * n)
         cdef double* values = floats(value, count)
+        cdef double* informations = floats(information, count * n * n)
         cdef double* inverses = floats(inverse, count * n * n)
+        cdef double* pivots = floats(least_pivot, count)
         cdef Py_ssize_t* reports = ints(report, 2 * count)
+        cdef double unit = self.unit
         self.interruptible = False
-        with nogil:
-            for s in range(max(first, 0), min(last, count)):
-                self.objective.focus(s, 1)
-                reports[2 * s] = self.run(thetas + s * n, tolerance, min(screen, n), True)
-                reports[2 * s + 1], values[s] = self.iterations, self.current[0]
-                if reports[2 * s] == CONVERGED:
-                    if expected:
-                        self.evaluate(thetas + s * n, EXPECTED, self.current)
-                        factorise(self.current + 1 + n, self.root, n)
-                    solve_identity(self.root, inverses + s * n * n, n)
+        try:
+            with nogil:
+                for s in range(max(first, 0), min(last, count)):
+                    self.objective.focus(s, 1)
+                    self.unit = own_unit[s]
+                    reports[2 * s] = self.run(points + s * n, tolerance, min(screen, n), polish)
+                    reports[2 * s + 1], values[s], pivots[s] = self.iterations, self.current[0], self.least
+                    if reports[2 * s] != INVALID:
+                        copy(informations + s * n * n, self.current + 1 + n, n * n)
+                        invert_factor(self.root, inverses + s * n * n, n)
+        finally:
+            self.unit = unit
+            self.objective.focus(self.objective.selected, self.objective.selected_thinning)

@@ -1,9 +1,16 @@
 # Inverse links. The first four are distribution functions, and keep both tails in logs.
 
-cdef enum:
+cpdef enum _Link:
     LOGIT, PROBIT, CLOGLOG, CAUCHIT, LOG, IDENTITY, SQRT, INVERSE, INVERSE_SQUARE
 
-LINKS = ("logit", "probit", "cloglog", "cauchit", "log", "identity", "sqrt", "inverse", "1/mu^2")
+
+cdef inline bint is_distribution(int link) noexcept nogil:
+    return link in (LOGIT, PROBIT, CLOGLOG, CAUCHIT)
+
+
+cdef inline bint is_unbounded(int link) noexcept nogil:
+    """Whether every predictor gives a valid mean. Such a predictor has no units."""
+    return is_distribution(link) or link == LOG
 
 
 cdef struct Tails:
@@ -28,14 +35,14 @@ cdef inline Tails logistic_tails(vec z) noexcept nogil:
     return both_tails(Jet(vmin(z, 0.0) - excess, q, d2, d3), Jet(-vmax(z, 0.0) - excess, -p, d2, d3))
 
 
-cdef inline Jet log_tail(vec value, vec hazard, vec slope, vec bend) noexcept nogil:
-    """slope and bend are the first two derivatives of the log density."""
+cdef inline Jet log_tail(vec value, vec hazard, vec slope, vec curvature) noexcept nogil:
+    """slope and curvature are the first two derivatives of the log density."""
     cdef vec d2 = hazard * (slope - hazard)
-    return Jet(value, hazard, d2, d2 * (slope - hazard) + hazard * (bend - d2))
+    return Jet(value, hazard, d2, d2 * (slope - hazard) + hazard * (curvature - d2))
 
 
 cdef inline Tails symmetric_tails(int link, vec z) noexcept nogil:
-    cdef vec density, small, log_small, hazard, slope, bend, scaled
+    cdef vec density, small, log_small, hazard, slope, curvature, scaled
     cdef lanemask left = less(z, 0.0)
     if link == PROBIT:
         scaled = 0.5 * verfcx(vabs(z) * 0.7071067811865476)
@@ -45,19 +52,21 @@ cdef inline Tails symmetric_tails(int link, vec z) noexcept nogil:
         density = density * 0.3989422804014327
         hazard = 0.3989422804014327 / scaled
         slope = -z
-        bend = -1.0
-    else:
+        curvature = -1.0
+    elif link == CAUCHIT:
         scaled = 1.0 / (1.0 + z * z)
         small = vatan(1.0 / vmax(vabs(z), 1e-100)) * (1.0 / M_PI)
         log_small = vlog(small)
         density = scaled * (1.0 / M_PI)
         hazard = density / small
         slope = -2.0 * z * scaled
-        bend = slope * slope - 2.0 * scaled
+        curvature = slope * slope - 2.0 * scaled
+    else:
+        return both_tails(undefined(), undefined())
     cdef vec log_large = vlog1p(-small), other = density / (1.0 - small)
     return both_tails(
-        log_tail(where(left, log_small, log_large), where(left, hazard, other), slope, bend),
-        log_tail(where(left, log_large, log_small), -where(left, other, hazard), slope, bend),
+        log_tail(where(left, log_small, log_large), where(left, hazard, other), slope, curvature),
+        log_tail(where(left, log_large, log_small), -where(left, other, hazard), slope, curvature),
     )
 
 
@@ -91,6 +100,8 @@ cdef Jet mean_of(int link, vec eta) noexcept nogil:
         r = 1.0 / eta
         mu = vsqrt(r)
         return Jet(mu, -0.5 * mu * r, 0.75 * mu * r * r, -1.875 * mu * r * r * r)
+    if not is_distribution(link):
+        return undefined()
     lower = tails(link, eta).lower
     mu = vexp(lower.v)
     return chain(Jet(mu, mu, mu, mu), lower)

@@ -5,11 +5,15 @@ cdef extern from "<math.h>" nogil:
     double log1p(double)
     double tanh(double)
 
-# As in _bayes/parameters.py and _bayes/priors.py.
-cdef enum:
-    AS_SUM, AS_POSITIVE_SUM, AS_EXPONENTIAL, AS_LENGTH
-cdef enum:
-    FLAT_PRIOR, NORMAL_PRIOR, STUDENT_PRIOR, EXPONENTIAL_PRIOR
+cpdef enum Form:
+    SUM, POSITIVE_SUM, EXPONENTIAL, LENGTH
+
+cpdef enum PriorShape:
+    PRIOR_FLAT, PRIOR_NORMAL, PRIOR_STUDENT, PRIOR_EXPONENTIAL
+
+cpdef enum Bound:
+    FREE = -2
+    POSITIVE = -1
 
 
 cdef struct Quantity:
@@ -17,13 +21,13 @@ cdef struct Quantity:
     double form, factor, power, prior, df, location, scale
 
 
-cdef class Density(Objective):
-    """likelihood(theta(v)) + priors + Jacobians. It has a gradient but no Hessian.
+cdef class LogPosterior(Objective):
+    """likelihood(params(v)) + priors + Jacobians. It has a gradient but no Hessian.
 
-    theta[j] is v[j] where `after[j]` is -2, exp(v[j]) where it is -1, else theta[after[j]] +
+    params[j] is v[j] where `after[j]` is FREE, exp(v[j]) where it is POSITIVE, else params[after[j]] +
     exp(v[j]). A row of a Cholesky factor, given in `spans` by its first and last cell, comes from
     the atanh of its partial correlations and the log of its length (Lewandowski, Kurowicka and
-    Joe 2009). Quantity k is made from rows first[k] to first[k + 1] of `sums` @ theta.
+    Joe 2009). Quantity k is made from rows first[k] to first[k + 1] of `sums` @ params.
     """
 
     cdef Objective likelihood
@@ -35,7 +39,7 @@ cdef class Density(Objective):
     cdef Py_ssize_t* row_start
     cdef Py_ssize_t* column
     cdef const double* weight
-    cdef double* theta
+    cdef double* params
     cdef double* radius
     cdef double* total
 
@@ -49,81 +53,87 @@ cdef class Density(Objective):
         self.row_start = self.copy_indices(np.searchsorted(rows, np.arange(len(sums) + 1)))
         self.column = self.copy_indices(columns)
         self.weight = <double*>self.hold(sums[rows, columns], cnp.NPY_DOUBLE, len(rows))
-        self.theta, self.radius = self.doubles(self.size), self.doubles(self.size)
+        self.params, self.radius = self.doubles(self.size), self.doubles(self.size)
         self.total = self.doubles(len(sums))
 
     cdef double constrain(self, const double* v) noexcept nogil:
-        """Fill in theta, and return the log of the Jacobian."""
+        """Fill in params, and return the log of the Jacobian."""
         cdef Py_ssize_t j, k, last
         cdef double jacobian = 0.0, r
         for j in range(self.size):
-            self.theta[j] = v[j]
-            if self.after[j] > -2:
-                self.theta[j] = exp(v[j]) + (self.theta[self.after[j]] if self.after[j] >= 0 else 0.0)
+            self.params[j] = v[j]
+            if self.after[j] != FREE:
+                self.params[j] = exp(v[j]) + (self.params[self.after[j]] if self.after[j] >= 0 else 0.0)
                 jacobian += v[j]
         for k in range(self.span_count):
             last = self.spans[2 * k + 1]
             r = exp(v[last])
             jacobian += v[last]
             for j in range(self.spans[2 * k], last):
-                self.theta[j] = r * tanh(v[j])
+                self.params[j] = r * tanh(v[j])
                 r = self.radius[j] = r / cosh(v[j])
                 jacobian += log(r)
-            self.theta[last] = r
+            self.params[last] = r
         return jacobian
 
     cdef void pull_back(self, const double* v, double* g) noexcept nogil:
-        """From the gradient in theta to that in v, the Jacobian's included."""
+        """From the gradient in params to that in v, the Jacobian's included."""
         cdef Py_ssize_t j, k, last
         cdef double by_log_radius, by_cell
         for j in range(self.size - 1, -1, -1):
             if self.after[j] >= 0:
                 g[self.after[j]] += g[j]
-            if self.after[j] > -2:
+            if self.after[j] != FREE:
                 g[j] = g[j] * exp(v[j]) + 1.0
         for k in range(self.span_count):
             last = self.spans[2 * k + 1]
-            by_log_radius = g[last] * self.theta[last] + 1.0
+            by_log_radius = g[last] * self.params[last] + 1.0
             for j in range(last - 1, self.spans[2 * k] - 1, -1):
                 by_cell = g[j]
                 g[j] = by_cell * self.radius[j] / cosh(v[j]) - by_log_radius * tanh(v[j])
-                by_log_radius += by_cell * self.theta[j] + 1.0
+                by_log_radius += by_cell * self.params[j] + 1.0
             g[last] = by_log_radius
 
     cdef double measure(self, Py_ssize_t k) noexcept nogil:
         cdef Py_ssize_t row, i
         cdef double s = 0.0, squares = 0.0
         cdef const Quantity* q = self.quantity + k
+        cdef int form = <int>q.form
         for row in range(self.first[k], self.first[k + 1]):
             s = 0.0
             for i in range(self.row_start[row], self.row_start[row + 1]):
-                s += self.weight[i] * self.theta[self.column[i]]
+                s += self.weight[i] * self.params[self.column[i]]
             self.total[row] = s
             squares += s * s
-        if q.form == AS_EXPONENTIAL:
+        if form == EXPONENTIAL:
             return q.factor * exp(s)
-        return sqrt(squares) if q.form == AS_LENGTH else s
+        if form == LENGTH:
+            return sqrt(squares)
+        return s if form == SUM or form == POSITIVE_SUM else NAN
 
     cdef double add_prior(self, Py_ssize_t k, double* g) noexcept nogil:
         cdef Py_ssize_t row, i
         cdef const Quantity* q = self.quantity + k
+        cdef int form = <int>q.form, prior = <int>q.prior
         cdef double x = self.measure(k), z = (x - q.location) / q.scale
         cdef double value = 0.0, slope = 0.0, share
-        if q.form != AS_SUM and not x > 0.0:
+        if form != SUM and not x > 0.0:
             return -INFINITY
-        if q.prior == NORMAL_PRIOR:
+        if prior == PRIOR_NORMAL:
             value, slope = -0.5 * z * z, -z
-        elif q.prior == STUDENT_PRIOR:
+        elif prior == PRIOR_STUDENT:
             value = -0.5 * (q.df + 1.0) * log1p(z * z / q.df)
             slope = -(q.df + 1.0) * z / (q.df + z * z)
-        elif q.prior == EXPONENTIAL_PRIOR:
+        elif prior == PRIOR_EXPONENTIAL:
             value, slope = -z, -1.0
+        elif prior != PRIOR_FLAT:
+            return NAN
         slope /= q.scale
         if q.power:
             value += q.power * log(x)
             slope += q.power / x
         for row in range(self.first[k], self.first[k + 1]):
-            share = self.total[row] / x if q.form == AS_LENGTH else x if q.form == AS_EXPONENTIAL else 1.0
+            share = self.total[row] / x if form == LENGTH else x if form == EXPONENTIAL else 1.0
             for i in range(self.row_start[row], self.row_start[row + 1]):
                 g[self.column[i]] += slope * share * self.weight[i]
         return value
@@ -131,7 +141,7 @@ cdef class Density(Objective):
     cdef int compute(self, const double* v, int order, double* out) except -1 nogil:
         cdef Py_ssize_t k
         cdef double jacobian = self.constrain(v)
-        self.likelihood.compute(self.theta, GRADIENT, out)
+        self.likelihood.compute(self.params, GRADIENT, out)
         out[0] += jacobian
         for k in range(self.count):
             out[0] += self.add_prior(k, out + 1)
@@ -141,30 +151,30 @@ cdef class Density(Objective):
         return 0
 
     def expand(self, points, Py_ssize_t count):
-        """For each row of `points`, theta and the first `count` quantities."""
+        """For each row of `points`, params and the first `count` quantities."""
         cdef Py_ssize_t i, k, n = len(points)
         if not 0 <= count <= self.count:
             raise IndexError(count)
-        thetas, quantities = np.empty((n, self.size)), np.empty((n, count))
+        constrained, quantities = np.empty((n, self.size)), np.empty((n, count))
         cdef const double* v = floats(points, n * self.size)
-        cdef double* theta = floats(thetas, n * self.size)
+        cdef double* params = floats(constrained, n * self.size)
         cdef double* out = floats(quantities, n * count)
         for i in range(n):
             self.constrain(v + i * self.size)
-            copy(theta + i * self.size, self.theta, self.size)
+            copy(params + i * self.size, self.params, self.size)
             for k in range(count):
                 out[i * count + k] = self.measure(k)
-        return thetas, quantities
+        return constrained, quantities
 
 
-cdef class EffectDraws(Grouped):
-    """Each group's effects given theta, by independence Metropolis steps from its mode."""
+cdef class EffectDraws(GroupedSum):
+    """Each group's effects given params, by independence Metropolis steps from its mode."""
 
     cdef const double* proposals
     cdef double* drawn
     cdef Py_ssize_t steps
 
-    def draw(self, theta, proposals):
+    def draw(self, params, proposals):
         """Return u, as groups by effects, from `proposals` of steps by groups by d + 2.
 
         A proposal is z, for u = mode + root z; the log of its density over that at zero; and the
@@ -174,7 +184,7 @@ cdef class EffectDraws(Grouped):
         self.steps, self.drawn = len(proposals), floats(drawn, drawn.size)
         self.proposals = floats(proposals, self.steps * self.bundles.units * (self.d + 2))
         try:
-            self.evaluate(theta, GRADIENT)
+            self.evaluate(params, GRADIENT)
         finally:
             self.drawn = NULL
         return drawn
@@ -193,7 +203,7 @@ cdef class EffectDraws(Grouped):
         if self.drawn == NULL:
             return
         self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
-        cdef Rows r = window(self.at_mode, b)
+        cdef RowBlock r = window(self.at_mode, b)
         self.find_mode(b, &r, self.kept, 1e-14, 1e-14)
         current = self.mode.h[0]
         copy(u, self.mode.u, d * LANES)

@@ -197,7 +197,7 @@ cdef inline vec live_lanes(const Bundle* b) noexcept nogil:
     return where(less(load(index), b.count), 1.0, 0.0)
 
 
-cdef inline Rows window(Rows r, const Bundle* b) noexcept nogil:
+cdef inline RowBlock window(RowBlock r, const Bundle* b) noexcept nogil:
     cdef Py_ssize_t at = b.at
     r.n, r.y, r.w, r.eta = b.length, r.y + at, r.w + at, r.eta + at
     r.value, r.d1, r.d2 = r.value + at, r.d1 + at, r.d2 + at
@@ -221,7 +221,7 @@ cdef class BundleSum(Sum):
         self.bundles, self.segments = bundles, bundles.segments
         self.segment_parts = bundles.segment_parts
         self.prepare(bundles.source, size, bundles.longest)
-        self.base = self.vectors(self.family.slots * self.capacity)
+        self.base = self.vectors(self.family.predictors * self.capacity)
         self.queue_size = (burst + BLOCK) | 1
         self.queue = self.pointers(size + 1)
         self.queue_weight = self.vectors((size + 1) * self.queue_size)
@@ -237,7 +237,7 @@ cdef class BundleSum(Sum):
         )
         self.queued = 0
 
-    cdef void begin(self, const double* theta) noexcept nogil:
+    cdef void begin(self, const double* params) noexcept nogil:
         pass
 
     cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
@@ -247,13 +247,13 @@ cdef class BundleSum(Sum):
         self.add_rows(order, out)
 
     cdef void add_part(
-        self, Py_ssize_t part, const double* theta, int order, double* out
+        self, Py_ssize_t part, const double* params, int order, double* out
     ) noexcept nogil:
         cdef Py_ssize_t c, b, n
-        self.begin(theta)
+        self.begin(params)
         for c in range(self.bundles.part_chunk[part], self.bundles.part_chunk[part + 1]):
             n = self.bundles.chunk_at[c + 1] - self.bundles.chunk_at[c]
-            self.bind(self.bundles.chunk(c), n, n, theta, self.base)
+            self.bind(self.bundles.chunk(c), n, n, params, self.base)
             for b in range(self.bundles.chunk_bundle[c], self.bundles.chunk_bundle[c + 1]):
                 self.add_bundle(b, order, out)
                 if self.queued >= BLOCK:
@@ -264,7 +264,7 @@ cdef class BundleSum(Sum):
                     self.keep_scores(self.bundles.bundle + b)
             if self.slopes:
                 for b in range(self.bundles.chunk_bundle[c], self.bundles.chunk_bundle[c + 1]):
-                    for n in range(self.family.slots):
+                    for n in range(self.family.predictors):
                         self.bundles.unpack(
                             self.bundles.bundle + b, self.rows.d1 + n * self.capacity,
                             self.slopes + n * self.source.rows,
@@ -272,12 +272,12 @@ cdef class BundleSum(Sum):
         if self.queued:
             self.flush(out)
 
-    def row_slopes(self, theta):
-        """The derivatives in each row's predictors, as slots by rows."""
-        slopes = np.zeros((self.family.slots, self.source.rows))
+    def row_slopes(self, params):
+        """The derivatives in each row's predictors, as predictors by rows."""
+        slopes = np.zeros((self.family.predictors, self.source.rows))
         self.slopes = floats(slopes, slopes.size)
         try:
-            self.evaluate(theta, GRADIENT)
+            self.evaluate(params, GRADIENT)
         finally:
             self.slopes = NULL
         return slopes

@@ -6,7 +6,7 @@
 # E[h''] + Var[h'], taken along the path on which the mode moves with the parameters; on that
 # path h' hardly varies over the nodes, so nothing large cancels.
 
-cdef class Grouped(ModeSum):
+cdef class GroupedSum(ModeSum):
     """The parameters are the entries and then the cells of L in `cells`, as (row, column).
 
     With no `nodes` the effects are fixed. `modes` is shared between threads, and updated.
@@ -18,20 +18,20 @@ cdef class Grouped(ModeSum):
     cdef Py_ssize_t* cell_column
     cdef const double* nodes
     cdef const double* log_weights
-    cdef Rows at_mode, at_node
+    cdef RowBlock at_mode, at_node
     cdef Point node
-    # Posterior means: g; g z'; the cells' scores; bend; then for each cell (a, b), bend[:, a] u[b]
-    # and bend[a, a'] u[b] u[b']; then slope.
+    # Posterior means: g; g z'; the cells' scores; curvature; then for each cell (a, b), curvature[:, a] u[b]
+    # and curvature[a, a'] u[b] u[b']; then slope.
     cdef vec* means
     cdef vec* mean_g
     cdef vec* mean_gz
     cdef vec* mean_score
-    cdef vec* mean_bend
+    cdef vec* mean_curvature
     cdef vec* mean_cross
     cdef vec* mean_cells
     cdef vec* mean_slope
     cdef Py_ssize_t mean_count
-    cdef vec* moments  # for each effect b and slot pair, the posterior mean of d2 u[b] by row
+    cdef vec* moments  # for each effect b and predictor pair, the posterior mean of d2 u[b] by row
     cdef vec* node_g
     cdef vec* link
     cdef vec* spread
@@ -57,27 +57,27 @@ cdef class Grouped(ModeSum):
         self.means = self.mean_g = self.vectors(self.mean_count)
         self.mean_gz = self.mean_g + d
         self.mean_score = self.mean_gz + d * d
-        self.mean_bend = self.mean_score + m
-        self.mean_cross = self.mean_bend + d * d
+        self.mean_curvature = self.mean_score + m
+        self.mean_cross = self.mean_curvature + d * d
         self.mean_cells = self.mean_cross + m * d
         self.mean_slope = self.mean_cells + m * m
-        self.moments = self.vectors(d * pair(self.family.slots, 0) * self.capacity)
+        self.moments = self.vectors(d * pair(self.family.predictors, 0) * self.capacity)
         self.node_g = self.vectors(d * self.node_count)
         self.link = self.vectors(d * (self.size + 1))
         self.spread = self.vectors(3 * d * d)
         self.pull = self.vectors(4 * d)
         self.term = self.vectors(self.capacity)
 
-    cdef void begin(self, const double* theta) noexcept nogil:
+    cdef void begin(self, const double* params) noexcept nogil:
         cdef Py_ssize_t k
         for k in range(self.cell_count):
-            self.factor[self.cell_row[k] * self.d + self.cell_column[k]] = theta[self.source.entries + k]
+            self.factor[self.cell_row[k] * self.d + self.cell_column[k]] = params[self.source.entries + k]
 
     cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
         cdef const Bundle* b = self.bundles.bundle + index
         cdef Py_ssize_t a, k
         self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
-        cdef Rows mode = window(self.at_mode, b), mean = window(self.rows, b)
+        cdef RowBlock mode = window(self.at_mode, b), mean = window(self.rows, b)
         cdef vec live = live_lanes(b), value, volume = 1.0
         # A rule that is near the integral hardly depends on its centre; differences of any
         # other's gradient need the mode to nearly full precision.
@@ -105,30 +105,30 @@ cdef class Grouped(ModeSum):
             self.add_curvature(b, &mean, live, out)
 
     cdef void add_chunk(self, int order, double* out) noexcept nogil:
-        cdef Rows r = self.rows
+        cdef RowBlock r = self.rows
         r.eta = self.base
         fill(r.value, r.n, 0.0)
         add_eta_free_terms(self.family, &r)
         self.add_rows(order, out)
 
-    cdef vec integrate(self, const Bundle* b, Rows* mode, Rows* mean, int order) noexcept nogil:
+    cdef vec integrate(self, const Bundle* b, RowBlock* mode, RowBlock* mean, int order) noexcept nogil:
         """Fill in the posterior means. Returns the log of the rule's sum, relative to the mode."""
         cdef Py_ssize_t q, a, c, k, i, d = self.d, n = b.length, s = self.capacity
-        cdef Py_ssize_t slots = self.family.slots, pairs = pair(slots, 0)
+        cdef Py_ssize_t predictors = self.family.predictors, pairs = pair(predictors, 0)
         cdef Py_ssize_t moments = d * pairs if order > GRADIENT and self.cell_count else 0
         cdef const double* z
         cdef vec mass = 0.0, weight
         fill(self.means, self.mean_count, 0.0)
-        for k in range(slots + (pairs if order > GRADIENT else 0)):
+        for k in range(predictors + (pairs if order > GRADIENT else 0)):
             fill(mean.d1 + k * s, n, 0.0)  # d2 follows d1
         for k in range(moments):
             fill(self.moments + k * s, n, 0.0)
         if self.node_count == 1:
             self.add_node(b, mode, &self.mode, 1.0, mean, order)
             return 0.0
-        cdef Rows r = window(self.at_node, b)
+        cdef RowBlock r = window(self.at_node, b)
         r.y, r.w = mode.y, mode.w
-        self.copy_fixed_slots(b, &r)
+        self.copy_fixed_predictors(b, &r)
         for q in range(self.node_count):
             z = self.nodes + q * d
             for a in range(d):
@@ -155,7 +155,7 @@ cdef class Grouped(ModeSum):
                     )
         weight = 1.0 / mass
         scale_by(self.means, weight, self.mean_count)
-        for k in range(slots + (pairs if order > GRADIENT else 0)):
+        for k in range(predictors + (pairs if order > GRADIENT else 0)):
             scale_by(mean.d1 + k * s, weight, n)
         for k in range(moments):
             scale_by(self.moments + k * s, weight, n)
@@ -164,12 +164,12 @@ cdef class Grouped(ModeSum):
         return vlog(mass)
 
     cdef inline void add_node(
-        self, const Bundle* b, Rows* r, const Point* p, vec weight, Rows* mean, int order
+        self, const Bundle* b, RowBlock* r, const Point* p, vec weight, RowBlock* mean, int order
     ) noexcept nogil:
         cdef Py_ssize_t a, k, j, d = self.d, m = self.cell_count, n = b.length, s = self.capacity
-        cdef Py_ssize_t pairs = pair(self.family.slots, 0)
+        cdef Py_ssize_t pairs = pair(self.family.predictors, 0)
         cdef vec share
-        for k in range(self.family.slots):
+        for k in range(self.family.predictors):
             add_scaled(mean.d1 + k * s, weight, r.d1 + k * s, n)
         add_scaled(self.mean_g, weight, p.g, d)
         for k in range(m):
@@ -182,23 +182,23 @@ cdef class Grouped(ModeSum):
             add_scaled(mean.d2 + k * s, weight, r.d2 + k * s, n)
             for a in range(d if m else 0):
                 add_scaled(self.moments + (a * pairs + k) * s, weight * p.u[a], r.d2 + k * s, n)
-        add_scaled(self.mean_bend, weight, p.bend, d * d)
+        add_scaled(self.mean_curvature, weight, p.curvature, d * d)
         add_scaled(self.mean_slope, weight, p.slope, d)
         for k in range(m):
             share = weight * p.u[self.cell_column[k]]
-            add_scaled(self.mean_cross + k * d, share, p.bend + self.cell_row[k] * d, d)
+            add_scaled(self.mean_cross + k * d, share, p.curvature + self.cell_row[k] * d, d)
             for j in range(k + 1):
                 self.mean_cells[k * m + j] = self.mean_cells[k * m + j] + (
-                    share * p.u[self.cell_column[j]] * p.bend[self.cell_row[k] * d + self.cell_row[j]]
+                    share * p.u[self.cell_column[j]] * p.curvature[self.cell_row[k] * d + self.cell_row[j]]
                 )
 
-    cdef void follow_the_mode(self, const Bundle* b, Rows* mode, Rows* mean) noexcept nogil:
+    cdef void follow_the_mode(self, const Bundle* b, RowBlock* mode, RowBlock* mean) noexcept nogil:
         """Add to the gradient what comes from the nodes' moving with the mode and its curvature.
 
         Both vanish as the rule becomes exact. The curvature K enters as -trace(B dK).
         """
         cdef Py_ssize_t a, c, k, d = self.d, n = b.length, s = self.capacity
-        cdef Py_ssize_t slots = self.family.slots
+        cdef Py_ssize_t predictors = self.family.predictors
         cdef vec* tau = self.pull
         cdef vec* v = self.pull + d
         cdef vec* shift = self.pull + 2 * d
@@ -219,19 +219,19 @@ cdef class Grouped(ModeSum):
             small_product(self.work, self.other, False, self.root, True, d)
             small_product(lb, self.factor, False, self.work, False, d)
             small_product(variance, lb, False, self.factor, True, d)
-            small_product(slb, self.mode.bend, False, lb, False, d)
-            for k in range(slots):
+            small_product(slb, self.mode.curvature, False, lb, False, d)
+            for k in range(predictors):
                 fill(self.term, n, 0.0)
                 for a in range(d):
                     for c in range(a + 1):
-                        third = mode.d3 + (pair(self.slot_of(a), self.slot_of(c)) * slots + k) * s
+                        third = mode.d3 + (self.pair_of(a, c) * predictors + k) * s
                         weight = variance[a * d + c] * (1.0 if a == c else 2.0)
                         add_product(
                             self.term, weight, self.times_column(third, a, b), self.column_of(c, b), n
                         )
                 add_scaled(mean.d1 + k * s, 1.0, self.term, n)
                 for a in range(d):
-                    if self.slot_of(a) == k:
+                    if self.predictor_of(a) == k:
                         tau[a] = self.effect_sum(self.term, a, b)
         small_apply(v, self.factor, True, tau, d)
         add_scaled(v, 1.0, self.mean_g, d)
@@ -239,24 +239,24 @@ cdef class Grouped(ModeSum):
         small_apply(v, self.root, False, shift, d)
         small_apply(shift, self.factor, False, v, d)
         for a in range(d):
-            for k in range(slots):
+            for k in range(predictors):
                 add_product(
-                    mean.d1 + k * s, shift[a], mode.d2 + pair(self.slot_of(a), k) * s,
+                    mean.d1 + k * s, shift[a], mode.d2 + pair(self.predictor_of(a), k) * s,
                     self.column_of(a, b), n,
                 )
-            add_scaled(tau, shift[a], self.mode.bend + a * d, d)
+            add_scaled(tau, shift[a], self.mode.curvature + a * d, d)
         for k in range(self.cell_count):
             a, c = self.cell_row[k], self.cell_column[k]
             self.mean_score[k] = self.mean_score[k] + (
                 2.0 * slb[a * d + c] + self.mode.slope[a] * v[c] + tau[a] * self.mode.u[c]
             )
 
-    cdef void add_curvature(self, const Bundle* b, Rows* mean, vec live, double* out) noexcept nogil:
+    cdef void add_curvature(self, const Bundle* b, RowBlock* mean, vec live, double* out) noexcept nogil:
         """Everything in the Hessian but the entries' block of E[h''], which goes by rows."""
         cdef Py_ssize_t a, c, k, j, q, first, d = self.d, m = self.cell_count, s = self.capacity
         cdef Py_ssize_t entries = self.source.entries, size = self.size
         cdef Py_ssize_t nodes = self.node_count if self.node_count > 1 else 0
-        cdef const Py_ssize_t* start = self.source.slot_start
+        cdef const Py_ssize_t* start = self.source.predictor_start
         cdef double* hessian = out + 1 + size
         cdef vec* link = self.link
         cdef vec* v = self.pull
@@ -264,16 +264,16 @@ cdef class Grouped(ModeSum):
         cdef vec* weight = self.queue_weight + self.queued
         cdef vec* score
         cdef vec centre
-        for k in range(self.family.slots):
+        for k in range(self.family.predictors):
             first = start[k]
             for a in range(d):
                 lane_dots(
-                    self.times_column(mean.d2 + pair(self.slot_of(a), k) * s, a, b),
+                    self.times_column(mean.d2 + pair(self.predictor_of(a), k) * s, a, b),
                     self.x + first, start[k + 1] - first, b.at, b.length, link + first * d + a, d,
                 )
             for c in range(m):
                 a = self.cell_row[c]
-                j = self.cell_column[c] * pair(self.family.slots, 0) + pair(self.slot_of(a), k)
+                j = self.cell_column[c] * pair(self.family.predictors, 0) + pair(self.predictor_of(a), k)
                 lane_dots(
                     self.times_column(self.moments + j * s, a, b),
                     self.x + first, start[k + 1] - first, b.at, b.length, self.lane_sums, 1,
@@ -283,8 +283,8 @@ cdef class Grouped(ModeSum):
         for k in range(m):
             for j in range(k + 1):
                 hessian[(entries + k) * size + entries + j] += lane_sum(live * self.mean_cells[k * m + j])
-        # link[j] becomes root' E[d2 h / du d theta_j], whose squares complete the Schur complement.
-        self.set_root(d, self.mean_bend, root)
+        # link[j] becomes root' E[d2 h / du d params_j], whose squares complete the Schur complement.
+        self.set_root(d, self.mean_curvature, root)
         for j in range(size):
             for a in range(d):
                 link[j * d + a] = (

@@ -1,6 +1,6 @@
 # Independent rows. The caller's columns are read in place, a block at a time.
 
-cdef class Pooled(Sum):
+cdef class PooledSum(Sum):
     """`starts` holds the first row of each fit of a batch, and then the number of rows."""
 
     cdef Py_ssize_t* part_rows
@@ -29,7 +29,7 @@ cdef class Pooled(Sum):
         self.segment_parts[self.segments], self.part_rows[parts] = parts, start[self.segments]
         self.focus(0, 1)
 
-    cdef void load_block(self, Py_ssize_t row, Py_ssize_t count, const double* theta) noexcept nogil:
+    cdef void load_block(self, Py_ssize_t row, Py_ssize_t count, const double* params) noexcept nogil:
         """The last vector is padded with copies of the last row, of weight zero."""
         cdef Py_ssize_t j, i, whole = count // LANES, n = (count + LANES - 1) // LANES
         cdef Py_ssize_t columns = self.source.columns
@@ -53,52 +53,56 @@ cdef class Pooled(Sum):
             if j == columns + 1:
                 for i in range(count, n * LANES):
                     (<double*>out)[i] = 0.0
-        self.bind(self.block, self.capacity, n, theta, self.rows.eta)
+        self.bind(self.block, self.capacity, n, params, self.rows.eta)
 
     cdef void add_part(
-        self, Py_ssize_t part, const double* theta, int order, double* out
+        self, Py_ssize_t part, const double* params, int order, double* out
     ) noexcept nogil:
         cdef Py_ssize_t row = self.part_rows[part], count, e, i
         cdef const double* column
         cdef const double* slope
         while row < self.part_rows[part + 1]:
             count = min(BLOCK * LANES, self.part_rows[part + 1] - row)
-            self.load_block(row, count, theta)
+            self.load_block(row, count, params)
             family_rows(self.family, &self.rows, order == EXPECTED)
             add_eta_free_terms(self.family, &self.rows)
             self.add_rows(order, out)
             if self.scores:
                 for e in range(self.size):
                     column = <double*>self.x[e]
-                    slope = <double*>(self.rows.d1 + self.source.slot[e] * self.capacity)
+                    slope = <double*>(self.rows.d1 + self.source.predictor[e] * self.capacity)
                     for i in range(count):
                         self.scores[(row + i) * self.size + e] = column[i] * slope[i]
             row += count
 
-    def predictors(self, theta, result=None):
-        """Every slot's predictor, as slots by rows."""
-        cdef Py_ssize_t rows = self.source.rows, row = 0, count, k
+    def predictors(self, params, result=None):
+        """The predictors, by rows. With `starts`, params has a row for each fit."""
+        cdef Py_ssize_t rows = self.source.rows, row = self.part_rows[0], end, count, k, s
         if result is None:
-            result = np.empty((self.family.slots, rows))
-        cdef double* out = floats(result, self.family.slots * rows)
-        cdef const double* point = floats(theta, self.size)
+            result = np.empty((self.family.predictors, rows))
+        cdef double* out = floats(result, self.family.predictors * rows)
+        cdef const double* point = floats(params, self.segments * self.size)
+        if row > 0 or self.part_rows[self.segment_parts[self.segments]] < rows:
+            result.fill(NAN)  # for the rows of no fit
         with nogil:
-            while row < rows:
-                count = min(BLOCK * LANES, rows - row)
-                self.load_block(row, count, point)
-                for k in range(self.family.slots):
-                    copy(out + k * rows + row, self.rows.eta + k * self.capacity, count)
-                row += count
+            for s in range(self.segments):
+                end = self.part_rows[self.segment_parts[s + 1]]
+                while row < end:
+                    count = min(BLOCK * LANES, end - row)
+                    self.load_block(row, count, point + s * self.size)
+                    for k in range(self.family.predictors):
+                        copy(out + k * rows + row, self.rows.eta + k * self.capacity, count)
+                    row += count
         return result
 
     def products(self, d1, d2=None):
-        """The gradient and information that these derivatives in the slots imply."""
-        cdef Py_ssize_t rows = self.source.rows, row = 0, count, k, slots = self.family.slots
-        cdef const double* slope = floats(d1, slots * rows)
-        cdef const double* bend = NULL
+        """The gradient and information that these derivatives in the predictors imply."""
+        cdef Py_ssize_t rows = self.source.rows, row = 0, count, k, predictors = self.family.predictors
+        cdef const double* slope = floats(d1, predictors * rows)
+        cdef const double* curvature = NULL
         cdef int order = GRADIENT if d2 is None else OBSERVED
         if d2 is not None:
-            bend = floats(d2, pair(slots, 0) * rows)
+            curvature = floats(d2, pair(predictors, 0) * rows)
         result = np.zeros(result_size(self.size))
         cdef double* out = floats(result, result_size(self.size))
         with nogil:
@@ -107,16 +111,11 @@ cdef class Pooled(Sum):
             while row < rows:
                 count = min(BLOCK * LANES, rows - row)
                 self.load_block(row, count, out)
-                for k in range(slots):
+                for k in range(predictors):
                     pad(self.rows.d1 + k * self.capacity, slope + k * rows + row, count, 0.0)
-                for k in range(pair(slots, 0) if bend else 0):
-                    pad(self.rows.d2 + k * self.capacity, bend + k * rows + row, count, 0.0)
+                for k in range(pair(predictors, 0) if curvature else 0):
+                    pad(self.rows.d2 + k * self.capacity, curvature + k * rows + row, count, 0.0)
                 self.add_rows(order, self.partial)
                 row += count
             self.merge(self.partial, order, out)
         return split_result(result, self.size)[1:]
-
-
-cdef inline void pad(vec* out, const double* data, Py_ssize_t count, double padding) noexcept nogil:
-    out[(count - 1) // LANES] = padding
-    copy(out, data, count)

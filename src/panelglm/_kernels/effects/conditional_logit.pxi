@@ -40,11 +40,11 @@ cdef inline Py_ssize_t root_count(double exact, double variance) noexcept nogil:
     return <Py_ssize_t>min(exact + 1.0, 16.0 + sqrt(196.0 + 90.0 * variance)) | 1
 
 
-cdef class Conditional(ModeSum):
+cdef class ConditionalLogit(ModeSum):
     """Sums the conditional logits of y > 0, ..., y > cuts - 1. Weights are constant in a stratum."""
 
     cdef Py_ssize_t cuts
-    cdef Rows tilted
+    cdef RowBlock tilted
     cdef vec* p
     cdef vec* q
     cdef vec* re
@@ -65,7 +65,7 @@ cdef class Conditional(ModeSum):
 
     cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
         cdef const Bundle* b = self.bundles.bundle + index
-        cdef Rows own = window(self.rows, b)
+        cdef RowBlock own = window(self.rows, b)
         cdef Py_ssize_t cut
         fill(own.value, own.n, 0.0)
         fill(own.d1, own.n, 0.0)
@@ -76,10 +76,10 @@ cdef class Conditional(ModeSum):
             self.add_cut(b, &own, cut, order, out)
 
     cdef void add_cut(
-        self, const Bundle* b, Rows* own, Py_ssize_t cut, int order, double* out
+        self, const Bundle* b, RowBlock* own, Py_ssize_t cut, int order, double* out
     ) noexcept nogil:
         cdef Py_ssize_t t, j, n = b.length, first = self.queued, count
-        cdef Rows r = window(self.tilted, b)
+        cdef RowBlock r = window(self.tilted, b)
         cdef vec size = 0.0, k = 0.0, denominator = 0.0, value, variance, share
         for t in range(n):
             r.w[t] = where(less(0.0, own.w[t]), 1.0, 0.0)
@@ -103,7 +103,7 @@ cdef class Conditional(ModeSum):
             self.p[t] = r.w[t] * r.y[t] - r.d1[t]
             self.q[t] = 1.0 - self.p[t]
             self.mean[t] = self.square[t] = 0.0
-        variance = -self.mode.bend[0]
+        variance = -self.mode.curvature[0]
         count = root_count(lane_max(vmax(k, size - k)), lane_max(variance))
         cdef double least = -lane_max(where(informative, -variance, -INFINITY))
         cdef Complex turn = Complex(cos(2.0 * M_PI / count), sin(2.0 * M_PI / count))
@@ -134,7 +134,7 @@ cdef class Conditional(ModeSum):
         self.queued += 1
 
     cdef vec add_root(
-        self, const Bundle* b, const Rows* r, Complex z, double share, int order
+        self, const Bundle* b, const RowBlock* r, Complex z, double share, int order
     ) noexcept nogil:
         """Return one root's part of the denominator, and add its part of E[y] and E[y y'].
 

@@ -68,9 +68,41 @@ cdef inline Py_ssize_t* ints(array, Py_ssize_t size) except? NULL:
     return <Py_ssize_t*>data_of(array, cnp.NPY_INTP, size)
 
 
+cdef Py_ssize_t stack_size(cnp.ndarray array, int axes) except -1:
+    """The number of fits in an array that has `axes` axes, or one more in front for the fits."""
+    if not axes <= array.ndim <= axes + 1:
+        raise ValueError(f"a kernel needs {axes} or {axes + 1} axes, not {array.ndim}")
+    return array.shape[0] if array.ndim > axes else 1
+
+
+cdef inline Py_ssize_t extent(cnp.ndarray array, int back) noexcept:
+    return array.shape[array.ndim - back]
+
+
 cdef inline void clear(void* p, Py_ssize_t doubles) noexcept nogil:
     memset(p, 0, doubles * sizeof(double))
 
 
 cdef inline void copy(void* target, const void* source, Py_ssize_t doubles) noexcept nogil:
     memcpy(target, source, doubles * sizeof(double))
+
+
+cdef inline void pad(vec* out, const double* data, Py_ssize_t count, double padding) noexcept nogil:
+    out[(count - 1) // LANES] = padding
+    copy(out, data, count)
+
+
+cdef inline vec load_some(const double* data, Py_ssize_t count) noexcept nogil:
+    """A vector from an array that has `count` values left; any spare lanes hold 0.5."""
+    cdef vec v
+    if count >= LANES:
+        return load(data)
+    pad(&v, data, count, 0.5)
+    return v
+
+
+cdef inline void store_some(double* out, vec v, Py_ssize_t count) noexcept nogil:
+    if count >= LANES:
+        store(out, v)
+    else:
+        copy(out, &v, count)

@@ -4,8 +4,8 @@
 # the cross-products of what Q leaves of [X y], which are summed over all groups. With
 # M = dispersion I + R L L' R' and c = C (-beta, 1), a group adds -(log det M + c' M^-1 c) / 2.
 
-cdef class Linear(BundleSum):
-    """The parameters are those of Grouped. The rows are read once, as residuals from `origin`."""
+cdef class LinearMixed(BundleSum):
+    """The parameters are those of GroupedSum. The rows are read once, as residuals from `origin`."""
 
     cdef Py_ssize_t d, width, cell_count
     cdef Py_ssize_t* cell_row
@@ -71,18 +71,18 @@ cdef class Linear(BundleSum):
             self.within, self.width, True,
         )
 
-    cdef int compute(self, const double* theta, int order, double* out) except -1 nogil:
+    cdef int compute(self, const double* params, int order, double* out) except -1 nogil:
         cdef Py_ssize_t i, j, d = self.d, p = self.width - 1, size = self.size
         cdef double* sums = self.partial
-        cdef double precision = exp(-theta[p]), cross, square = 0.0
+        cdef double precision = exp(-params[p]), cross, square = 0.0
         cdef vec* totals = self.small + 5 * d * d + 3 * d
         clear(sums, result_size(size))
         fill(self.small, d * d, 0.0)
         fill(totals, size, 0.0)
         for j in range(self.cell_count):
-            self.small[self.cell_row[j] * d + self.cell_column[j]] = theta[p + 1 + j]
+            self.small[self.cell_row[j] * d + self.cell_column[j]] = params[p + 1 + j]
         for j in range(p):
-            self.point[j] = self.origin[j] - theta[j]
+            self.point[j] = self.origin[j] - params[j]
         self.point[p] = 1.0
         for j in range(self.bundles.count):
             if d == 1:
@@ -103,7 +103,7 @@ cdef class Linear(BundleSum):
                     sums[1 + i] += cross * self.point[j]
                 if j <= i < p:
                     sums[1 + size + i * size + j] -= cross
-        sums[0] -= 0.5 * (square + self.spare_rows * theta[p])
+        sums[0] -= 0.5 * (square + self.spare_rows * params[p])
         sums[1 + p] += 0.5 * (square - self.spare_rows)
         clear(out, result_size(size) if order > GRADIENT else 1 + size)
         self.merge(sums, order, out)

@@ -1,7 +1,7 @@
 # The vector number type, and the special functions that the families need.
 # Ours skip the infinities and subnormals that make xsimd's exp and log twice as slow.
 
-cdef extern from "vec.h" nogil:
+cdef extern from "simd/vec.h" nogil:
     ctypedef double vec
     ctypedef bint lanemask
     ctypedef unsigned long long lanebits
@@ -123,6 +123,10 @@ cdef struct Jet2:
     vec v, e, t, ee, et, tt, eee, eet
 
 
+cdef inline Jet undefined() noexcept nogil:
+    return Jet(NAN, NAN, NAN, NAN)
+
+
 cdef inline Jet chain(Jet outer, Jet inner) noexcept nogil:
     cdef vec slope = inner.d1
     return Jet(
@@ -159,8 +163,8 @@ cdef inline Jet log1mexp(vec t) noexcept nogil:
     cdef vec small = power * p + power
     cdef vec rest = (1.0 - power) - power * p
     cdef vec r = small / rest
-    cdef vec bend = -r * (1.0 + r)
-    return Jet(if_positive(rest, reduced_log(rest, -small)), -r, bend, bend * (1.0 + 2.0 * r))
+    cdef vec curvature = -r * (1.0 + r)
+    return Jet(if_positive(rest, reduced_log(rest, -small)), -r, curvature, curvature * (1.0 + 2.0 * r))
 
 
 cdef inline Jet stirling(vec inverse) noexcept nogil:

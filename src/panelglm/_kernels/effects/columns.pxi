@@ -1,0 +1,132 @@
+# Single passes over the caller's columns, made before a model is built.
+
+cdef enum:
+    SAMPLE = 48  # at least about this many rows, and under twice as many, give a column's scale
+
+
+def standardise(columns, bint centred):
+    """A centre and a reciprocal scale for each column, from a sample of its rows.
+
+    Any centre near the data and any scale near their spread serve, which saves a pass over them.
+    """
+    cdef Py_ssize_t count = len(columns), n, j, i, step, taken
+    centres, scales = np.empty(count), np.empty(count)
+    cdef double* centre = floats(centres, count)
+    cdef double* scale = floats(scales, count)
+    cdef const double* x
+    cdef double[2 * SAMPLE] sample
+    cdef double spread
+    for j in range(count):
+        n = len(columns[j])
+        x = floats(columns[j], n)
+        step = (n // SAMPLE) | 1
+        taken = (n + step - 1) // step
+        for i in range(taken):
+            sample[i] = x[i * step]
+        # The median is not dragged off by an outlier, and leaves a dummy's zeros as they are.
+        nth_element(&sample[0], &sample[taken // 2], &sample[0] + taken)
+        spread = -INFINITY
+        for i in range((taken + 1) // 2):
+            spread = max(spread, sample[i])
+        centre[j], spread = 0.5 * spread + 0.5 * sample[taken // 2] if centred and n else 0.0, 0.0
+        for i in range(taken):
+            spread = max(spread, fabs(sample[i] - centre[j]))
+        if spread <= 1e-13 * fabs(centre[j]):
+            for i in range(n):
+                spread = max(spread, fabs(x[i] - centre[j]))
+        # A column that is constant but for rounding becomes zero, and so is seen to be aliased.
+        scale[j] = 2.0 / spread if spread > 1e-13 * fabs(centre[j]) + 1e-300 else 0.0
+    return centres, scales
+
+
+def unscaling(centre, scale, bint intercept):
+    """The matrix that takes coefficients back to the columns as given, or one for each fit."""
+    centre, scale = np.ascontiguousarray(centre), np.ascontiguousarray(scale)
+    cdef Py_ssize_t s, j, fits = stack_size(centre, 1), count = extent(centre, 1), n = count + intercept
+    cdef const double* shift = floats(centre, fits * count)
+    cdef const double* factor = floats(scale, fits * count)
+    result = np.zeros((fits, n, n)) if centre.ndim == 2 else np.zeros((n, n))
+    cdef double* out = floats(result, fits * n * n)
+    for s in range(fits):
+        for j in range(count):
+            out[s * n * n + (j + intercept) * (n + 1)] = factor[s * count + j]
+            if intercept:
+                out[s * n * n + j + 1] = -shift[s * count + j] * factor[s * count + j]
+        if intercept:
+            out[s * n * n] = 1.0
+    return result
+
+
+def describe(y):
+    """The least value, the greatest, the sum, and whether all are whole numbers."""
+    cdef Py_ssize_t n = len(y), i = 0
+    cdef const double* values = floats(y, n)
+    cdef vec v, low = values[0], high = values[0], total = 0.0, fraction = 0.0
+    with nogil:
+        while i < n:
+            if i + LANES <= n:
+                v = load(values + i)
+            else:
+                pad(&v, values + i, n - i, values[0])
+            low, high, total = vmin(low, v), vmax(high, v), total + v
+            v = vmin(vabs(v), 4503599627370496.0)
+            fraction = vmax(fraction, vabs((v + 4503599627370496.0) - 4503599627370496.0 - v))
+            i += LANES
+    return (
+        -lane_max(-low), lane_max(high), lane_sum(total) - (i - n) * values[0],
+        lane_max(fraction) == 0.0,
+    )
+
+
+def group_sums(values, weights, order, starts):
+    """Each group's weighted sum, least value and greatest, over its rows of positive weight."""
+    cdef Py_ssize_t n = len(values), count = len(starts) - 1, g, i, row
+    cdef const double* v = floats(values, n)
+    cdef const Py_ssize_t* start = ints(starts, count + 1)
+    cdef const double* w = NULL
+    cdef const Py_ssize_t* rows = NULL
+    if weights is not None:
+        w = floats(weights, n)
+    if order is not None:
+        rows = ints(order, n)
+    result = np.empty((3, count))
+    cdef double* out = floats(result, 3 * count)
+    cdef double total, low, high
+    with nogil:
+        for g in range(count):
+            total, low, high = 0.0, INFINITY, -INFINITY
+            for i in range(start[g], start[g + 1]):
+                row = rows[i] if rows else i
+                if w == NULL or w[row] > 0.0:
+                    total += v[row] * w[row] if w else v[row]
+                    low, high = min(low, v[row]), max(high, v[row])
+            out[g], out[count + g], out[2 * count + g] = total, low, high
+    return result
+
+
+def fingerprint(x):
+    """A checksum of the values and their order, the same in every build; None unless all are finite."""
+    cdef Py_ssize_t n = len(x), i = 0, k
+    cdef const double* values = floats(x, n)
+    cdef lanebits[4] sums, running  # eight lanes of each, however wide a vector is
+    cdef vec v, zero = 0.0
+    cdef unsigned long long checksum = 0, word
+    cdef double rest = 0.0
+    with nogil:
+        for k in range(4):
+            sums[k] = running[k] = splat_bits(0)
+        while i + 8 <= n:
+            for k in range(8 // LANES):
+                v = load(values + i + k * LANES)
+                zero = zero + (v - v)
+                # Whole numbers differ only in their high bits, which are folded down.
+                sums[k] = sums[k] + (to_bits(v) ^ (to_bits(v) >> 32))
+                running[k] = running[k] + sums[k]
+            i += 8
+        for k in range(8):
+            checksum = 1099511628211ULL * checksum + (<unsigned long long*>running)[k]
+        for k in range(i, n):
+            rest += values[k] - values[k]
+            memcpy(&word, values + k, 8)
+            checksum = 1099511628211ULL * checksum + (word ^ (word >> 32))
+    return checksum if lane_sum(zero) + rest == 0.0 else None

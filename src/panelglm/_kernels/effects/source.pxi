@@ -1,0 +1,63 @@
+# The data of one model, and how its columns feed the family's predictors.
+
+cdef enum:
+    MOST_PARTS = 64
+
+
+cdef class Source(Arena):
+    """A table of columns: the design's, then the response, the weights, any keys and any offsets.
+
+    An entry is one coefficient's column: (predictor, column or -1 for ones, level or -1). With a level,
+    the column is zero in rows with another outcome; column -2 - k is instead the dummy for that
+    level of keys[k]. Entries come in predictor order. After them come
+    `effects` more entries, which are the columns of random or absorbed effects.
+    """
+
+    cdef KernelFamily family
+    cdef readonly Py_ssize_t rows, entries, effects
+    cdef Py_ssize_t columns, width
+    cdef const double** data
+    cdef double* centre
+    cdef double* scale
+    cdef Py_ssize_t* predictor
+    cdef Py_ssize_t* column
+    cdef Py_ssize_t* level
+    cdef Py_ssize_t* predictor_start
+    cdef Py_ssize_t* offset_at
+
+    def __init__(
+        self, family, y, weights, columns, centre, scale, offsets, entries, effects=(), keys=()
+    ):
+        cdef Py_ssize_t j, count = len(entries) + len(effects)
+        self.family = read_family(family)
+        self.rows, self.columns = len(y), len(columns)
+        self.entries, self.effects = len(entries), len(effects)
+        table = [*columns, y, weights, *keys]
+        self.predictor = self.indices(3 * count + 2 * self.family.predictors + 1)
+        self.column, self.level = self.predictor + count, self.predictor + 2 * count
+        self.offset_at = self.predictor + 3 * count
+        self.predictor_start = self.offset_at + self.family.predictors
+        for j in range(self.family.predictors):
+            self.offset_at[j] = -1
+            self.predictor_start[j + 1] = 0
+            if j < len(offsets) and offsets[j] is not None:
+                self.offset_at[j] = len(table)
+                table.append(offsets[j])
+        self.width = len(table)
+        self.data = <const double**>self.take(self.width * sizeof(double*))
+        for j in range(self.width):
+            self.data[j] = <double*>self.hold(table[j], cnp.NPY_DOUBLE, self.rows)
+        self.centre = <double*>self.hold(centre, cnp.NPY_DOUBLE, self.columns)
+        self.scale = <double*>self.hold(scale, cnp.NPY_DOUBLE, self.columns)
+        self.predictor_start[0] = 0
+        for j, entry in enumerate([*entries, *effects]):
+            self.predictor[j], self.column[j], self.level[j] = entry
+            if j < self.entries:
+                self.predictor_start[self.predictor[j] + 1] += 1
+        for j in range(self.family.predictors):
+            self.predictor_start[j + 1] += self.predictor_start[j]
+
+
+cdef inline Py_ssize_t part_count(Py_ssize_t rows, Py_ssize_t size) noexcept nogil:
+    """Partitions depend on the data alone, so that any number of threads gives the same bits."""
+    return max(1, min(rows // 1024, MOST_PARTS, 4 + (1 << 22) // (1 + size * size)))

@@ -1,0 +1,73 @@
+# What one row says about its predictors: the log-likelihood and its derivatives.
+#
+# A family reads several predictors, called predictors. Predictor 0 is eta. A two-part family adds the zero
+# part; an ordinal one the thresholds above and below the outcome; a multinomial has one for each
+# level but the base. A shape parameter (log theta or log dispersion) is the last predictor.
+# Terms that hold no parameter are left to the caller.
+
+cdef enum:
+    NO_VARIANCE = -1  # for every likelihood but the GLM
+    BLOCK = 32  # vectors of rows worked on at once: a dozen columns stay in the first-level cache
+
+
+cdef struct KernelFamily:
+    int likelihood, link, variance, predictors, levels
+    bint shaped
+
+
+cdef struct RowBlock:
+    # n vectors of rows. Predictor k of eta or d1 starts at k * stride; d2 goes by pair(a, b); d3 by
+    # pair(a, b) * predictors + k, for the predictors a and b that can carry random effects.
+    Py_ssize_t n, stride
+    vec* y
+    vec* w
+    vec* eta
+    vec* value
+    vec* d1
+    vec* d2
+    vec* d3  # NULL where third derivatives are not wanted
+
+
+cdef inline Py_ssize_t pair(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    return a * (a + 1) // 2 + b if a >= b else b * (b + 1) // 2 + a
+
+
+cdef inline RowBlock rows_in(vec* v, Py_ssize_t stride, Py_ssize_t predictors, bint third) noexcept nogil:
+    """Lay out eta and the results, one after another, from v."""
+    cdef RowBlock r
+    r.n, r.stride, r.eta = 0, stride, v
+    r.y = NULL
+    r.w = NULL
+    r.d3 = NULL
+    r.value = v + predictors * stride
+    r.d1 = r.value + stride
+    r.d2 = r.d1 + predictors * stride
+    if third:
+        r.d3 = r.d2 + pair(predictors, 0) * stride
+    return r
+
+
+cdef inline double shape_of(const KernelFamily* f, const RowBlock* r) noexcept nogil:
+    """The shape parameter's logarithm, which all rows share."""
+    return (<double*>(r.eta + (f.predictors - 1) * r.stride))[0]
+
+
+cdef inline void store_row(RowBlock* r, Py_ssize_t i, vec w, Jet2 row, Py_ssize_t t) noexcept nogil:
+    """Store w times `row`, whose variables are eta and predictor t. If t is 0 there is only eta."""
+    cdef Py_ssize_t s = r.stride
+    r.value[i], r.d1[i], r.d2[i] = w * row.v, w * row.e, w * row.ee
+    if r.d3:
+        r.d3[i] = w * row.eee
+    if t:
+        r.d1[t * s + i] = w * row.t
+        r.d2[pair(t, 0) * s + i] = w * row.et
+        r.d2[pair(t, t) * s + i] = w * row.tt
+        if r.d3:
+            r.d3[t * s + i] = w * row.eet
+
+
+cdef inline void add_term(RowBlock* r, Py_ssize_t i, vec w, Jet term, Py_ssize_t t) noexcept nogil:
+    """Add w times a function of predictor t alone."""
+    r.value[i] = r.value[i] + w * term.v
+    r.d1[t * r.stride + i] = r.d1[t * r.stride + i] + w * term.d1
+    r.d2[pair(t, t) * r.stride + i] = r.d2[pair(t, t) * r.stride + i] + w * term.d2

@@ -1,0 +1,97 @@
+# The negative binomial, and zero-inflated and hurdle counts. The shape is log(theta).
+
+cdef inline Jet2 count_row(vec y, vec eta, vec mu, double theta) noexcept nogil:
+    """Poisson if theta is 0; else the negative binomial, with t = log(theta)."""
+    if theta == 0.0:
+        return Jet2(y * eta - mu, y - mu, 0.0, -mu, 0.0, 0.0, -mu, 0.0)
+    cdef vec ratio = mu * (1.0 / theta)
+    cdef vec size = y + theta, excess = vlog1p(ratio), q = 1.0 / (1.0 + ratio)
+    cdef vec p = ratio * q
+    cdef vec ee = -size * p * q
+    return Jet2(
+        y * eta - size * excess, (y - mu) * q, size * p - theta * excess,
+        ee, -theta * p - ee, theta * (2.0 * p - excess) + ee,
+        ee * (q - p), -theta * p * q - ee * (q - p),
+    )
+
+
+cdef inline Jet2 negbin_row(int link, vec y, vec eta, double theta, bint expected) noexcept nogil:
+    cdef vec mu, slope = 1.0, curvature = 0.0  # of log(mu) in eta
+    cdef Jet mean
+    if link == LOG:
+        mu = vexp(eta)
+    else:  # for fixed effects only, so the third derivatives are not carried over
+        mean = mean_of(link, eta)
+        mu, eta, slope = mean.v, vlog(mean.v), mean.d1 / mean.v
+        curvature = mean.d2 / mu - slope * slope
+    cdef Jet2 row = count_row(y, eta, mu, theta)
+    if expected:
+        row.ee, row.et, curvature = -mu * theta / (mu + theta), 0.0, 0.0
+    if link != LOG:
+        row.ee = row.ee * slope * slope + row.e * curvature
+        row.e, row.et, row.eee, row.eet = row.e * slope, row.et * slope, NAN, NAN
+    return row
+
+
+cdef inline Jet2 two_part_row(
+    const KernelFamily* f, RowBlock* r, Py_ssize_t i, double theta, bint hurdle
+) noexcept nogil:
+    """Write the derivatives in the zero part's predictor, and return the rest."""
+    cdef Py_ssize_t s = r.stride
+    cdef vec y = r.y[i], w = r.w[i], zeta = r.eta[s + i]
+    cdef lanemask zero = equal(y, 0.0)
+    # Below -100 a truncated count's log density is a straight line, and its terms would overflow.
+    cdef vec eta = where(zero, 0.0, vmax(r.eta[i], -100.0)) if hurdle else r.eta[i]
+    cdef vec mu = vexp(eta)
+    cdef Jet2 c = count_row(y, eta, mu, theta), row
+    cdef Tails gate = logistic_tails(zeta)
+    cdef vec positive = where(zero, 0.0, 1.0)
+    cdef Jet own, mix
+    if not hurdle:
+        # A zero has likelihood (1 - F) (exp(zeta) + exp(c)).
+        mix = logistic_tails(c.v - zeta).upper
+        mix = choose(zero, Jet(zeta - mix.v, -mix.d1, -mix.d2, -mix.d3), Jet(c.v, 1.0, 0.0, 0.0))
+        row = chain2(mix, c)
+        own = Jet(gate.upper.v, gate.upper.d1 + (1.0 - mix.d1), gate.upper.d2 + mix.d2, 0.0)
+    else:
+        row = count_row(0.0, eta, mu, theta)
+        row = chain2(log1mexp(row.v), row)
+        row = Jet2(
+            positive * (c.v - row.v), positive * (c.e - row.e), positive * (c.t - row.t),
+            positive * (c.ee - row.ee), positive * (c.et - row.et), positive * (c.tt - row.tt),
+            positive * (c.eee - row.eee), positive * (c.eet - row.eet),
+        )
+        row.v = row.v + positive * (y - 1.0) * (r.eta[i] - eta)
+        mix = Jet(0.0, 0.0, 0.0, 0.0)
+        own = choose(zero, gate.upper, gate.lower)
+    row.v = row.v + own.v
+    r.d1[s + i] = w * own.d1
+    r.d2[pair(1, 0) * s + i] = -w * mix.d2 * c.e
+    r.d2[pair(1, 1) * s + i] = w * own.d2
+    if f.shaped:
+        r.d2[pair(2, 1) * s + i] = -w * mix.d2 * c.t
+    if r.d3:
+        r.d3[s + i] = -w * (mix.d3 * c.e * c.e + mix.d2 * c.ee)
+    return row
+
+
+cdef inline void negbin_rows(const KernelFamily* f, RowBlock r, bint expected) noexcept nogil:
+    cdef double theta = exp(shape_of(f, &r))
+    cdef int link = f.link
+    cdef Py_ssize_t i
+    for i in range(r.n):
+        store_row(&r, i, r.w[i], negbin_row(link, r.y[i], r.eta[i], theta, expected), 1)
+
+
+cdef inline void two_part_rows(const KernelFamily* f, RowBlock r, bint hurdle) noexcept nogil:
+    cdef double theta = exp(shape_of(f, &r)) if f.shaped else 0.0
+    cdef Py_ssize_t i
+    for i in range(r.n):
+        store_row(&r, i, r.w[i], two_part_row(f, &r, i, theta, hurdle), 2 if f.shaped else 0)
+
+
+cdef inline void add_theta_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
+    cdef Rising rising = rising_from(exp(shape_of(f, r)))
+    cdef Py_ssize_t i
+    for i in range(r.n):
+        add_term(r, i, r.w[i], log_rising(r.y[i], &rising), f.predictors - 1)

@@ -1,0 +1,59 @@
+# The list of likelihoods. A new one needs a file of its own, and a case in each function here.
+
+cpdef enum _Likelihood:
+    GLM, NEGBIN, INFLATED, HURDLE, ORDINAL, MULTINOMIAL
+
+include "glm.pxi"
+include "counts.pxi"
+include "ordinal.pxi"
+include "multinomial.pxi"
+
+
+cdef bint is_implemented(const KernelFamily* f) noexcept:
+    if f.likelihood == GLM:
+        return f.predictors == 1 + f.shaped and (
+            f.variance in (CONSTANT, MU_SQUARED, MU_CUBED) or f.variance in (MU, BERNOULLI) and not f.shaped
+        )
+    if f.variance != NO_VARIANCE:
+        return False
+    if f.likelihood == NEGBIN:
+        return f.shaped and f.predictors == 2
+    if f.likelihood in (INFLATED, HURDLE):
+        return f.link == LOG and f.predictors == 2 + f.shaped
+    if f.likelihood == ORDINAL:
+        return is_distribution(f.link) and f.predictors == 3 and f.levels > 1 and not f.shaped
+    if f.likelihood == MULTINOMIAL:
+        return f.link == LOGIT and f.predictors == f.levels - 1 > 0 and not f.shaped
+    return False
+
+
+cdef inline Py_ssize_t third_count(const KernelFamily* f) noexcept nogil:
+    """The arrays in d3. Only a multinomial has random effects in more than its first predictor."""
+    return f.predictors * (pair(f.predictors, 0) if f.likelihood == MULTINOMIAL else 1)
+
+
+cdef void family_rows(const KernelFamily* f, RowBlock* r, bint expected) noexcept nogil:
+    """Fill in the part of the log-likelihood that depends on eta."""
+    # The block is passed by value, so that the compiler can keep its pointers in registers.
+    if f.likelihood == GLM:
+        glm_rows(f, r[0], expected)
+    elif f.likelihood == NEGBIN:
+        negbin_rows(f, r[0], expected)
+    elif f.likelihood in (INFLATED, HURDLE):
+        two_part_rows(f, r[0], f.likelihood == HURDLE)
+    elif f.likelihood == ORDINAL:
+        ordinal_rows(f, r[0])
+    elif f.likelihood == MULTINOMIAL:
+        multinomial_rows(f, r[0])
+    else:
+        fill(r.value, r.n, NAN)
+
+
+cdef void add_eta_free_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
+    """Add the terms that eta does not enter, which an integral over eta needs only once."""
+    if f.likelihood == GLM and f.shaped:
+        add_dispersion_terms(f, r)
+    elif f.likelihood in (NEGBIN, INFLATED, HURDLE) and f.shaped:
+        add_theta_terms(f, r)
+    elif f.likelihood == ORDINAL and f.link == LOGIT:
+        add_logit_gaps(f, r)

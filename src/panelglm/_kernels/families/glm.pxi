@@ -1,0 +1,89 @@
+# Generalised linear models: any variance function under any link. The shape is log(dispersion).
+
+cpdef enum _Variance:
+    CONSTANT, MU, MU_SQUARED, MU_CUBED, BERNOULLI
+
+
+cdef inline Jet quasi_likelihood(int variance, vec y, vec mu, vec* precision) noexcept nogil:
+    """The integral of (y - mu) / V(mu), as a function of mu. Sets precision to 1 / V(mu)."""
+    cdef vec e = y - mu, r, s, value
+    if variance == CONSTANT:
+        precision[0] = 1.0
+        return Jet(-0.5 * e * e, e, -1.0, 0.0)
+    r = if_positive(mu, 1.0 / mu)
+    if variance == MU:
+        precision[0] = r
+        return Jet(y * vlog(mu) - mu, e * r, -y * r * r, 2.0 * y * r * r * r)
+    if variance == MU_SQUARED:
+        precision[0] = s = r * r
+        value = vlog(where(less(0.0, y), y, 1.0) * r) - e * r
+        return Jet(value, e * s, s * (1.0 - 2.0 * y * r), s * r * (6.0 * y * r - 2.0))
+    if variance == MU_CUBED:
+        precision[0] = s = r * r * r
+        value = -0.5 * e * e * r * r / y
+        return Jet(value, e * s, s * (2.0 - 3.0 * y * r), s * r * (12.0 * y * r - 6.0))
+    if variance != BERNOULLI:
+        precision[0] = NAN
+        return undefined()
+    s = 1.0 / (1.0 - mu)
+    precision[0] = r * s
+    return blend(
+        y, Jet(vlog(mu), r, -r * r, 2.0 * r * r * r),
+        1.0 - y, Jet(vlog(1.0 - mu), -s, -s * s, -2.0 * s * s * s),
+    )
+
+
+cdef inline Jet glm_row(int link, int variance, vec y, vec eta, bint expected) noexcept nogil:
+    cdef Tails t
+    cdef Jet row, mean
+    cdef vec mu, precision
+    if variance == BERNOULLI and is_distribution(link):
+        t = tails(link, eta)
+        row = blend(y, t.lower, 1.0 - y, t.upper)
+        if expected:
+            row.d2 = t.lower.d1 * t.upper.d1
+        return row
+    if variance == MU and link == LOG:
+        mu = vexp(eta)
+        return Jet(y * eta - mu, y - mu, -mu, -mu)
+    if variance == CONSTANT and link == IDENTITY:
+        return quasi_likelihood(CONSTANT, y, eta, &precision)
+    mean = mean_of(link, eta)
+    row = chain(quasi_likelihood(variance, y, mean.v, &precision), mean)
+    if expected:
+        row.d2 = -mean.d1 * mean.d1 * precision
+    return row
+
+
+cdef inline void glm_rows(const KernelFamily* f, RowBlock r, bint expected) noexcept nogil:
+    cdef Py_ssize_t i, last = f.predictors - 1
+    cdef double precision = exp(-shape_of(f, &r)) if f.shaped else 1.0
+    cdef int link = f.link, variance = f.variance
+    cdef Jet q
+    for i in range(r.n):
+        q = glm_row(link, variance, r.y[i], r.eta[i], expected)
+        store_row(&r, i, r.w[i] * precision, Jet2(q.v, q.d1, -q.v, q.d2, -q.d1, q.v, q.d3, -q.d2), last)
+
+
+cdef inline Jet dispersion_term(int variance, double log_dispersion) noexcept nogil:
+    """The normalising term of a density with a dispersion, as a function of its logarithm."""
+    if variance in (CONSTANT, MU_CUBED):
+        return Jet(-0.5 * log_dispersion, -0.5, 0.0, 0.0)
+    if variance != MU_SQUARED:
+        return undefined()
+    cdef double nu = exp(-log_dispersion)
+    cdef Rising one = rising_from(1.0)
+    cdef Jet g = log_rising(nu, &one)  # lgamma(nu + 1), by way of differences from lgamma(1)
+    cdef vec psi = g.d1 + nu - 0.5772156649015329
+    cdef vec trigamma = g.d2 - (g.d1 + nu) + M_PI * M_PI / 6.0
+    cdef vec slope = nu * (-log_dispersion - psi) + 1.0
+    return Jet(
+        -(nu + 1.0) * log_dispersion - nu - g.v, -slope, slope - 1.0 + nu - nu * nu * trigamma, 0.0
+    )
+
+
+cdef inline void add_dispersion_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
+    cdef Jet term = dispersion_term(f.variance, shape_of(f, r))
+    cdef Py_ssize_t i
+    for i in range(r.n):  # Gaussian weights are precisions, as in lmer, so each row counts once
+        add_term(r, i, where(less(0.0, r.w[i]), 1.0, 0.0) if f.variance == CONSTANT else r.w[i], term, 1)

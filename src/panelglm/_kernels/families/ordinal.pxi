@@ -1,0 +1,87 @@
+# Cumulative link models. The predictors are eta and the thresholds above and below the outcome.
+
+cdef inline Jet2 log_interval(
+    int link, Tails above, Tails below, lanemask right, lanemask first, lanemask last
+) noexcept nogil:
+    """log(F(upper - eta) - F(lower - eta)), with t the lower threshold; for the logit, less logit_gap.
+
+    `above` and `below` are the tails at the two ends. An interval that lies mostly `right` of zero
+    is taken from the upper tail. The `first` level has no lower end, and the `last` no upper one.
+    """
+    cdef Jet nothing = Jet(0.0, 0.0, 0.0, 0.0), a, b, gap, moved
+    if link == LOGIT:  # F(h) - F(l) = F(h) (1 - F(l)) (1 - exp(l - h))
+        a = choose(last, nothing, above.lower)
+        b = choose(first, nothing, below.upper)
+        return Jet2(a.v + b.v, -a.d1 - b.d1, b.d1, a.d2 + b.d2, -b.d2, b.d2, -a.d3 - b.d3, b.d3)
+    # With a and b the logs of the larger tail and the smaller, the value is a + log(1 - exp(b - a)).
+    cdef lanemask flip = either(last, both(negate(first), right))
+    a = choose(flip, below.upper, above.lower)
+    b = choose(flip, above.upper, below.lower)
+    gap = choose(either(first, last), nothing, log1mexp(b.v - a.v))
+    moved = choose(flip, Jet(0.0, -a.d1, -a.d2, -a.d3), b)  # b - a as a function of the lower end
+    cdef Jet2 row = chain2(
+        gap, Jet2(0.0, a.d1 - b.d1, moved.d1, b.d2 - a.d2, -moved.d2, moved.d2, a.d3 - b.d3, moved.d3)
+    )
+    b = choose(flip, a, nothing)
+    return Jet2(
+        row.v + a.v, row.e - a.d1, row.t + b.d1, row.ee + a.d2, row.et - b.d2, row.tt + b.d2,
+        row.eee - a.d3, row.eet + b.d3,
+    )
+
+
+cdef inline Jet logit_gap(vec upper, vec lower) noexcept nogil:
+    """The factor of a logistic interval that eta does not enter, as a function of `lower`."""
+    return log1mexp(lower - upper)
+
+
+cdef inline void ordinal_rows(const KernelFamily* f, RowBlock r) noexcept nogil:
+    cdef Py_ssize_t i, s = r.stride
+    cdef vec w, high, low
+    cdef Jet2 row
+    for i in range(r.n):
+        w, high, low = r.w[i], r.eta[s + i] - r.eta[i], r.eta[2 * s + i] - r.eta[i]
+        row = log_interval(
+            f.link, tails(f.link, high), tails(f.link, low), less(0.0, high + low),
+            equal(r.y[i], 0.0), equal(r.y[i], f.levels - 1),
+        )
+        store_row(&r, i, w, row, 2)
+        # Shifting eta and both thresholds together changes nothing, which gives the upper one's share.
+        r.d1[s + i] = -w * (row.e + row.t)
+        r.d2[pair(1, 0) * s + i] = -w * (row.ee + row.et)
+        r.d2[pair(1, 1) * s + i] = w * (row.ee + 2.0 * row.et + row.tt)
+        r.d2[pair(2, 1) * s + i] = -w * (row.et + row.tt)
+        if r.d3:
+            r.d3[s + i] = -w * (row.eee + row.eet)
+
+
+cdef inline void add_logit_gaps(const KernelFamily* f, RowBlock* r) noexcept nogil:
+    cdef Py_ssize_t i, s = r.stride
+    cdef lanemask inner
+    cdef vec w
+    cdef Jet term
+    for i in range(r.n):
+        inner = both(less(0.0, r.y[i]), less(r.y[i], f.levels - 1))
+        w = where(inner, r.w[i], 0.0)
+        term = logit_gap(where(inner, r.eta[s + i], 1.0), where(inner, r.eta[2 * s + i], 0.0))
+        add_term(r, i, w, term, 2)
+        r.d1[s + i] = r.d1[s + i] - w * term.d1
+        r.d2[pair(1, 1) * s + i] = r.d2[pair(1, 1) * s + i] + w * term.d2
+        r.d2[pair(2, 1) * s + i] = r.d2[pair(2, 1) * s + i] - w * term.d2
+
+
+cdef inline void ordinal_chances(int link, const vec* given, Py_ssize_t levels, vec* p) noexcept nogil:
+    """Each level's probability, `given` eta and then the thresholds. It is NaN where they cross."""
+    cdef vec upper = given[1], lower = upper, eta = given[0], value
+    cdef Tails above = tails(link, upper - eta), below = above
+    cdef Py_ssize_t k
+    for k in range(levels):
+        if 0 < k < levels - 1:
+            upper = given[k + 1]
+            above = tails(link, upper - eta)
+        value = log_interval(
+            link, above, below, less(2.0 * eta, upper + lower), equal(k, 0.0), equal(k, levels - 1)
+        ).v
+        if 0 < k < levels - 1:
+            value = if_positive(upper - lower, value + logit_gap(upper, lower).v if link == LOGIT else value)
+        p[k] = vexp(value) + 0.0 * value
+        lower, below = upper, above
