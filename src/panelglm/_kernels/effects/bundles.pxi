@@ -48,20 +48,15 @@ cdef struct Bundle:
 cdef class Bundles(Arena):
     """The table of a Source, for the groups in `units`, which should come in order of size.
 
-    With `keys`, a bundle holds groups of one key, and none is wide. With
-    `within`, each column is measured from its value in the group's first row. `segments` holds
-    where each fit of a batch starts in `units`.
+    With `keys`, a bundle holds groups of one key, and none is wide. With `within`, each column is measured
+    from its value in the group's first row. `segments` holds where each fit of a batch starts in `units`.
     """
 
     cdef Source source
-    cdef const Py_ssize_t* order
-    cdef const Py_ssize_t* start
-    cdef const Py_ssize_t* unit
+    cdef (const Py_ssize_t*) order, start, unit
     cdef Bundle* bundle
-    cdef Py_ssize_t* chunk_bundle
-    cdef Py_ssize_t* chunk_at
-    cdef Py_ssize_t* part_chunk
-    cdef Py_ssize_t* segment_parts
+    cdef (Py_ssize_t*) chunk_bundle, chunk_at  # by chunk: its first bundle and its first vector
+    cdef (Py_ssize_t*) part_chunk, segment_parts  # each partition's first chunk; each fit's first partition
     cdef char* ready
     cdef vec* table
     cdef readonly Py_ssize_t count, units, segments, longest
@@ -141,7 +136,7 @@ cdef class Bundles(Arena):
         return b
 
     cdef vec* chunk(self, Py_ssize_t c) noexcept nogil:
-        """A chunk is packed when first used, and so by the thread that needs it in its cache."""
+        """A chunk's table. It is packed on first use, which leaves it in the cache of the thread using it."""
         cdef Py_ssize_t b
         cdef vec* block = self.table + self.chunk_at[c] * self.source.width
         if not self.ready[c]:
@@ -187,12 +182,12 @@ cdef class Bundles(Arena):
 
 
 cdef inline vec across(const Bundle* b, vec v) noexcept nogil:
-    """Turn sums by lane into sums by group."""
+    """Turn sums by lane into sums by group: a wide bundle's lanes all belong to one."""
     return splat(lane_sum(v)) if b.wide else v
 
 
 cdef inline vec live_lanes(const Bundle* b) noexcept nogil:
-    """One in a single lane for each group, else zero."""
+    """1 in one lane for each group and 0 in the rest, so that a sum over lanes counts each group once."""
     cdef double[8] index = [0, 1, 2, 3, 4, 5, 6, 7]
     return where(less(load(index), b.count), 1.0, 0.0)
 

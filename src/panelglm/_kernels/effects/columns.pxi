@@ -41,7 +41,7 @@ def standardise(columns, bint centred):
 
 def unscaling(centre, scale, bint intercept):
     """The matrix that takes coefficients back to the columns as given, or one for each fit."""
-    centre, scale = np.ascontiguousarray(centre), np.ascontiguousarray(scale)
+    centre, scale = contiguous(centre), contiguous(scale)
     cdef Py_ssize_t s, j, fits = stack_size(centre, 1), count = extent(centre, 1), n = count + intercept
     cdef const double* shift = floats(centre, fits * count)
     cdef const double* factor = floats(scale, fits * count)
@@ -83,12 +83,8 @@ def group_sums(values, weights, order, starts):
     cdef Py_ssize_t n = len(values), count = len(starts) - 1, g, i, row
     cdef const double* v = floats(values, n)
     cdef const Py_ssize_t* start = ints(starts, count + 1)
-    cdef const double* w = NULL
-    cdef const Py_ssize_t* rows = NULL
-    if weights is not None:
-        w = floats(weights, n)
-    if order is not None:
-        rows = ints(order, n)
+    cdef const double* w = floats(weights, n) if weights is not None else NULL
+    cdef const Py_ssize_t* rows = ints(order, n) if order is not None else NULL
     result = np.empty((3, count))
     cdef double* out = floats(result, 3 * count)
     cdef double total, low, high

@@ -1,10 +1,8 @@
 # The conditional logit: each stratum's outcomes given their total k.
 #
-# With the intercept that makes the expected total k, the denominator is P(total = k) for
-# independent rows, which cannot overflow. It is the coefficient of z^k in the product of
-# (q + p z). The usual recursion over rows finds it in O(T k) steps. Here the product is
-# evaluated at N roots of unity instead, where N > max(k, T - k) gives the same number exactly.
-# Long strata need only a few dozen roots for every digit of a double, so the cost is O(T).
+# The denominator is P(total = k) for independent rows, under an intercept that makes k the expected total.
+# That is the coefficient of z^k in the product of (q + p z), and is found by evaluating the product at
+# roots of unity, in time linear in the rows. docs/derivations.md gives the details.
 
 cdef struct Complex:
     vec re, im
@@ -31,12 +29,12 @@ cdef inline Complex square_root(Complex z) noexcept nogil:
 
 
 cdef enum:
-    # Half the rows of the longest narrow stratum; the cut-off in `add_cut` leaves wide ones fewer.
+    # A narrow stratum uses at most half as many roots as rows; `add_cut` stops wide ones sooner.
     MOST_ROOTS = WIDE // 2 + 2
 
 
 cdef inline Py_ssize_t root_count(double exact, double variance) noexcept nogil:
-    """Odd, so that no root is -1. By Bernstein's bound, totals N from k weigh under 1e-18."""
+    """Enough roots that totals so far from k are impossible or negligible. Odd, so that none is -1."""
     return <Py_ssize_t>min(exact + 1.0, 16.0 + sqrt(196.0 + 90.0 * variance)) | 1
 
 
@@ -44,13 +42,9 @@ cdef class ConditionalLogit(ModeSum):
     """Sums the conditional logits of y > 0, ..., y > cuts - 1. Weights are constant in a stratum."""
 
     cdef Py_ssize_t cuts
-    cdef RowBlock tilted
-    cdef vec* p
-    cdef vec* q
-    cdef vec* re
-    cdef vec* im
-    cdef vec* mean
-    cdef vec* square
+    cdef RowBlock tilted  # the rows under the stratum's intercept, with a binary response
+    cdef (vec*) p, q  # by row: the chances of success and failure under that intercept
+    cdef (vec*) re, im, mean, square  # by row: s at one root, and the sums over roots of a s and a s^2
 
     def __init__(self, Bundles bundles not None, modes, Py_ssize_t cuts=1):
         self.cuts = cuts
@@ -138,7 +132,7 @@ cdef class ConditionalLogit(ModeSum):
     ) noexcept nogil:
         """Return one root's part of the denominator, and add its part of E[y] and E[y y'].
 
-        Row t has the complex probability s = p z / (q + p z), and different rows are independent.
+        That part is a = share z^-k prod(q + p z). A success in a row multiplies it by s = p z / (q + p z).
         """
         cdef Py_ssize_t t, n = b.length
         cdef Complex a = Complex(1.0, 0.0), factor, s, half

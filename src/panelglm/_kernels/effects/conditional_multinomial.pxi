@@ -8,15 +8,10 @@ cdef class ConditionalMultinomial(BundleSum):
     """`states` is the most that any stratum has. Weights are constant in a stratum."""
 
     cdef Py_ssize_t levels, states
-    cdef Py_ssize_t* counts
-    cdef Py_ssize_t* stride
-    cdef Py_ssize_t* time
-    cdef unsigned char* moves  # by state and level: 1 if it can be entered by it, 2 if left
-    cdef vec* p
-    cdef vec* forward
-    cdef vec* backward
-    cdef vec* carried
-    cdef vec* joint
+    cdef (Py_ssize_t*) counts, stride  # by level: its total, and how far one more moves the state's index
+    cdef Py_ssize_t* time  # by state: the rows that it has used
+    cdef unsigned char* moves  # by state and level: bit 1 if that level can lead to it, bit 2 if from it
+    cdef (vec*) p, forward, backward, carried, joint
     cdef vec** later  # by predictor and entry: what is multiplied by that predictor's columns
     cdef double* half
 
@@ -60,7 +55,7 @@ cdef class ConditionalMultinomial(BundleSum):
                     break
 
     cdef void set_chances(self, const Bundle* b) noexcept nogil:
-        """Scale rows to one and levels to about their counts, so that no product underflows."""
+        """Rescale p by row and by level, which cancels, until the counts are typical: nothing underflows."""
         cdef Py_ssize_t k, t, sweep, n = b.length, s = self.capacity
         cdef vec top, reached
         cdef vec* p = self.p
@@ -135,8 +130,7 @@ cdef class ConditionalMultinomial(BundleSum):
         """
         cdef Py_ssize_t predictor, state, k, j, t, levels = self.levels, s = self.capacity
         cdef Py_ssize_t size = self.size, width = size // (levels - 1)
-        cdef vec* here
-        cdef vec* target
+        cdef (vec*) here, target
         cdef vec** x
         cdef vec chance
         self.entry_dots(r.d1, b.at, r.n, self.queue[0] + self.queued, self.queue_size)

@@ -1,10 +1,8 @@
 # One grouping factor: its effects are integrated out, or, without a prior, maximised out.
 #
-# The integral is adaptive Gauss-Hermite quadrature (Liu and Pierce 1994): nodes sit at
-# mode + root z. One node is the Laplace approximation. The gradient is the total derivative of
-# the rule, nodes moving, which takes third derivatives at the mode. The Hessian is Louis's (1982)
-# E[h''] + Var[h'], taken along the path on which the mode moves with the parameters; on that
-# path h' hardly varies over the nodes, so nothing large cancels.
+# The integral is adaptive Gauss-Hermite quadrature (Liu and Pierce 1994), with nodes at mode + root z.
+# One node is the Laplace approximation. The gradient is exact for the rule, and the Hessian is Louis's
+# (1982) for the integral. docs/derivations.md derives both, in the names used here.
 
 cdef class GroupedSum(ModeSum):
     """The parameters are the entries and then the cells of L in `cells`, as (row, column).
@@ -14,29 +12,17 @@ cdef class GroupedSum(ModeSum):
 
     cdef Py_ssize_t cell_count, node_count
     cdef bint settling
-    cdef Py_ssize_t* cell_row
-    cdef Py_ssize_t* cell_column
-    cdef const double* nodes
-    cdef const double* log_weights
+    cdef (Py_ssize_t*) cell_row, cell_column
+    cdef (const double*) nodes, log_weights
     cdef RowBlock at_mode, at_node
     cdef Point node
-    # Posterior means: g; g z'; the cells' scores; curvature; then for each cell (a, b), curvature[:, a] u[b]
-    # and curvature[a, a'] u[b] u[b']; then slope.
-    cdef vec* means
-    cdef vec* mean_g
-    cdef vec* mean_gz
-    cdef vec* mean_score
-    cdef vec* mean_curvature
-    cdef vec* mean_cross
-    cdef vec* mean_cells
-    cdef vec* mean_slope
     cdef Py_ssize_t mean_count
-    cdef vec* moments  # for each effect b and predictor pair, the posterior mean of d2 u[b] by row
-    cdef vec* node_g
-    cdef vec* link
-    cdef vec* spread
-    cdef vec* pull
-    cdef vec* term
+    cdef vec* means  # one buffer for the posterior means, E[], below
+    cdef (vec*) mean_g, mean_gz, mean_slope, mean_curvature
+    # By cell (a, c): E[slope[a] u[c]], E[curvature[:, a] u[c]], and E[curvature[a, e] u[c] u[f]].
+    cdef (vec*) mean_score, mean_cross, mean_cells
+    cdef vec* moments  # E[d2 u[c]], by effect c, pair of predictors and row
+    cdef (vec*) node_g, link, spread, pull, term  # g at each node, and scratch
 
     def __init__(
         self, Bundles bundles not None, modes, cells=(), nodes=None, log_weights=None,
@@ -79,8 +65,8 @@ cdef class GroupedSum(ModeSum):
         self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
         cdef RowBlock mode = window(self.at_mode, b), mean = window(self.rows, b)
         cdef vec live = live_lanes(b), value, volume = 1.0
-        # A rule that is near the integral hardly depends on its centre; differences of any
-        # other's gradient need the mode to nearly full precision.
+        # With enough nodes (`settling`) the result hardly depends on the mode, so a rough one serves. With
+        # few, the solver takes differences of the gradient, which need the mode to nearly full precision.
         if self.settling:
             value = 0.0 * self.find_mode(b, &mode, self.kept, 1e-22, 1e-6)
         elif self.prior:
@@ -193,10 +179,7 @@ cdef class GroupedSum(ModeSum):
                 )
 
     cdef void follow_the_mode(self, const Bundle* b, RowBlock* mode, RowBlock* mean) noexcept nogil:
-        """Add to the gradient what comes from the nodes' moving with the mode and its curvature.
-
-        Both vanish as the rule becomes exact. The curvature K enters as -trace(B dK).
-        """
+        """Add the part of the gradient that arises because the nodes move with the parameters."""
         cdef Py_ssize_t a, c, k, d = self.d, n = b.length, s = self.capacity
         cdef Py_ssize_t predictors = self.family.predictors
         cdef vec* tau = self.pull
@@ -209,6 +192,7 @@ cdef class GroupedSum(ModeSum):
         cdef vec weight
         fill(tau, d, 0.0)
         if self.prior:
+            # Step 1 of the derivation: B = root S root', left in `work`.
             small_product(self.other, self.mean_gz, True, self.root, False, d)
             for a in range(d):
                 for c in range(a + 1):
@@ -217,6 +201,7 @@ cdef class GroupedSum(ModeSum):
                     )
             small_product(self.other, self.root, False, self.work, False, d)
             small_product(self.work, self.other, False, self.root, True, d)
+            # Step 2: how the curvature at the mode changes, through L and through each row.
             small_product(lb, self.factor, False, self.work, False, d)
             small_product(variance, lb, False, self.factor, True, d)
             small_product(slb, self.mode.curvature, False, lb, False, d)
@@ -233,6 +218,7 @@ cdef class GroupedSum(ModeSum):
                 for a in range(d):
                     if self.predictor_of(a) == k:
                         tau[a] = self.effect_sum(self.term, a, b)
+        # Step 3: how the mode moves.
         small_apply(v, self.factor, True, tau, d)
         add_scaled(v, 1.0, self.mean_g, d)
         small_apply(shift, self.root, True, v, d)
@@ -252,7 +238,7 @@ cdef class GroupedSum(ModeSum):
             )
 
     cdef void add_curvature(self, const Bundle* b, RowBlock* mean, vec live, double* out) noexcept nogil:
-        """Everything in the Hessian but the entries' block of E[h''], which goes by rows."""
+        """Add the Hessian E[h''] + link' link + Var[score], less X' E[d2] X, which `add_rows` adds."""
         cdef Py_ssize_t a, c, k, j, q, first, d = self.d, m = self.cell_count, s = self.capacity
         cdef Py_ssize_t entries = self.source.entries, size = self.size
         cdef Py_ssize_t nodes = self.node_count if self.node_count > 1 else 0
@@ -283,7 +269,7 @@ cdef class GroupedSum(ModeSum):
         for k in range(m):
             for j in range(k + 1):
                 hessian[(entries + k) * size + entries + j] += lane_sum(live * self.mean_cells[k * m + j])
-        # link[j] becomes root' E[d2 h / du d params_j], whose squares complete the Schur complement.
+        # link[j] becomes root' E[d2 h / du d params_j], and is queued with the centred scores.
         self.set_root(d, self.mean_curvature, root)
         for j in range(size):
             for a in range(d):

@@ -8,12 +8,9 @@ cdef class LinearMixed(BundleSum):
     """The parameters are those of GroupedSum. The rows are read once, as residuals from `origin`."""
 
     cdef Py_ssize_t d, width, cell_count
-    cdef Py_ssize_t* cell_row
-    cdef Py_ssize_t* cell_column
-    cdef double spare_rows
-    cdef double* origin
-    cdef double* within
-    cdef double* point
+    cdef (Py_ssize_t*) cell_row, cell_column
+    cdef double spare_rows  # the rows, less d for each group
+    cdef (double*) origin, within, point
     cdef vec* reduced  # for each bundle, R and then C
     cdef vec* small
     cdef vec** left

@@ -4,28 +4,21 @@
 # point; without one, L is 1 and b is a fixed effect. h(u) is the log of the integrand.
 
 cdef struct Point:
-    # A bundle at one value of u. Python objects are not aligned for vectors, so all are pointers.
-    vec* h
-    vec* u
-    vec* b
-    vec* slope  # of the log-likelihood in b
-    vec* curvature  # its second derivatives
+    # A bundle at one value of u. These are pointers because Python objects are not aligned for vectors.
+    (vec*) h, u, b
+    (vec*) slope, curvature  # the gradient and Hessian of the log-likelihood in b
     vec* g  # the gradient of h in u
 
 
 cdef class ModeSum(BundleSum):
-    cdef Py_ssize_t d
-    cdef double prior, reach
+    cdef Py_ssize_t d  # effects in a group
+    cdef double prior, reach  # the precision of u, 1 or 0; the longest step in b
     cdef double* kept  # the last modes, from which the next search starts
     cdef public bint remember
     cdef Point mode
-    cdef vec* factor
-    cdef vec* root
-    cdef vec* work
-    cdef vec* other
-    cdef vec* step
-    cdef vec* anchor
-    cdef vec* weighted
+    cdef (vec*) factor, root  # L, and the upper triangle with root root' = inverse(-h'')
+    cdef (vec*) anchor, step  # the search's best u so far, and the step being tried from it
+    cdef (vec*) work, other, weighted  # scratch
 
     cdef int allocate_modes(self, Py_ssize_t d, double prior, modes, Py_ssize_t sets) except -1:
         self.d, self.prior, self.remember = d, prior, True
@@ -70,8 +63,7 @@ cdef class ModeSum(BundleSum):
         self, Py_ssize_t d, const Bundle* b, RowBlock* r, Point* p, bint expected
     ) noexcept nogil:
         cdef Py_ssize_t a, c, i, k, s = self.capacity
-        cdef const vec* v
-        cdef const vec* z
+        cdef (const vec*) v, z
         cdef vec* eta
         small_apply(p.b, self.factor, False, p.u, d)
         for a in range(d):
@@ -161,7 +153,7 @@ cdef class ModeSum(BundleSum):
             longest = 1e-300
             for a in range(d):
                 longest = vmax(longest, vabs(self.work[a]))
-            # Rounding in h has no fixed share of it, so short steps are judged by their length.
+            # Rounding can hide the gain of a very short step, so such a step is accepted regardless.
             scale = splat(1.0) if is_unbounded(self.family.link) else vabs(r.eta[0])
             better = either(
                 less(best - 1e-11 * vabs(best), p.h[0] + 1e-300),
@@ -175,14 +167,14 @@ cdef class ModeSum(BundleSum):
                 break
             scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt % 31) / longest))
             if attempt > 10 and is_unbounded(self.family.link) and not self.prior:
-                # Down an exponential, Newton's steps are all of length one, however far there is to go.
+                # Where h is about -exp(b), each step is about 1 however far off the mode is: lengthen it.
                 scale = where(less(vabs(longest - 1.0), 1e-3), scale * (attempt - 10), scale)
             best = where(better, p.h[0], best)
             for a in range(d):
                 self.anchor[a] = where(better, p.u[a], self.anchor[a])
                 self.step[a] = where(better, scale * self.other[a], 0.5 * self.step[a])
                 p.u[a] = self.anchor[a] + self.step[a]
-            if attempt == 30 and self.prior:  # the last modes were no guide: start afresh
+            if attempt == 30 and self.prior:  # the remembered modes were a bad start: restart from zero
                 best = where(settled, best, -INFINITY)
                 for a in range(d):
                     p.u[a] = self.anchor[a] = where(settled, p.u[a], 0.0)

@@ -59,8 +59,7 @@ cdef class PooledSum(Sum):
         self, Py_ssize_t part, const double* params, int order, double* out
     ) noexcept nogil:
         cdef Py_ssize_t row = self.part_rows[part], count, e, i
-        cdef const double* column
-        cdef const double* slope
+        cdef (const double*) column, slope
         while row < self.part_rows[part + 1]:
             count = min(BLOCK * LANES, self.part_rows[part + 1] - row)
             self.load_block(row, count, params)
@@ -99,10 +98,8 @@ cdef class PooledSum(Sum):
         """The gradient and information that these derivatives in the predictors imply."""
         cdef Py_ssize_t rows = self.source.rows, row = 0, count, k, predictors = self.family.predictors
         cdef const double* slope = floats(d1, predictors * rows)
-        cdef const double* curvature = NULL
+        cdef const double* curvature = floats(d2, pair(predictors, 0) * rows) if d2 is not None else NULL
         cdef int order = GRADIENT if d2 is None else OBSERVED
-        if d2 is not None:
-            curvature = floats(d2, pair(predictors, 0) * rows)
         result = np.zeros(result_size(self.size))
         cdef double* out = floats(result, result_size(self.size))
         with nogil:

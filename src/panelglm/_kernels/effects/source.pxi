@@ -7,23 +7,19 @@ cdef enum:
 cdef class Source(Arena):
     """A table of columns: the design's, then the response, the weights, any keys and any offsets.
 
-    An entry is one coefficient's column: (predictor, column or -1 for ones, level or -1). With a level,
-    the column is zero in rows with another outcome; column -2 - k is instead the dummy for that
-    level of keys[k]. Entries come in predictor order. After them come
-    `effects` more entries, which are the columns of random or absorbed effects.
+    An entry describes one coefficient's column, as (predictor, column, level). Column -1 is all ones.
+    A level other than -1 zeroes the rows whose outcome is not that level; with column -2 - k it is the
+    dummy for keys[k] == level. Entries are sorted by predictor. `effects` describes the columns of
+    random or absorbed effects in the same way.
     """
 
     cdef KernelFamily family
     cdef readonly Py_ssize_t rows, entries, effects
     cdef Py_ssize_t columns, width
     cdef const double** data
-    cdef double* centre
-    cdef double* scale
-    cdef Py_ssize_t* predictor
-    cdef Py_ssize_t* column
-    cdef Py_ssize_t* level
-    cdef Py_ssize_t* predictor_start
-    cdef Py_ssize_t* offset_at
+    cdef (double*) centre, scale
+    cdef (Py_ssize_t*) predictor, column, level  # by entry, and then by effect
+    cdef (Py_ssize_t*) predictor_start, offset_at  # by predictor: its first entry; its offset, or -1
 
     def __init__(
         self, family, y, weights, columns, centre, scale, offsets, entries, effects=(), keys=()

@@ -13,10 +13,7 @@ cdef class Sum(Objective):
     cdef Py_ssize_t capacity
     cdef RowBlock rows
     cdef vec** x  # the entries' columns in the current block
-    cdef vec* ones
-    cdef vec* masked
-    cdef vec* lane_sums
-    cdef vec* base
+    cdef (vec*) ones, masked, lane_sums, base
     cdef double* partial
     cdef double* scores  # where each unit's gradient goes, if it is wanted
 
@@ -94,7 +91,7 @@ cdef class Sum(Objective):
     cdef void bind(
         self, vec* block, Py_ssize_t stride, Py_ssize_t n, const double* params, vec* eta
     ) noexcept nogil:
-        """Point at a block of the table, and work out its predictors."""
+        """Make `x` and `rows` refer to this block of the table, and write its predictors to eta."""
         cdef Py_ssize_t e, i, k, first
         cdef vec* spare = self.masked
         cdef vec* y = block + self.source.columns * stride
@@ -130,7 +127,7 @@ cdef class Sum(Objective):
             )
 
     cdef void add_rows(self, int order, double* out) noexcept nogil:
-        """Carry the block's derivatives in the predictors over to the entries."""
+        """Add the block's value, X' d1 and the lower triangle of X' d2 X."""
         cdef Py_ssize_t a, b, n = self.rows.n
         cdef const Py_ssize_t* start = self.source.predictor_start
         out[0] += lane_sum(total(self.rows.value, n))
@@ -163,7 +160,7 @@ cdef class Threaded(Objective):
     cdef list workers
     cdef Sum leader
     cdef object run
-    cdef Counter* taken  # for each partition
+    cdef Counter* taken  # by partition: not zero once a thread has claimed it
     cdef const double* params
     cdef double* parts
     cdef int order

@@ -1,4 +1,4 @@
-# The families and links on whole arrays, for what Python works out itself.
+# Reading a family from Python, and the families and links on whole arrays.
 
 # Plain dictionaries, because a look-up in an enum costs several times as much.
 cdef dict LIKELIHOODS = {member.name: member.value for member in _Likelihood}
@@ -40,9 +40,7 @@ def family_derivatives(family, y, weights, eta, int order=OBSERVED, bint third=F
     cdef Py_ssize_t outputs = 1 + predictors + pair(predictors, 0) + third * third_count(&f)
     cdef const double* response = floats(y, n)
     cdef const double* predictor = floats(eta, predictors * n)
-    cdef const double* w = NULL
-    if weights is not None:
-        w = floats(weights, n)
+    cdef const double* w = floats(weights, n) if weights is not None else NULL
     if result is None:
         result = np.empty((outputs, n))
     cdef double* out = floats(result, outputs * n)
@@ -102,13 +100,13 @@ def level_chances(family, eta, thresholds=None):
     cdef KernelFamily f = read_family(family)
     if f.likelihood != (MULTINOMIAL if thresholds is None else ORDINAL):
         raise ValueError("level_chances needs a multinomial family, or an ordinal one with thresholds")
-    eta = np.ascontiguousarray(eta, dtype=np.float64)
+    eta = contiguous(eta)
     cdef Py_ssize_t n = eta.shape[1], i = 0, k, width = 0, levels = f.levels
     cdef Py_ssize_t etas = levels - 1 if thresholds is None else 1
     cdef const double* z = floats(eta, etas * n)
     cdef const double* cuts = NULL
     if thresholds is not None:
-        thresholds = np.ascontiguousarray(thresholds, dtype=np.float64)
+        thresholds = contiguous(thresholds)
         width = 1 if thresholds.shape[1] == 1 else n
         cuts = floats(thresholds, (levels - 1) * width)
     result = np.empty((levels, n))
@@ -150,17 +148,11 @@ def log_factorial(y):
         for k in range(1, 64):
             table[k] = table[k - 1] + log(k)
         for i in range(n):
-            if 0.0 <= values[i] < 64.0 and <Py_ssize_t>values[i] == values[i]:
-                out[i] = table[<Py_ssize_t>values[i]]
-            else:
-                out[i] = NAN
-        i = 0
-        while i < n:
-            k = min(LANES, n - i)
-            pad(&v, out + i, k, 0.0)
+            k = <Py_ssize_t>values[i] if 0.0 <= values[i] < 64.0 else 0
+            out[i] = table[k] if k == values[i] else NAN
+        for k in range((n + LANES - 1) // LANES):  # Stirling's series, for what the table lacks
+            i = k * LANES
+            v = load_some(out + i, n - i)
             if not all_lanes(equal(v, v)):
-                pad(&v, values + i, k, 0.0)
-                v = log_rising(v, &one).v
-                copy(out + i, &v, k)
-            i += LANES
+                store_some(out + i, log_rising(load_some(values + i, n - i), &one).v, n - i)
     return result

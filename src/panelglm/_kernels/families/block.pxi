@@ -1,9 +1,8 @@
-# What one row says about its predictors: the log-likelihood and its derivatives.
+# What a family's kernel reads and writes: predictors in, log-likelihoods and their derivatives out.
 #
-# A family reads several predictors, called predictors. Predictor 0 is eta. A two-part family adds the zero
-# part; an ordinal one the thresholds above and below the outcome; a multinomial has one for each
-# level but the base. A shape parameter (log theta or log dispersion) is the last predictor.
-# Terms that hold no parameter are left to the caller.
+# Predictor 0 is eta. A two-part family adds that of its zero part, and an ordinal one the thresholds
+# around the outcome; a multinomial has one for each level but the base. The log of any shape parameter
+# comes last. Terms of the log-likelihood that hold no parameter are left to the caller.
 
 cdef enum:
     NO_VARIANCE = -1  # for every likelihood but the GLM
@@ -16,35 +15,24 @@ cdef struct KernelFamily:
 
 
 cdef struct RowBlock:
-    # n vectors of rows. Predictor k of eta or d1 starts at k * stride; d2 goes by pair(a, b); d3 by
+    # Derivative arrays lie `stride` apart: d1 by predictor k, d2 by pair(a, b), and d3 by
     # pair(a, b) * predictors + k, for the predictors a and b that can carry random effects.
-    Py_ssize_t n, stride
-    vec* y
-    vec* w
-    vec* eta
-    vec* value
-    vec* d1
-    vec* d2
-    vec* d3  # NULL where third derivatives are not wanted
+    Py_ssize_t n, stride  # in vectors of rows
+    (vec*) y, w, eta  # the response, the weight and the predictors
+    (vec*) value, d1, d2, d3  # all weighted; d3 is NULL where it is not wanted
 
 
 cdef inline Py_ssize_t pair(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    """The place of (a, b) in a packed lower triangle; pair(n, 0) is the size of one with n rows."""
     return a * (a + 1) // 2 + b if a >= b else b * (b + 1) // 2 + a
 
 
 cdef inline RowBlock rows_in(vec* v, Py_ssize_t stride, Py_ssize_t predictors, bint third) noexcept nogil:
     """Lay out eta and the results, one after another, from v."""
-    cdef RowBlock r
-    r.n, r.stride, r.eta = 0, stride, v
-    r.y = NULL
-    r.w = NULL
-    r.d3 = NULL
-    r.value = v + predictors * stride
-    r.d1 = r.value + stride
-    r.d2 = r.d1 + predictors * stride
-    if third:
-        r.d3 = r.d2 + pair(predictors, 0) * stride
-    return r
+    cdef vec* value = v + predictors * stride
+    cdef vec* d2 = value + (1 + predictors) * stride
+    cdef vec* d3 = d2 + pair(predictors, 0) * stride if third else NULL
+    return RowBlock(0, stride, NULL, NULL, v, value, value + stride, d2, d3)
 
 
 cdef inline double shape_of(const KernelFamily* f, const RowBlock* r) noexcept nogil:

@@ -20,7 +20,7 @@ cdef inline Jet2 negbin_row(int link, vec y, vec eta, double theta, bint expecte
     cdef Jet mean
     if link == LOG:
         mu = vexp(eta)
-    else:  # for fixed effects only, so the third derivatives are not carried over
+    else:  # random effects need the log link, so no other has third derivatives
         mean = mean_of(link, eta)
         mu, eta, slope = mean.v, vlog(mean.v), mean.d1 / mean.v
         curvature = mean.d2 / mu - slope * slope
@@ -40,7 +40,7 @@ cdef inline Jet2 two_part_row(
     cdef Py_ssize_t s = r.stride
     cdef vec y = r.y[i], w = r.w[i], zeta = r.eta[s + i]
     cdef lanemask zero = equal(y, 0.0)
-    # Below -100 a truncated count's log density is a straight line, and its terms would overflow.
+    # Below -100 a truncated count's terms would overflow. It is linear in eta there, and is extended below.
     cdef vec eta = where(zero, 0.0, vmax(r.eta[i], -100.0)) if hurdle else r.eta[i]
     cdef vec mu = vexp(eta)
     cdef Jet2 c = count_row(y, eta, mu, theta), row
@@ -48,7 +48,7 @@ cdef inline Jet2 two_part_row(
     cdef vec positive = where(zero, 0.0, 1.0)
     cdef Jet own, mix
     if not hurdle:
-        # A zero has likelihood (1 - F) (exp(zeta) + exp(c)).
+        # With F = logistic(zeta), a zero has likelihood F + (1 - F) exp(c) = (1 - F) (exp(zeta) + exp(c)).
         mix = logistic_tails(c.v - zeta).upper
         mix = choose(zero, Jet(zeta - mix.v, -mix.d1, -mix.d2, -mix.d3), Jet(c.v, 1.0, 0.0, 0.0))
         row = chain2(mix, c)

@@ -45,7 +45,7 @@ cdef inline void ordinal_rows(const KernelFamily* f, RowBlock r) noexcept nogil:
             equal(r.y[i], 0.0), equal(r.y[i], f.levels - 1),
         )
         store_row(&r, i, w, row, 2)
-        # Shifting eta and both thresholds together changes nothing, which gives the upper one's share.
+        # Shifting eta and both thresholds together changes nothing, which gives the upper derivatives.
         r.d1[s + i] = -w * (row.e + row.t)
         r.d2[pair(1, 0) * s + i] = -w * (row.ee + row.et)
         r.d2[pair(1, 1) * s + i] = w * (row.ee + 2.0 * row.et + row.tt)
@@ -71,17 +71,15 @@ cdef inline void add_logit_gaps(const KernelFamily* f, RowBlock* r) noexcept nog
 
 cdef inline void ordinal_chances(int link, const vec* given, Py_ssize_t levels, vec* p) noexcept nogil:
     """Each level's probability, `given` eta and then the thresholds. It is NaN where they cross."""
-    cdef vec upper = given[1], lower = upper, eta = given[0], value
-    cdef Tails above = tails(link, upper - eta), below = above
+    cdef Tails below = tails(link, given[1] - given[0]), above
+    cdef lanemask never = less(0.0, 0.0)
+    cdef vec eta = given[0], lower, upper, value
     cdef Py_ssize_t k
-    for k in range(levels):
-        if 0 < k < levels - 1:
-            upper = given[k + 1]
-            above = tails(link, upper - eta)
-        value = log_interval(
-            link, above, below, less(2.0 * eta, upper + lower), equal(k, 0.0), equal(k, levels - 1)
-        ).v
-        if 0 < k < levels - 1:
-            value = if_positive(upper - lower, value + logit_gap(upper, lower).v if link == LOGIT else value)
-        p[k] = vexp(value) + 0.0 * value
-        lower, below = upper, above
+    p[0] = vexp(below.lower.v)
+    for k in range(1, levels - 1):
+        lower, upper, above = given[k], given[k + 1], tails(link, given[k + 1] - eta)
+        value = log_interval(link, above, below, less(2.0 * eta, upper + lower), never, never).v
+        if link == LOGIT:
+            value = value + logit_gap(upper, lower).v
+        p[k], below = if_positive(upper - lower, vexp(value) + 0.0 * value), above
+    p[levels - 1] = vexp(below.upper.v)

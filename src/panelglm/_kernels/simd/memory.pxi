@@ -49,7 +49,7 @@ cdef class Arena:
 
 
 cdef void* data_of(cnp.ndarray array, int dtype, Py_ssize_t size) except? NULL:
-    """Checks an array once, so that the loops need not. A memoryview costs ten times as much."""
+    """An array's data, after checking its type, layout and size. A memoryview costs ten times as much."""
     if array is None or not (
         cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(array), dtype)
         and cnp.PyArray_IS_C_CONTIGUOUS(array)
@@ -66,6 +66,10 @@ cdef inline double* floats(array, Py_ssize_t size) except? NULL:
 
 cdef inline Py_ssize_t* ints(array, Py_ssize_t size) except? NULL:
     return <Py_ssize_t*>data_of(array, cnp.NPY_INTP, size)
+
+
+cdef inline cnp.ndarray contiguous(array):
+    return cnp.PyArray_FROM_OTF(array, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_IN_ARRAY)
 
 
 cdef Py_ssize_t stack_size(cnp.ndarray array, int axes) except -1:

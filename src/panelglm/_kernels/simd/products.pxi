@@ -45,10 +45,7 @@ cdef inline void add_columns(
 ) noexcept nogil:
     cdef Py_ssize_t i, j = 0
     cdef vec b0, b1, b2, b3
-    cdef vec* x0
-    cdef vec* x1
-    cdef vec* x2
-    cdef vec* x3
+    cdef (vec*) x0, x1, x2, x3
     while j + 4 <= count:
         b0, b1, b2, b3 = b[j], b[j + 1], b[j + 2], b[j + 3]
         x0, x1, x2, x3 = x[j], x[j + 1], x[j + 2], x[j + 3]
@@ -66,10 +63,7 @@ cdef inline void lane_dots(
     """out[j * stride] = sum of v[i] x[j][first + i], lane by lane."""
     cdef Py_ssize_t i, j = 0
     cdef vec s0, s1, s2, s3
-    cdef vec* x0
-    cdef vec* x1
-    cdef vec* x2
-    cdef vec* x3
+    cdef (vec*) x0, x1, x2, x3
     while j + 4 <= count:
         x0, x1, x2, x3 = x[j] + first, x[j + 1] + first, x[j + 2] + first, x[j + 3] + first
         s0 = s1 = s2 = s3 = 0.0
@@ -151,7 +145,7 @@ cdef void add_gram(
         a += tile
         tile = 6 if LANES == 8 and height - a > 4 and width > 16 else 3 if height - a > 1 else 1
         tall = min(tile, height - a)
-        if height > 64 and all_zero(left + a, tall, n):  # the dummies of other units
+        if height > 64 and all_zero(left + a, tall, n):  # in a wide design, most dummies are all zero here
             continue
         end = a + tall if lower else width
         first = 0

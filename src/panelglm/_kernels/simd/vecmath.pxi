@@ -1,5 +1,5 @@
 # The vector number type, and the special functions that the families need.
-# Ours skip the infinities and subnormals that make xsimd's exp and log twice as slow.
+# exp and log are written here because xsimd's handle infinities and subnormals, at twice the cost.
 
 cdef extern from "simd/vec.h" nogil:
     ctypedef double vec
@@ -119,7 +119,7 @@ cdef struct Jet:
 
 
 cdef struct Jet2:
-    # The same in two variables, e and t, with the third derivatives that Laplace needs.
+    # The same in two variables, e (eta) and t. Quadrature needs only these two third derivatives.
     vec v, e, t, ee, et, tt, eee, eet
 
 
@@ -168,9 +168,9 @@ cdef inline Jet log1mexp(vec t) noexcept nogil:
 
 
 cdef inline Jet stirling(vec inverse) noexcept nogil:
-    """The remainder of Stirling's series at 1 / inverse >= 10, with two derivatives."""
+    """The remainder of Stirling's series at 1 / inverse >= 10."""
     cdef vec s = inverse * inverse
-    cdef vec v = 0.0, d1 = 0.0, d2 = 0.0
+    cdef vec v = 0.0, d1 = 0.0, d2 = 0.0, d3 = 0.0
     cdef double[7] series = [
         1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680, 1.0 / 1188, -691.0 / 360360, 1.0 / 156
     ]
@@ -179,28 +179,27 @@ cdef inline Jet stirling(vec inverse) noexcept nogil:
         v = v * s + series[j]
         d1 = d1 * s - series[j] * (2 * j + 1)
         d2 = d2 * s + series[j] * (2 * j + 1) * (2 * j + 2)
-    return Jet(v * inverse, d1 * s, d2 * s * inverse, 0.0)
+        d3 = d3 * s - series[j] * (2 * j + 1) * (2 * j + 2) * (2 * j + 3)
+    return Jet(v * inverse, d1 * s, d2 * s * inverse, d3 * s * s)
 
 
 cdef struct Rising:
-    # What log_rising needs of theta, worked out once for many counts.
+    # What log_rising needs of theta. Stirling's series is taken at base = theta + shift >= 10.
     double theta, base, log_ratio
     int shift
     Jet at_base, product
 
 
 cdef inline Jet shifted_product(vec x, int shift) noexcept nogil:
-    """x (x + 1) ... (x + shift - 1), and two derivatives of its logarithm."""
-    cdef vec p = 1.0, p1 = 0.0, p2 = 0.0
+    """x (x + 1) ... (x + shift - 1), and the derivatives of its logarithm."""
+    cdef vec p = 1.0, p1 = 0.0, p2 = 0.0, p3 = 0.0  # Taylor coefficients
     cdef int _step
     for _step in range(shift):
-        p2 = p2 * x + p1
-        p1 = p1 * x + p
-        p = p * x
+        p, p1, p2, p3 = p * x, p1 * x + p, p2 * x + p1, p3 * x + p2
         x = x + 1.0
     cdef vec inverse = 1.0 / p
-    p1 = p1 * inverse
-    return Jet(p, p1, 2.0 * p2 * inverse - p1 * p1, 0.0)
+    p1, p2, p3 = p1 * inverse, p2 * inverse, p3 * inverse
+    return Jet(p, p1, 2.0 * p2 - p1 * p1, 6.0 * (p3 - p1 * p2) + 2.0 * p1 * p1 * p1)
 
 
 cdef inline Rising rising_from(double theta) noexcept nogil:

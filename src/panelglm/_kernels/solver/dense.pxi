@@ -3,8 +3,9 @@
 cdef double factorise(const double* a, double* root, Py_ssize_t n) noexcept nogil:
     """Cholesky's factor of a, or of a positive matrix near it, with its diagonal inverted.
 
-    Returns the least pivot relative to its diagonal element. A pivot lost in rounding freezes its
-    direction. After a negative one, pivots grow enough to keep the factor bounded (Gill and Murray).
+    Returns the least pivot relative to its diagonal element. A pivot lost in rounding gets the inverse
+    0, which freezes that parameter. Once one is negative, pivots are raised to keep the factor bounded
+    (Gill and Murray).
     """
     cdef Py_ssize_t i, j
     cdef double pivot, size, least = 1.0, inverse
@@ -57,10 +58,10 @@ cdef void invert_factor(const double* root, double* out, Py_ssize_t n) noexcept 
 
 def invert(information):
     """The inverse of a matrix, or of each fit's. It is zero in the directions that `factorise` freezes."""
-    information = np.ascontiguousarray(information, dtype=np.float64)
-    cdef Py_ssize_t s, fits = stack_size(information, 2), n = extent(information, 1)
-    cdef const double* given = floats(information, fits * n * n)
-    scratch, inverse = np.empty(n * n), np.empty(information.shape)
+    cdef cnp.ndarray stack = contiguous(information)
+    cdef Py_ssize_t s, fits = stack_size(stack, 2), n = extent(stack, 1)
+    cdef const double* given = floats(stack, fits * n * n)
+    scratch, inverse = np.empty(n * n), cnp.PyArray_EMPTY(stack.ndim, stack.shape, cnp.NPY_DOUBLE, 0)
     cdef double* root = floats(scratch, n * n)
     cdef double* out = floats(inverse, fits * n * n)
     with nogil:
@@ -72,14 +73,13 @@ def invert(information):
 
 def congruent(transform, matrix):
     """transform @ matrix @ transform', where either or both may have a leading axis of fits."""
-    transform = np.ascontiguousarray(transform, dtype=np.float64)
-    matrix = np.ascontiguousarray(matrix, dtype=np.float64)
+    transform, matrix = contiguous(transform), contiguous(matrix)
     cdef Py_ssize_t lefts = stack_size(transform, 2), middles = stack_size(matrix, 2)
     cdef Py_ssize_t s, i, j, m = extent(transform, 2), n = extent(transform, 1)
     cdef Py_ssize_t fits = middles if lefts == 1 else lefts
     if extent(matrix, 1) != n or extent(matrix, 2) != n or middles not in (1, fits):
         raise ValueError(f"a transform of shape {transform.shape} does not fit {matrix.shape}")
-    if n > 8:  # BLAS is quicker from here
+    if n > 8 or n == 8 and fits > 1:  # BLAS is quicker from here
         return transform @ matrix @ np.ascontiguousarray(transform.swapaxes(-1, -2))
     result = np.empty((fits, m, m)) if transform.ndim + matrix.ndim > 4 else np.empty((m, m))
     cdef const double* left = floats(transform, lefts * m * n)

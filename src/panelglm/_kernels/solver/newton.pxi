@@ -1,13 +1,13 @@
 # The one solver: damped Newton steps, stopped on the Newton decrement.
 #
-# Where the objective's information is only a guide (Laplace), it starts BFGS updates, and
-# differences of the gradient replace it at the end.
+# The decrement is gradient' inverse(information) gradient: twice the gain that a step promises. Where the
+# information is approximate (Laplace), BFGS updates improve it, and differences replace it at the end.
 
 cpdef enum Status:
     CONVERGED, SINGULAR, INVALID, STALLED
 
 
-# A decrement this small that no step can lower is the objective's own rounding.
+# If no step gains but the decrement is under this, rounding is to blame and the fit has converged.
 cdef double ROUNDING = 1e-8
 
 
@@ -20,22 +20,18 @@ cdef inline bint usable(const double* result, Py_ssize_t n) noexcept nogil:
 
 
 cdef class Newton(Arena):
-    """`unit` is a log-likelihood difference that matters, and `reach` the longest safe step.
+    """`unit` scales the tolerances: it is a difference in log-likelihood that matters, usually 1.
 
-    A `linear` objective is quadratic, so one step ends it.
+    `reach` is the longest safe step in a parameter. A `linear` objective is quadratic: one step ends it.
     """
 
     cdef Objective objective
     cdef Py_ssize_t size, iterations
     cdef public Py_ssize_t most
-    cdef double unit, reach, least
+    cdef double unit, reach, least  # the last is the least relative pivot
     cdef bint linear, interruptible
-    cdef double* current
-    cdef double* trial
-    cdef double* root
-    cdef double* step
-    cdef double* point
-    cdef double* moved
+    cdef (double*) current, trial  # evaluations, at params and at `point`
+    cdef (double*) root, step, point, moved
 
     def __init__(self, Objective objective not None, double unit, double reach, bint linear=False):
         cdef Py_ssize_t n = objective.size
@@ -70,7 +66,7 @@ cdef class Newton(Arena):
         return self.objective.compute(params, order, out)
 
     cdef void update_information(self, double length) noexcept nogil:
-        """BFGS, from the factor's own matrix, so that the result is positive definite."""
+        """A BFGS update. It starts from root root', which is positive definite if the information is not."""
         cdef Py_ssize_t i, j, n = self.size
         cdef double* g = self.current + 1
         cdef double* change = self.moved
@@ -106,14 +102,14 @@ cdef class Newton(Arena):
             if usable(self.trial, result_size(n) if order > GRADIENT else 1 + n):
                 if gain >= 1e-4 * length * decrement - noise:
                     return length
-                # Near the top, rounding can hide a gain that the slope still shows.
+                # Near the optimum rounding can hide a gain, so also accept a step that halves the slope.
                 if gain > -1e4 * noise and fabs(dot(self.trial + 1, self.step, n)) < 0.5 * decrement:
                     return length
             length *= 0.5
         return 0.0
 
     cdef int begin(self, const double* params, int order) except -1 nogil:
-        """Whether params is a point of the model."""
+        """Evaluate at params, and return whether the results are finite."""
         self.evaluate(params, order, self.current)
         if not usable(self.current, result_size(self.size)):
             return False
@@ -129,7 +125,7 @@ cdef class Newton(Arena):
         return False
 
     cdef double resolution(self, const double* params) noexcept nogil:
-        """What the last bits of params are worth, as a decrement."""
+        """The decrement that rounding params to doubles can cause, which no step can remove."""
         cdef Py_ssize_t j, n = self.size
         cdef double worth = 0.0
         for j in range(n):
@@ -137,7 +133,7 @@ cdef class Newton(Arena):
         return worth
 
     cdef bint leave_saddle(self, double* params) noexcept nogil:
-        """A standard deviation of zero is stationary even where it is not the optimum."""
+        """The gradient vanishes at a standard deviation of 0. If that is no maximum, restart it at 0.1."""
         cdef Py_ssize_t j
         cdef bint moved = False
         for j in range(self.size - self.objective.sd_count, self.size if self.least < -1e-4 else 0):
@@ -167,7 +163,7 @@ cdef class Newton(Arena):
             if self.iterations == 0 and self.is_collinear(screen):
                 return SINGULAR
             decrement = solve(self.root, self.current + 1, self.step, n)
-            # Stricter with few rows, where the last step would change the information more.
+            # The information is not updated after the last step, so small samples need a shorter one.
             scale = self.unit * min(max((self.current[0] / (300.0 * self.unit)) ** 2, 0.1), 1e4)
             length = 0.0
             if self.linear or decrement <= tolerance * scale + self.resolution(params):
@@ -201,7 +197,7 @@ cdef class Newton(Arena):
         """Return status, iterations, least pivot, params, value, information and its inverse.
 
         SINGULAR means that the first `screen` parameters are nearly collinear at the start.
-        Without `polish`, information that is only a guide stays so.
+        Without `polish`, approximate information is not replaced by differences.
         """
         cdef Py_ssize_t n = self.size
         params, information, inverse = np.array(start), np.empty((n, n)), np.zeros((n, n))

@@ -18,11 +18,12 @@ cdef tuple split_result(result, Py_ssize_t size):
 
 cdef class Objective(Arena):
     cdef readonly Py_ssize_t size
-    # If not negative, the information is only a guide, and useless for this many last parameters.
+    # -1 if the information is exact. Otherwise it is approximate, and the solver must find it by
+    # differences for this many last parameters.
     cdef public Py_ssize_t rough
     # This many last parameters are standard deviations, which a long step would carry through zero.
     cdef public Py_ssize_t sd_count
-    cdef readonly Py_ssize_t segments
+    cdef readonly Py_ssize_t segments  # the fits of a batch, whose rows are stacked
     cdef Py_ssize_t selected, selected_thinning
 
     def __cinit__(self):
@@ -105,12 +106,8 @@ cdef class Mapped(Objective):
     """inner(base + matrix @ params): threshold structures, and parameters held fixed."""
 
     cdef Objective inner
-    cdef double* base
-    cdef double* weight
-    cdef double* point
-    cdef double* result
-    cdef Py_ssize_t* row
-    cdef Py_ssize_t* column
+    cdef (double*) base, weight, point, result
+    cdef (Py_ssize_t*) row, column
     cdef Py_ssize_t count
 
     def __init__(self, Objective inner not None, matrix, base=None):

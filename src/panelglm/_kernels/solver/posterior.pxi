@@ -24,24 +24,19 @@ cdef struct Quantity:
 cdef class LogPosterior(Objective):
     """likelihood(params(v)) + priors + Jacobians. It has a gradient but no Hessian.
 
-    params[j] is v[j] where `after[j]` is FREE, exp(v[j]) where it is POSITIVE, else params[after[j]] +
-    exp(v[j]). A row of a Cholesky factor, given in `spans` by its first and last cell, comes from
-    the atanh of its partial correlations and the log of its length (Lewandowski, Kurowicka and
-    Joe 2009). Quantity k is made from rows first[k] to first[k + 1] of `sums` @ params.
+    params[j] is v[j] where after[j] is FREE, exp(v[j]) where it is POSITIVE, and otherwise
+    params[after[j]] + exp(v[j]). A row of a Cholesky factor, given in `spans` by its first and last
+    cell, comes from the atanh of its partial correlations and the log of its length (Lewandowski,
+    Kurowicka and Joe 2009). Quantity k is made from rows first[k] to first[k + 1] of `sums` @ params.
     """
 
     cdef Objective likelihood
     cdef Py_ssize_t count, span_count
     cdef const Quantity* quantity
-    cdef Py_ssize_t* after
-    cdef Py_ssize_t* spans
-    cdef Py_ssize_t* first
-    cdef Py_ssize_t* row_start
-    cdef Py_ssize_t* column
+    cdef (Py_ssize_t*) after, spans, first
+    cdef (Py_ssize_t*) row_start, column  # with `weight`, `sums` as a sparse matrix
     cdef const double* weight
-    cdef double* params
-    cdef double* radius
-    cdef double* total
+    cdef (double*) params, radius, total
 
     def __init__(self, Objective likelihood not None, after, spans, sums, first, quantities):
         self.likelihood, self.size, self.rough = likelihood, likelihood.size, likelihood.size

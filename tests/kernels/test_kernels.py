@@ -387,11 +387,12 @@ def results_of_this_build():
 @pytest.mark.parametrize("build", [build for build in builds() if build != SIMD])
 def test_every_build_gives_the_same_fits(build):
     script = (
-        "import json, test_kernels as k; print(json.dumps([k.SIMD, k.results_of_this_build()]))"
+        "import json, kernels.test_kernels as k; "
+        "print(json.dumps([k.SIMD, k.results_of_this_build()]))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script],
-        cwd=Path(__file__).parent,
+        cwd=Path(__file__).parents[1],
         env=os.environ | {"PANELGLM_SIMD": build},
         capture_output=True,
         text=True,
