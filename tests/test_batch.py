@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import panelglm as pg
-from panelglm._batch import table
+from panelglm._batch import records
 
 pytestmark = pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
 
@@ -128,7 +128,7 @@ def test_each_group_is_its_own_fit(formula, family, options):
 
 @pytest.mark.parametrize("effects", ["", " + strata(id)", " + fe(id)", " + (1 | id)"])
 def test_plain_fits_stay_native(effects, monkeypatch):
-    monkeypatch.delattr(table, "_fit_alone")
+    monkeypatch.delattr(records, "_fit_alone")
     assert pg.fit_many(f"count ~ x + far{effects}", DATA, "poisson", by="site").converged.all()
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from panelglm._batch.many import grouping_of
+from panelglm._batch.records import CONVERGED, Records
 from panelglm._batch.run import Slab, check_replicates, cut, run, seed_sequence
 from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece, Stack, regrouped, split_by_runs, starts_of, take
-from panelglm._batch.table import CONVERGED, Table
 from panelglm._design import Design, Floats, Grouping, Ints
 from panelglm._errors import DataError, ModelError
 from panelglm._families import choose
@@ -104,7 +104,7 @@ class Population:
         return self.stack(np.concatenate(kept), starts_of(list(map(len, kept))))
 
 
-def _usable(table: Table) -> Floats:
+def _usable(table: Records) -> Floats:
     return np.where(table.facts[:, CONVERGED, None] > 0, table.coef, np.nan)
 
 
@@ -121,7 +121,7 @@ class Bootstrap:
         From each term's finite draws.
     """
 
-    def __init__(self, spec: Spec, population: Population, coef: pd.Series, table: Table) -> None:
+    def __init__(self, spec: Spec, population: Population, coef: pd.Series, table: Records) -> None:
         self._spec, self._population, self.coef = spec, population, coef
         self.draws = pd.DataFrame(
             _usable(table), pd.RangeIndex(len(table.coef), name="replicate"), coef.index

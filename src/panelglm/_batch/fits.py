@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from panelglm._batch.table import CONVERGED, DF, LOGLIK, NOBS, Table
+from panelglm._batch.records import CONVERGED, DF, LOGLIK, NOBS, Records
 from panelglm._design import Floats
 from panelglm._errors import DataError, PanelGLMError, warn
 from panelglm._fit import Fit
@@ -33,7 +33,7 @@ class Fits:
     ((8, 2), 0, 545)
     """
 
-    def __init__(self, keys: pd.Index, table: Table, reopen: Callable[[int], State]) -> None:
+    def __init__(self, keys: pd.Index, table: Records, reopen: Callable[[int], State]) -> None:
         self._keys, self._table, self._reopen = keys, table, reopen
 
     def _frame(self, values: Floats) -> pd.DataFrame:

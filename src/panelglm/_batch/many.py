@@ -11,7 +11,7 @@ import pandas as pd
 from panelglm._batch.fits import Fits
 from panelglm._batch.run import Slab, check_fits, cut, run
 from panelglm._batch.spec import Columns, Spec, coefficient_names, read_options, take_columns
-from panelglm._batch.stack import Piece, Rows, stack_up
+from panelglm._batch.stack import Piece, Selection, stack_up
 from panelglm._design import Design, Grouping, Ints, Response
 from panelglm._errors import DataError, FormulaError, ModelError, PanelGLMError
 from panelglm._families import get_family
@@ -117,7 +117,7 @@ def _learn_levels(
 ) -> tuple[Spec, Design]:
     """From the whole data, less any group whose own rows make no design."""
 
-    def learn(rows: Rows) -> tuple[Spec, Design]:
+    def learn(rows: Selection) -> tuple[Spec, Design]:
         data, panel = take_columns(columns, rows), options.panel
         if isinstance(panel, list | tuple) and len(panel) == 2 and panel[0] in data:
             units = pd.factorize(data[panel[0]])[0]  # a unit may be in several groups
@@ -158,7 +158,7 @@ class Members:
         if kept is not None:
             self.order = kept if self.order is None else kept[self.order]
 
-    def rows(self, first: int, last: int, most: int | None = None) -> Rows:
+    def rows(self, first: int, last: int, most: int | None = None) -> Selection:
         start, end = self.starts[first], self.starts[last]
         span = slice(start, end if most is None else min(end, start + most))
         return span if self.order is None else self.order[span]
@@ -169,7 +169,7 @@ class Members:
         return owners
 
 
-def _slab_of_rows(spec: Spec, columns: Columns, rows: Rows, starts: Ints) -> list[Piece]:
+def _slab_of_rows(spec: Spec, columns: Columns, rows: Selection, starts: Ints) -> list[Piece]:
     return spec.pieces(take_columns(columns, rows), starts)
 
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._batch.native import has_segmented_kernel
+from panelglm._batch.records import Pulse, Records, fit_piece, join
 from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece
-from panelglm._batch.table import Pulse, Table, fit_piece, join
 from panelglm._design import Design, Ints
 from panelglm._errors import ModelError
 from panelglm._options import is_count, thread_count
@@ -111,13 +111,15 @@ def _is_watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def _fit_slabs(spec: Spec, slabs: Sequence[Slab], pulse: Pulse = lambda fits: None) -> list[Table]:
+def _fit_slabs(
+    spec: Spec, slabs: Sequence[Slab], pulse: Pulse = lambda fits: None
+) -> list[Records]:
     return [fit_piece(spec, piece, pulse) for slab in slabs for piece in slab.make()]
 
 
 def _gather(
-    pending: list[futures.Future], collect: Callable[[int, futures.Future], list[Table]]
-) -> list[Table]:
+    pending: list[futures.Future], collect: Callable[[int, futures.Future], list[Records]]
+) -> list[Records]:
     tables = []
     for k, future in enumerate(pending):
         while not future.done():  # without a timeout, Windows would not see Ctrl-C
@@ -126,7 +128,7 @@ def _gather(
     return tables
 
 
-def _on_threads(spec: Spec, slabs: Sequence[Slab], threads: int, pulse: Pulse) -> list[Table]:
+def _on_threads(spec: Spec, slabs: Sequence[Slab], threads: int, pulse: Pulse) -> list[Records]:
     pool = futures.ThreadPoolExecutor(threads)
     try:
         pending = [pool.submit(_fit_slabs, spec, [slab], pulse) for slab in slabs]
@@ -138,7 +140,7 @@ def _on_threads(spec: Spec, slabs: Sequence[Slab], threads: int, pulse: Pulse) -
     return tables
 
 
-def _on_executor(spec: Spec, slabs: Sequence[Slab], executor: Any, pulse: Pulse) -> list[Table]:
+def _on_executor(spec: Spec, slabs: Sequence[Slab], executor: Any, pulse: Pulse) -> list[Records]:
     """Dask runs a dead worker's tasks again. What an executor gives up on is done here."""
     lost: tuple[type[BaseException], ...] = (futures.BrokenExecutor,)
     if hasattr(executor, "get_executor"):
@@ -148,7 +150,7 @@ def _on_executor(spec: Spec, slabs: Sequence[Slab], executor: Any, pulse: Pulse)
     count = min(TASKS, len(slabs))
     tasks = [slabs[len(slabs) * k // count : len(slabs) * (k + 1) // count] for k in range(count)]
 
-    def collect(k: int, future: futures.Future) -> list[Table]:
+    def collect(k: int, future: futures.Future) -> list[Records]:
         try:
             tables = future.result()
         except lost:
@@ -179,7 +181,7 @@ def _on_executor(spec: Spec, slabs: Sequence[Slab], executor: Any, pulse: Pulse)
 
 def run(
     spec: Spec, slabs: Sequence[Slab], names: tuple[str, ...] | None, executor: Any = None
-) -> Table:
+) -> Records:
     if not (
         executor is None
         or isinstance(executor, futures.Executor)

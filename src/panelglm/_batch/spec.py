@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from panelglm._batch.ordinary import member_model, unanchored
-from panelglm._batch.stack import Piece, Rows, Stack, stack_up
+from panelglm._batch.stack import Piece, Selection, Stack, stack_up
 from panelglm._design import Design, Ints
 from panelglm._errors import DataError, ModelError, PanelGLMError
 from panelglm._families import Family
@@ -30,7 +30,7 @@ def read_options(given: dict[str, Any]) -> Options:
     return Options(**given)
 
 
-def take_columns(columns: Columns, rows: Rows) -> dict[str, Any]:
+def take_columns(columns: Columns, rows: Selection) -> dict[str, Any]:
     return {name: column[rows] for name, column in columns.items()}
 
 

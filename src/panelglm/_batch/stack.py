@@ -14,7 +14,7 @@ from panelglm._errors import PanelGLMError
 from panelglm._formula.values import rank
 from panelglm._results.state import groupings
 
-Rows = Ints | slice
+Selection = Ints | slice
 
 
 class Stack(NamedTuple):
@@ -98,7 +98,7 @@ def _joined_labels(parts: list[Grouping]) -> pd.Index:
     return parts[0].labels.append([part.labels for part in parts[1:]])
 
 
-def take(design: Design, rows: Rows) -> Design:
+def take(design: Design, rows: Selection) -> Design:
     """These rows, and the groups that they have."""
 
     def regroup(parts: list[Grouping]) -> Grouping:

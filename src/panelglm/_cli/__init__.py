@@ -59,7 +59,7 @@ def _columns(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[st
     two_part = get_family(arguments.family).two_part
     if parse(arguments.formula).has_dot:
         return None
-    given = plan.Options(
+    given = plan.PlanOptions(
         two_part,
         nominal=options.get("nominal"),
         weights=options.get("weights"),

@@ -66,7 +66,7 @@ FILE: Flags = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(formatter_class=formatter, allow_abbrev=False, **settings)
@@ -92,7 +92,7 @@ def given(arguments: argparse.Namespace, flags: Flags) -> dict[str, Any]:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _ArgumentParser(
         prog="panelglm",
         description="Panel regression for binary, ordered, categorical and count outcomes.",
         epilog=f"examples:\n  panelglm demo\n{_FIT_EXAMPLES}{_PREDICT_EXAMPLES}{_EXIT}",

@@ -58,7 +58,9 @@ def read_partitions(formula: str, frame: Any, family: str, options: Options) -> 
         raise DataError(f"data must be a Dask DataFrame, not a Dask {type(frame).__name__}.")
     two_part = get_family(choose("family", family, FAMILIES)).two_part
     panel: Any = options.panel
-    given = plan.Options(two_part, nominal=options.nominal, weights=options.weights, panel=panel)
+    given = plan.PlanOptions(
+        two_part, nominal=options.nominal, weights=options.weights, panel=panel
+    )
     planned = plan_for(formula, open_table(meta), given)
     unit = _unit(planned)
     frame = _select(frame, planned.columns)

@@ -12,11 +12,11 @@ from .._errors import DataError, FormulaError, NoRowsError
 from .evaluate import evaluate, find_groups, find_weights
 from .frame import Frame, Result
 from .groups import group_labels, match_groups
-from .matrix import Layout, check_layouts, lay_out, make_matrix
-from .plan import Effects, Group
+from .matrix import TermCodings, check_codings, code_terms, make_matrix
+from .plan import Group, RandomSide
 from .syntax import Node, column_names
 from .terms import Side
-from .values import Block, Factor, Numbers, Value, level_names, union
+from .values import ColumnSet, Factor, Numbers, Value, level_names, union
 
 RESPONSE = "~"  # the key of the response's levels, which no label can clash with
 
@@ -164,15 +164,15 @@ def _offset(frame: Frame, side: Side) -> Floats | None:
 
 
 def _random_term(
-    frame: Frame, grouping: Grouping, terms: Sequence[Effects], layouts: Sequence[Layout]
+    frame: Frame, grouping: Grouping, terms: Sequence[RandomSide], sides: Sequence[TermCodings]
 ) -> RandomTerm:
-    merged = {label: codings for layout in layouts for label, codings in layout.items()}
-    if len(merged) < sum(map(len, layouts)):
+    merged = {label: codings for coded in sides for label, codings in coded.items()}
+    if len(merged) < sum(map(len, sides)):
         raise FormulaError(f"A random slope of {grouping.name} appears in two terms; remove one.")
     matrix = make_matrix(frame, merged, terms[0].side.intercept, None)
     blocks: list[int] = []
-    for effects, layout in zip(terms, layouts, strict=True):
-        size = effects.side.intercept + sum([len(matrix.terms[label]) for label in layout])
+    for effects, coded in zip(terms, sides, strict=True):
+        size = effects.side.intercept + sum([len(matrix.terms[label]) for label in coded])
         blocks += [size] if effects.correlated else [1] * size
     return RandomTerm(grouping, matrix, tuple(blocks))
 
@@ -186,12 +186,12 @@ def _design(
     clusters: tuple[Grouping, ...],
 ) -> Design:
     plan = frame.plan
-    predictors: dict[str, Factor | Block] = {
+    predictors: dict[str, Factor | ColumnSet] = {
         node.label: frame.predictor(node, _complete(frame, node)) for node in plan.predictors
     }
-    layouts = [lay_out(side, predictors) for side in plan.sides]
-    check_layouts(frame.rows, layouts)
-    pending = iter(layouts)  # the fixed sides, then those of the random terms
+    sides = [code_terms(side, predictors) for side in plan.sides]
+    check_codings(frame.rows, sides)
+    pending = iter(sides)  # the fixed sides, then those of the random terms
 
     def fixed(side: Side) -> Matrix:
         return make_matrix(frame, next(pending), side.intercept, _offset(frame, side))

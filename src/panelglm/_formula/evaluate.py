@@ -13,7 +13,7 @@ from .plan import Group
 from .signatures import HYBRIDS, bind
 from .syntax import Call, Chain, Constant, Node, Unary
 from .values import (
-    Block,
+    ColumnSet,
     Factor,
     Numbers,
     level_names,
@@ -88,7 +88,7 @@ def _hybrid(frame: Frame, call: Call) -> Result:
         check_levels(node.label, block, dropping_first=True)
         check_size(frame.rows, len(block.levels), call.label)
         dummies = [(block.codes == code).astype(np.float64) for code in range(1, len(block.levels))]
-        block = Block(dummies, level_names(block.levels[1:]))
+        block = ColumnSet(dummies, level_names(block.levels[1:]))
     codes, keys = find_groups(frame, group)
     weights = find_weights(frame)
     means = np.array([group_means(x, codes, len(keys[0]), weights) for x in block.columns])
@@ -107,4 +107,4 @@ def _hybrid(frame: Frame, call: Call) -> Result:
         ]
     if len(columns) == 1 and not block.suffixes[0]:
         return Numbers(columns[0])
-    return Block(columns, block.suffixes)
+    return ColumnSet(columns, block.suffixes)

@@ -16,7 +16,7 @@ from .syntax import Literal, Name, Node, name_node
 from .table import Table
 from .values import (
     Array,
-    Block,
+    ColumnSet,
     Factor,
     Numbers,
     Value,
@@ -112,7 +112,7 @@ class Frame:
         value = self.spread(node, value)
         if isinstance(value, Numbers):
             return value
-        if isinstance(value, Block):
+        if isinstance(value, ColumnSet):
             raise FormulaError(f"{node.label} has several columns, where one is needed.")
         if value.kind == "logical":
             return Numbers(value.codes, value.missing, True)
@@ -241,12 +241,12 @@ class Frame:
             )
         return recoded
 
-    def predictor(self, node: Node, value: Result) -> Factor | Block:
+    def predictor(self, node: Node, value: Result) -> Factor | ColumnSet:
         """A value without missing rows as it enters a design: finite columns, or fitted levels."""
         label = node.label
         if label in self.constants.levels:
             return self.coded(node, value, label)
-        if isinstance(value, Block):
+        if isinstance(value, ColumnSet):
             for column in value.columns:
                 self.check_finite(label, column)
             return value
@@ -255,4 +255,4 @@ class Frame:
             if isinstance(value, Factor):
                 self.refuse_disguised(node, value)
                 return self.coded(node, value, label)
-        return Block((self.floats(node, value),), ("",))
+        return ColumnSet((self.floats(node, value),), ("",))

@@ -16,7 +16,7 @@ from .polynomial import MAX_DEGREE, orthogonal_columns, orthogonal_constants
 from .signatures import ELEMENTWISE, FACTORS, SHIFTS, SUMMARIES
 from .syntax import Call, Literal, Node
 from .values import (
-    Block,
+    ColumnSet,
     Factor,
     Numbers,
     Value,
@@ -243,7 +243,7 @@ def _poly(frame: Frame, call: Call, given: Arguments) -> Result:
         columns = orthogonal_columns(numbers.floats, constants)
     if degree == 1:
         return Numbers(columns[0], numbers.missing)
-    return Block(columns, [str(power + 1) for power in range(degree)], numbers.missing)
+    return ColumnSet(columns, [str(power + 1) for power in range(degree)], numbers.missing)
 
 
 def _shift(frame: Frame, call: Call, given: Arguments) -> Result:

@@ -13,7 +13,7 @@ from .._design import Floats, Matrix
 from .._errors import DataError
 from .frame import Frame
 from .terms import MAX_COLUMNS, Side
-from .values import Block, Factor, level_names
+from .values import ColumnSet, Factor, level_names
 
 MAX_LEVELS = 1_000
 MAX_BYTES = 8 * 2**30
@@ -23,12 +23,12 @@ class Coding(NamedTuple):
     """How one variable enters one term."""
 
     label: str
-    value: Factor | Block
+    value: Factor | ColumnSet
     skipped: int  # 1 when the first level is the baseline
     width: int
 
 
-Layout = dict[str, list[Coding]]  # by term label
+TermCodings = dict[str, list[Coding]]  # by term label
 
 
 def check_levels(label: str, factor: Factor, *, dropping_first: bool) -> None:
@@ -55,15 +55,15 @@ def check_size(rows: int, columns: int, widest: str) -> None:
         )
 
 
-def lay_out(side: Side, predictors: Mapping[str, Factor | Block]) -> Layout:
+def code_terms(side: Side, predictors: Mapping[str, Factor | ColumnSet]) -> TermCodings:
     """Choose between contrasts and a dummy for every level, allocating nothing."""
-    layout: Layout = {}
+    coded: TermCodings = {}
     spans_intercept = side.intercept
     for term in side.terms:
-        codings = layout[term.label] = []
+        codings = coded[term.label] = []
         for node, has_margin in zip(term.variables, term.has_margin, strict=True):
             value = predictors[node.label]
-            if isinstance(value, Block):
+            if isinstance(value, ColumnSet):
                 codings.append(Coding(node.label, value, 0, len(value.columns)))
                 continue
             # Without an intercept, R gives the first factor that it meets all its dummies.
@@ -71,13 +71,13 @@ def lay_out(side: Side, predictors: Mapping[str, Factor | Block]) -> Layout:
             spans_intercept = True
             check_levels(node.label, value, dropping_first=bool(skipped))
             codings.append(Coding(node.label, value, skipped, len(value.levels) - skipped))
-    return layout
+    return coded
 
 
-def check_layouts(rows: int, layouts: Sequence[Layout]) -> None:
+def check_codings(rows: int, sides: Sequence[TermCodings]) -> None:
     widths = [
-        {label: math.prod([coding.width for coding in term]) for label, term in layout.items()}
-        for layout in layouts
+        {label: math.prod([coding.width for coding in term]) for label, term in coded.items()}
+        for coded in sides
     ]
     if any(widths):
         every = {label: width for part in widths for label, width in part.items()}
@@ -85,13 +85,13 @@ def check_layouts(rows: int, layouts: Sequence[Layout]) -> None:
         check_size(rows, columns, max(every, key=every.__getitem__))
 
 
-def make_matrix(frame: Frame, layout: Layout, intercept: bool, offset: Floats | None) -> Matrix:
+def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Floats | None) -> Matrix:
     names: list[str] = []
     columns: list[Floats] = []
     terms = {}
-    for label, codings in layout.items():
+    for label, codings in coded.items():
         start, first = len(columns), codings[0].value
-        if len(codings) == 1 and isinstance(first, Block):
+        if len(codings) == 1 and isinstance(first, ColumnSet):
             names += [label + suffix for suffix in first.suffixes]
             columns += first.columns
         else:
@@ -110,7 +110,7 @@ def _names(codings: list[Coding]) -> list[str]:
     """The first variable varies fastest, as in R."""
     pieces = []
     for label, value, skipped, _ in reversed(codings):
-        suffixes = value.suffixes if isinstance(value, Block) else level_names(value.levels)
+        suffixes = value.suffixes if isinstance(value, ColumnSet) else level_names(value.levels)
         pieces.append([label + suffix for suffix in suffixes[skipped:]])
     return [":".join(reversed(combination)) for combination in product(*pieces)]
 

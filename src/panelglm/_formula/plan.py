@@ -25,7 +25,7 @@ from .syntax import (
 from .terms import Side, check_order, expand, is_bar, split_parts
 
 
-class Options(NamedTuple):
+class PlanOptions(NamedTuple):
     two_part: bool = False
     categorical: bool = False
     force_intercept: bool = False
@@ -47,7 +47,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Effects:
+class RandomSide:
     """One term such as (1 + x | id)."""
 
     side: Side
@@ -57,14 +57,14 @@ class Effects:
 @dataclass(frozen=True)
 class Plan:
     formula: Formula
-    options: Options
+    options: PlanOptions
     response: tuple[Node, ...]  # two for cbind()
     main: Side
     zero: Side | None
     nominal: Side | None
     strata: Group | None
     absorbed: tuple[Group, ...]
-    random: tuple[tuple[Group, tuple[Effects, ...]], ...]
+    random: tuple[tuple[Group, tuple[RandomSide, ...]], ...]
     removed: tuple[str, ...] = ()  # named, as in ". - id", but not read; a typo there matters
 
     @cached_property
@@ -167,7 +167,7 @@ class Plan:
 
 
 @lru_cache(maxsize=256)
-def make_plan(text: str, options: Options, columns: tuple[str, ...] = ()) -> Plan:
+def make_plan(text: str, options: PlanOptions, columns: tuple[str, ...] = ()) -> Plan:
     """Plan a formula; `columns` are the data's, and needed only when it has a dot."""
     formula = parse(text)
     plan = _read(formula, options)
@@ -185,7 +185,7 @@ def make_plan(text: str, options: Options, columns: tuple[str, ...] = ()) -> Pla
     return plan
 
 
-def _read(formula: Formula, options: Options) -> Plan:
+def _read(formula: Formula, options: PlanOptions) -> Plan:
     response = _response(formula)
     parts = split_parts(formula)
     if len(parts) == 2 and not options.two_part:
@@ -232,11 +232,11 @@ def _nominal(text: str) -> Side:
 
 def _panel_terms(
     formula: Formula, nodes: tuple[Node, ...]
-) -> tuple[Group | None, tuple[Group, ...], tuple[tuple[Group, tuple[Effects, ...]], ...]]:
+) -> tuple[Group | None, tuple[Group, ...], tuple[tuple[Group, tuple[RandomSide, ...]], ...]]:
     strata: list[Node] = []
-    groups: dict[frozenset[str], tuple[Group, list[Effects]]] = {}
+    groups: dict[frozenset[str], tuple[Group, list[RandomSide]]] = {}
 
-    def effects_of(variables: tuple[Node, ...]) -> list[Effects]:
+    def effects_of(variables: tuple[Node, ...]) -> list[RandomSide]:
         key = frozenset(node.label for node in variables)
         return groups.setdefault(key, (Group(variables), []))[1]
 
@@ -270,7 +270,7 @@ def _panel_terms(
     )
 
 
-def _random_term(formula: Formula, bar: Node) -> tuple[Effects, list[tuple[Node, ...]]]:
+def _random_term(formula: Formula, bar: Node) -> tuple[RandomSide, list[tuple[Node, ...]]]:
     side = expand(formula, bar.children[0])
     if len(bar.children) > 2 or side.offsets or side.panel_terms:
         raise formula.error(bar, "A random term has fixed terms, one bar and a group: (x | id).")
@@ -281,7 +281,7 @@ def _random_term(formula: Formula, bar: Node) -> tuple[Effects, list[tuple[Node,
     for level in group.children if is_chain(group, "/") else (group,):
         nested.insert(0, _distinct(_crossed(level) + (nested[0] if nested else ())))
         check_order(formula, level, len(nested[0]))
-    return Effects(side, is_chain(bar, "|")), nested
+    return RandomSide(side, is_chain(bar, "|")), nested
 
 
 def _crossed(node: Node) -> tuple[Node, ...]:

@@ -12,7 +12,7 @@ from .assemble import RESPONSE, fitting_design, new_design
 from .evaluate import evaluate
 from .frame import Constants, Frame
 from .parser import parse
-from .plan import Options, Plan, make_plan
+from .plan import Plan, PlanOptions, make_plan
 from .signatures import FACTORS, HYBRIDS, bind
 from .syntax import Call, Name, Node
 from .table import Table, open_table
@@ -24,7 +24,7 @@ class Recipe:
     """What a fit keeps of its formula and data in order to code new rows."""
 
     formula: str  # with the dot expanded
-    options: Options
+    options: PlanOptions
     constants: Constants
     variables: dict[str, tuple[Any, ...] | None]  # the fixed terms' columns: levels, or None
 
@@ -102,14 +102,14 @@ def build_design(
     mask `subset` are dropped like those with a missing value.
     """
     table = open_table(data)
-    options = Options(two_part, categorical, force_intercept, nominal, weights, clusters, panel)
+    options = PlanOptions(two_part, categorical, force_intercept, nominal, weights, clusters, panel)
     plan = plan_for(formula, table, options)
     frame = Frame(plan, table, Constants(), True)
     design = fitting_design(frame, subset)
     return design, Recipe(plan.formula.text, plan.options, frame.constants, _variables(frame))
 
 
-def plan_for(formula: str, table: Table, given: Options) -> Plan:
+def plan_for(formula: str, table: Table, given: PlanOptions) -> Plan:
     """The plan, from options as the caller gave them. Only a dot needs the table's names."""
     has_dot = parse(formula).has_dot
     if given.nominal is not None:
@@ -121,7 +121,7 @@ def plan_for(formula: str, table: Table, given: Options) -> Plan:
     if panel is not None:
         panel = _names("panel", panel, 'two column names, such as ("id", "year")', count=2)
     plan = make_plan(
-        formula, Options(*given[:5], clusters, panel), table.names() if has_dot else ()
+        formula, PlanOptions(*given[:5], clusters, panel), table.names() if has_dot else ()
     )
     for name in plan.removed:
         if name not in table:

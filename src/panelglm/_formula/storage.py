@@ -7,14 +7,14 @@ import numpy as np
 
 from .._errors import PanelGLMError
 from .frame import Constants
-from .plan import Options, Plan, make_plan
+from .plan import Plan, PlanOptions, make_plan
 from .values import Array, level_name, objects
 
 Variables = dict[str, tuple[Any, ...] | None]
 
 
 def dump(
-    formula: str, options: Options, constants: Constants, variables: Variables
+    formula: str, options: PlanOptions, constants: Constants, variables: Variables
 ) -> dict[str, Any]:
     return {
         "formula": formula,
@@ -32,7 +32,7 @@ def dump(
     }
 
 
-def load(stored: Any) -> tuple[str, Options, Constants, Variables]:
+def load(stored: Any) -> tuple[str, PlanOptions, Constants, Variables]:
     try:
         formula, options = _expect(stored["formula"], str), _options(stored["options"])
         constants = Constants(
@@ -71,11 +71,11 @@ def _expect(value: Any, *types: type) -> Any:
     return value
 
 
-def _options(stored: Any) -> Options:
+def _options(stored: Any) -> PlanOptions:
     def names(value: Any) -> tuple[str, ...]:
         return tuple(_expect(name, str) for name in _expect(value, list))
 
-    options = Options(
+    options = PlanOptions(
         _expect(stored["two_part"], bool),
         _expect(stored["categorical"], bool),
         _expect(stored["force_intercept"], bool),

@@ -66,19 +66,19 @@ class Factor:
 
 
 @dataclass(slots=True)
-class Block:
+class ColumnSet:
     """Several numeric columns under one label, as from poly()."""
 
     columns: Sequence[Floats]
     suffixes: Sequence[str]
     missing: Mask | None = None
 
-    def take(self, rows: Ints) -> "Block":
+    def take(self, rows: Ints) -> "ColumnSet":
         missing = None if self.missing is None else mask_or_none(self.missing[rows])
         return replace(self, columns=[column[rows] for column in self.columns], missing=missing)
 
 
-Value = Numbers | Factor | Block
+Value = Numbers | Factor | ColumnSet
 
 
 def mask_or_none(mask: Mask) -> Mask | None:

@@ -15,7 +15,7 @@ from panelglm._formula.frame import Frame, Result
 from panelglm._formula.signatures import SHIFTS, bind
 from panelglm._formula.syntax import Call, Name, Node, column_names, is_call, walk
 from panelglm._formula.table import open_table
-from panelglm._formula.values import Block, Factor, Numbers, Value, level_names
+from panelglm._formula.values import ColumnSet, Factor, Numbers, Value, level_names
 from panelglm._inference.delta import STEP
 from panelglm._results.state import State
 
@@ -129,7 +129,7 @@ class Scenarios:
             yield Change(node.label + level, first, at_level(code), None)
 
     def _by_step(
-        self, label: str, observed: Numbers | Block, values: dict[str, Result]
+        self, label: str, observed: Numbers | ColumnSet, values: dict[str, Result]
     ) -> Iterator[Change]:
         block, seen = _as_block(values[label]), _as_block(observed)
         for k, (x, suffix) in enumerate(zip(block.columns, block.suffixes, strict=True)):
@@ -140,7 +140,7 @@ class Scenarios:
             designs = []
             for end in ends:
                 columns = [*block.columns[:k], end, *block.columns[k + 1 :]]
-                value = Block(columns, block.suffixes) if suffix else Numbers(end, None, True)
+                value = ColumnSet(columns, block.suffixes) if suffix else Numbers(end, None, True)
                 try:
                     designs.append(self.build(values | {label: value}))
                 except DataError as error:
@@ -151,10 +151,10 @@ class Scenarios:
             yield Change(label + suffix, designs[0], designs[1], ends[1] - ends[0])
 
 
-def _as_block(value: Result) -> Block:
+def _as_block(value: Result) -> ColumnSet:
     if isinstance(value, Numbers):
-        return Block((value.floats,), ("",))
-    if not isinstance(value, Block):
+        return ColumnSet((value.floats,), ("",))
+    if not isinstance(value, ColumnSet):
         raise ModelError("at= must give a number to a numeric variable.")
     return value
 

@@ -49,7 +49,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Table:
+class RegressionTable:
     """Fits side by side, from :func:`panelglm.table`. It shows as HTML in a notebook."""
 
     names: tuple[str, ...]

@@ -14,7 +14,7 @@ from panelglm._models.estimate import listed
 from panelglm._options import is_count
 from panelglm._report import ratios
 from panelglm._report.column import Column
-from panelglm._report.formats import Cell, Row, Table
+from panelglm._report.formats import Cell, RegressionTable, Row
 from panelglm._report.text import STAR_LEGEND, count, fixed, one_line, stars
 
 MOST_DIGITS = 15
@@ -29,7 +29,7 @@ def table(
     note: str | None = None,
     *,
     digits: int = 3,
-) -> Table:
+) -> RegressionTable:
     """Fits side by side, with their variances, counts and fit statistics.
 
     Likelihoods that cannot be compared never share a row, and AIC and BIC are shown for one kind
@@ -55,7 +55,7 @@ def table(
 
     Returns
     -------
-    Table
+    RegressionTable
         It prints as text, and has ``to_markdown()``, ``to_html()``, ``to_latex()`` and
         ``to_frame()``.
 
@@ -104,7 +104,7 @@ def table(
     notes += [f"Coefficients not shown: {len(omitted):,}."] * bool(omitted) + cautions
     notes += [f"{name}: {text}" for name, c in zip(names, columns, strict=True) for text in c.notes]
     notes += filter(str.strip, (note or "").splitlines())
-    return Table(names, tuple(filter(None, blocks)), tuple(map(one_line, notes)))
+    return RegressionTable(names, tuple(filter(None, blocks)), tuple(map(one_line, notes)))
 
 
 def _check(note: object, digits: int, **switches: object) -> None:

@@ -23,7 +23,7 @@ Pulse = Callable[[int], None]  # is told how many more fits are done, and raises
 
 
 @dataclass
-class Table:
+class Records:
     """A row a fit. A coefficient that a fit lacks is NaN."""
 
     names: tuple[str, ...]
@@ -34,7 +34,7 @@ class Table:
     warnings: dict[type, tuple[int, PanelGLMWarning]] = field(default_factory=dict)  # the first
 
     @classmethod
-    def blank(cls, fits: int, names: Sequence[str] = ()) -> "Table":
+    def blank(cls, fits: int, names: Sequence[str] = ()) -> "Records":
         coef, se = np.full((2, fits, len(names)), np.nan)
         facts = np.zeros((fits, 4))
         facts[:, :NOBS] = np.nan
@@ -57,7 +57,7 @@ class Table:
             share = f"{failed:,} of {len(self.coef):,} replicates"
             warn(PanelGLMWarning(f"{share} have no {lack}. One cause: {cause}"))
 
-    def paste(self, first: int, other: "Table") -> None:
+    def paste(self, first: int, other: "Records") -> None:
         rows = slice(first, first + len(other.coef))
         at = slice(None) if other.names == self.names else self.positions(other.names)
         self.coef[rows, at], self.se[rows, at], self.facts[rows] = other.coef, other.se, other.facts
@@ -66,11 +66,11 @@ class Table:
             self.warnings.setdefault(kind, (first + k, warning))
 
 
-def join(tables: Sequence[Table], names: tuple[str, ...] | None = None) -> Table:
+def join(tables: Sequence[Records], names: tuple[str, ...] | None = None) -> Records:
     """One after another, with only these coefficients, or with all that any has."""
     if len(tables) == 1 and names in (None, tables[0].names):
         return tables[0]
-    whole, first = Table.blank(sum(len(t.coef) for t in tables), names or ()), 0
+    whole, first = Records.blank(sum(len(t.coef) for t in tables), names or ()), 0
     for table in tables:
         whole.paste(first, table)
         first += len(table.coef)
@@ -83,8 +83,8 @@ def join(tables: Sequence[Table], names: tuple[str, ...] | None = None) -> Table
     return whole
 
 
-def _fit_alone(spec: Spec, stack: Stack, k: int) -> Table:
-    table = Table.blank(1)
+def _fit_alone(spec: Spec, stack: Stack, k: int) -> Records:
+    table = Records.blank(1)
     with collecting_warnings() as found:
         try:
             state = spec.solve(stack.member(k))
@@ -96,7 +96,7 @@ def _fit_alone(spec: Spec, stack: Stack, k: int) -> Table:
             return table
     estimates = state.estimates
     facts = [estimates.loglik, state.degrees_of_freedom, estimates.nobs, estimates.converged]
-    return Table(
+    return Records(
         estimates.names,
         coefficients.coefficients(estimates)[None],
         coefficients.standard_errors(estimates)[None],
@@ -105,7 +105,7 @@ def _fit_alone(spec: Spec, stack: Stack, k: int) -> Table:
     )
 
 
-def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Table:
+def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Records:
     """Rows whose CONVERGED is zero remain to be fitted."""
     design, solved = stack.design, None
     longest = LINEAR_MIXED_ROWS if design.random and spec.family.linear else MANY_ROWS
@@ -116,18 +116,18 @@ def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Table:
         if found:
             solved = None  # each fit then says whether the warning is its own
     if solved is None:
-        return Table.blank(stack.fits)
+        return Records.blank(stack.fits)
     intercepts = design.absorbed or len(design.main.names) >= SHORT_PANEL
     if (spec.family.name == "binomial" and intercepts) or spec.recipe.lagged_response:
         solved.plain[0] = False  # the ordinary path warns of bias on short panels
     facts = np.column_stack([solved.loglik, solved.df, solved.nobs, solved.plain])
     solved.coef[~solved.plain] = solved.se[~solved.plain] = np.nan
-    return Table(solved.names, solved.coef, solved.se, facts)
+    return Records(solved.names, solved.coef, solved.se, facts)
 
 
-def fit_piece(spec: Spec, piece: Piece, pulse: Pulse) -> Table:
+def fit_piece(spec: Spec, piece: Piece, pulse: Pulse) -> Records:
     if not isinstance(piece, Stack):
-        table = Table.blank(1)
+        table = Records.blank(1)
         table.errors[0] = piece
         pulse(1)
         return table
