@@ -110,7 +110,7 @@ def verdict(case: Case, answer: dict) -> tuple[str, str]:
     if not moved < ERRORS:
         return "FAULT: coefficients differ", figures
     if not widened < ERRORS:
-        edge = any("boundary" in note for note in fit._state.estimates.notes)
+        edge = any("boundary" in note for note in fit._fitted.estimates.notes)
         return (
             "same estimates on a boundary, where the standard errors differ"
             if edge

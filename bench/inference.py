@@ -6,7 +6,6 @@ if a task falls short of the goal. RSCRIPT names the R to use; a package that is
 """
 
 import argparse
-import dataclasses
 import sys
 import tempfile
 from pathlib import Path
@@ -23,16 +22,13 @@ TASKS = ("confint", "margins", "cluster", "cluster-fit", "drop1")
 
 def enter(task: str, csv: str, formula: str) -> None:
     import panelglm as pg
-    from panelglm._results.robust import make_robust
+    from panelglm._estimation.sandwich import sandwich
 
     data = pd.read_csv(csv)
     fit = pg.fit(formula, data, "binomial", cluster="id" if task == "cluster" else None)
 
     def covariance_alone() -> float:
-        _, model, solution = fit._state.rows()
-        estimates = dataclasses.replace(fit._state.estimates)
-        make_robust(model, solution, estimates)
-        return float(estimates.covariance[1, 1] ** 0.5)
+        return float(sandwich(*fit._fitted.solved(), fit.df_resid).matrix[1, 1] ** 0.5)
 
     runs = {
         "confint": lambda: fit.confint().loc["x1", "lower"],

@@ -7,6 +7,8 @@ import pandas as pd
 from scipy import special
 
 import panelglm as pg
+from panelglm._options import Options
+from panelglm._results.pipeline import make_model, read_design
 
 CDFS = {
     "logit": special.expit,
@@ -152,3 +154,9 @@ def panel(cell, sizes, seed=0, sd=0.8):
         eta += 0.8 * effect(unit) * x
     y = draw(cell.family, cell.link, eta, rng)
     return pd.DataFrame({"y": y, "x": x, "z": z, "id": unit, "t": time, "top": unit // 4})
+
+
+def model(formula, data, family, **options):
+    """Checked, and ready to solve."""
+    chosen, design, _ = read_design(formula, data, family, Options(**options))
+    return make_model(chosen, design, Options(**options))

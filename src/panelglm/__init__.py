@@ -1,29 +1,45 @@
 """Fast, exact regression for panel data with binary, ordered, categorical and count outcomes."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from panelglm._api import fit
 from panelglm._errors import PanelGLMError, PanelGLMWarning
 from panelglm._fit import Fit
 
+if TYPE_CHECKING:
+    from panelglm._bayes.posterior import Posterior
+    from panelglm._bayes.sample import sample
+    from panelglm._compare import anova, hausman
+    from panelglm._datasets import dataset
+    from panelglm._files import read
+    from panelglm._load import load
+    from panelglm._many.arrays import fit_arrays
+    from panelglm._many.fits import Fits
+    from panelglm._many.frames import fit_many
+    from panelglm._many.power import power
+    from panelglm._report.table import table
+
 # Loaded on first use, so that importing panelglm stays quick.
 _LATER = {
-    "anova": "_inference.compare",
-    "hausman": "_inference.compare",
+    "anova": "_compare",
+    "hausman": "_compare",
     "table": "_report.table",
-    "Fits": "_batch.fits",
-    "fit_many": "_batch.many",
-    "fit_arrays": "_batch.arrays",
-    "power": "_batch.power",
-    "load": "_storage.load",
+    "Fits": "_many.fits",
+    "fit_many": "_many.frames",
+    "fit_arrays": "_many.arrays",
+    "power": "_many.power",
+    "load": "_load",
     "Posterior": "_bayes.posterior",
     "sample": "_bayes.sample",
     "dataset": "_datasets",
     "read": "_files",
 }
 
-__all__ = ["Fit", "PanelGLMError", "PanelGLMWarning", "fit", *_LATER]
+__all__ = [
+    "Fit", "Fits", "PanelGLMError", "PanelGLMWarning", "Posterior", "anova", "dataset", "fit",
+    "fit_arrays", "fit_many", "hausman", "load", "power", "read", "sample", "table",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

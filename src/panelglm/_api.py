@@ -6,7 +6,7 @@ from typing import Any
 from panelglm._errors import ModelError
 from panelglm._fit import Fit
 from panelglm._options import Options
-from panelglm._results.state import fit_state
+from panelglm._results.pipeline import fit_formula
 
 
 def fit(
@@ -38,8 +38,8 @@ def fit(
     data : frame or mapping of columns
         pandas, polars, Arrow or Dask. It is never modified.
     family : str
-        gaussian, binomial, poisson, negbin, gamma, inverse_gaussian, quasibinomial, quasipoisson,
-        quasi, ordinal, multinomial, zip, zinb, hurdle_poisson or hurdle_negbin.
+        Such as gaussian, binomial, poisson, negbin, ordinal, multinomial or zip; the manual's grid
+        of models has them all.
     link : str, optional
         R's default for the family if left out.
     weights : str, optional
@@ -75,27 +75,14 @@ def fit(
     >>> round(float(fit.coef["wage"]), 5)
     0.51015
     """
-    options = Options(
-        link,
-        weights,
-        vcov,
-        cluster,
-        panel,
-        quadrature,
-        reml,
-        thresholds,
-        nominal,
-        reference,
-        variance,
-        bias_correction,
-        threads,
-    )
+    given = link, weights, vcov, cluster, panel, quadrature, reml, thresholds, nominal, reference
+    options = Options(*given, variance, bias_correction, threads)
     if type(data).__module__.startswith("dask"):
-        from panelglm._distributed import fit_partitions
+        from panelglm._dask import fit_partitions
 
-        return fit_partitions(formula, data, family, options)
+        return Fit(fit_partitions(formula, data, family, options))
     try:
-        return Fit(fit_state(formula, data, family, options))
+        return Fit(fit_formula(formula, data, family, options))
     except MemoryError as error:
         raise ModelError(
             "The model needs more memory than is free; absorb large factors with fe(), or use "

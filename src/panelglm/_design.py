@@ -1,9 +1,9 @@
 """What a formula makes of the data: the arrays that every model is built from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,14 @@ Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 INTERCEPT = "(Intercept)"
+MAIN, ZERO, NOMINAL = "main", "zero", "nominal"  # the parts of a design
+
+
+def copied(original: Any) -> Any:
+    """copy.copy, at a cost that a small fit does not notice."""
+    other = object.__new__(type(original))
+    vars(other).update(vars(original))
+    return other
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Matrix:
     intercept: bool
     terms: dict[str, range]  # R's term label to its positions in `columns`
     offset: Floats | None = None
+    factors: tuple[str, ...] = ()  # the terms that code a factor
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -42,6 +51,24 @@ class Matrix:
             eta += slope * column
         return eta if self.offset is None else eta + self.offset
 
+    def with_terms(self, labels: Iterable[str]) -> "Matrix":
+        """The columns of these terms alone, coded as they were."""
+        kept: list[int] = []
+        spans = {}
+        for label in labels:
+            spans[label] = range(len(kept), len(kept) + len(self.terms[label]))
+            kept += self.terms[label]
+        names, columns = (tuple(self.names[j] for j in kept), tuple(self.columns[j] for j in kept))
+        return Matrix(names, columns, self.intercept, spans, self.offset, self.factors)
+
+    def dense(self, rows: int) -> Floats:
+        """Columns by rows, with any intercept."""
+        return np.array([np.ones(rows)] * self.intercept + list(self.columns))
+
+
+NO_TERMS = Matrix((), (), True, {})
+Parts = dict[str, Matrix]
+
 
 @dataclass(frozen=True)
 class Grouping:
@@ -55,6 +82,17 @@ class Grouping:
     @cached_property
     def labels(self) -> pd.Index:
         return self.make_labels()
+
+    def owners(self, codes: Ints) -> Ints:
+        """Of codes by row, that of one row in each group."""
+        owners = np.zeros(self.count, np.intp)
+        owners[self.codes] = codes
+        return owners
+
+    def straddling(self, other: "Grouping") -> int | None:
+        """A group that has rows in two of the other's; None if this is nested in it."""
+        astray = self.owners(other.codes)[self.codes] != other.codes
+        return int(self.codes[astray.argmax()]) if astray.any() else None
 
 
 @dataclass(frozen=True)
@@ -72,7 +110,7 @@ class Response:
     values: Floats  # numbers, successes of cbind(), or 0-based codes into `levels`
     levels: tuple[str, ...] | None = None  # for factors, text and booleans ("FALSE", "TRUE")
     ordered: bool = False  # numeric, ordered categorical, or levels given in the formula
-    failures: Floats | None = None  # the second column of cbind()
+    second: Floats | None = None  # a second column: the failures of cbind()
     classes: pd.Index | None = None  # `levels` as the caller's own values
 
 
@@ -90,9 +128,7 @@ class Design:
 
     rows: int
     response: Response | None  # None only for new data without one
-    main: Matrix
-    zero: Matrix | None = None
-    nominal: Matrix | None = None
+    parts: Parts  # the main one first
     strata: Grouping | None = None
     absorbed: tuple[Grouping, ...] = ()
     random: tuple[RandomTerm, ...] = ()
@@ -101,3 +137,39 @@ class Design:
     used: Mask | None = None  # over the input rows; None when all are used
     index: pd.Index | None = None  # of all the input rows; None for 0, 1, 2, ...
     views: tuple[View, ...] = ()  # for Recipe.check_unchanged
+    response_name: str = ""
+    lagged_response: bool = False  # among the predictors
+
+    @property
+    def main(self) -> Matrix:
+        return self.parts[MAIN]
+
+    def part(self, name: str) -> Matrix:
+        """A part without a formula is an intercept."""
+        return self.parts.get(name, NO_TERMS)
+
+    @property
+    def groupings(self) -> tuple[Grouping, ...]:
+        if self.strata is not None:
+            return (self.strata,)
+        return tuple([term.group for term in self.random]) if self.random else self.absorbed
+
+    def with_parts(self, parts: Parts) -> "Design":
+        other = copied(self)
+        vars(other)["parts"] = parts
+        return other
+
+    def with_matrices(self, change: Callable[[Matrix], Matrix]) -> "Design":
+        """With each part changed, and then each random term's matrix."""
+        parts = {name: change(matrix) for name, matrix in self.parts.items()}
+        random = tuple(replace(term, matrix=change(term.matrix)) for term in self.random)
+        return replace(self, parts=parts, random=random)
+
+    def with_groupings(self, change: Callable[[Grouping], Grouping]) -> "Design":
+        return replace(
+            self,
+            strata=self.strata and change(self.strata),
+            absorbed=tuple(map(change, self.absorbed)),
+            random=tuple(replace(term, group=change(term.group)) for term in self.random),
+            clusters=tuple(map(change, self.clusters)),
+        )

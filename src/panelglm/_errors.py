@@ -3,7 +3,10 @@
 import os
 import sys
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
+from difflib import get_close_matches
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -21,12 +24,12 @@ class DataError(PanelGLMError):
     """Data that the model cannot use."""
 
 
+class RowError(DataError):
+    """Bad values in some rows, which the message counts and cites."""
+
+
 class NoRowsError(DataError):
     """No row is left to fit."""
-
-
-class UninformativeError(DataError):
-    """No group says anything of the coefficients."""
 
 
 class ModelError(PanelGLMError):
@@ -53,13 +56,23 @@ class BiasWarning(PanelGLMWarning):
     """The estimator is biased on a panel this short."""
 
 
-# Where a batch gathers each fit's warnings; `warnings.catch_warnings` is not safe in threads.
-COLLECTED: ContextVar[list[PanelGLMWarning] | None] = ContextVar("collected", default=None)
+_COLLECTED: ContextVar[list[PanelGLMWarning] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[PanelGLMWarning]]:
+    """Keep warnings from the caller. Unlike `warnings.catch_warnings`, it is safe in threads."""
+    found: list[PanelGLMWarning] = []
+    token = _COLLECTED.set(found)
+    try:
+        yield found
+    finally:
+        _COLLECTED.reset(token)
 
 
 def warn(warning: PanelGLMWarning) -> None:
     """Give a warning at the caller's line, however deep in the package it arose."""
-    if (found := COLLECTED.get()) is not None:
+    if (found := _COLLECTED.get()) is not None:
         found.append(warning)
         return
     frame: FrameType | None = sys._getframe()
@@ -67,3 +80,22 @@ def warn(warning: PanelGLMWarning) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)
+
+
+def choose(what: str, given: object, choices: Iterable[str]) -> str:
+    """`given`, if it is one of the choices."""
+    choices = list(dict.fromkeys(choices))
+    if isinstance(given, str) and given in choices:
+        return given
+    near = get_close_matches(str(given).lower(), choices, 1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    raise ModelError(f"{what} must be one of {', '.join(choices)}; not {given!r}.{hint}")
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def inapplicable(option: str, where: str) -> ModelError:
+    return ModelError(f"{option}= applies only to {where}; leave it out here.")

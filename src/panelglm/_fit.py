@@ -1,11 +1,36 @@
-"""The result of a fit. Each job's methods come from the package that does it."""
+"""The result of a fit. It holds a `Fitted`, and leaves each job to the module for it."""
 
-from panelglm._batch.methods import Resampling
-from panelglm._report.methods import Reports
-from panelglm._storage.methods import Saving
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from panelglm._errors import ModelError
+from panelglm._formula import update_formula
+from panelglm._inference import (
+    bands,
+    diagnostics,
+    hypotheses,
+    intervals,
+    margins,
+    submodels,
+    variances,
+)
+from panelglm._options import read_options
+from panelglm._report import column, summary
+from panelglm._report.text import Text
+from panelglm._results import coefficients, null, predict, residuals
+from panelglm._results.fitted import Fitted, Sample
+from panelglm._results.pipeline import fit_formula
+
+if TYPE_CHECKING:
+    from panelglm._batch.bootstrap import Bootstrap
 
 
-class Fit(Reports, Resampling, Saving):
+class Fit:
     """A fitted model, from :func:`panelglm.fit`. What needs the rows is found on first use.
 
     Examples
@@ -15,3 +40,559 @@ class Fit(Reports, Resampling, Saving):
     >>> round(float(fit.coef["wage"]), 5), fit.nobs
     (0.69119, 4360)
     """
+
+    def __init__(self, fitted: Fitted) -> None:
+        self._fitted = fitted
+
+    @property
+    def formula(self) -> str:
+        """The formula, with any dot written out."""
+        return self._fitted.recipe.formula
+
+    @property
+    def family(self) -> str:
+        return self._fitted.family.name
+
+    @property
+    def link(self) -> str:
+        return self._fitted.family.link.name
+
+    @property
+    def method(self) -> str:
+        """How the model was estimated, with any approximation named."""
+        return self._fitted.estimates.method
+
+    def _by_term(self, values: np.ndarray) -> pd.Series:
+        return pd.Series(values, coefficients.term_index(self._fitted.parameters.names), copy=False)
+
+    @cached_property
+    def coef(self) -> pd.Series:
+        """The coefficients: NaN where a column is aliased, infinite under separation."""
+        return self._by_term(coefficients.coefficients(self._fitted))
+
+    @cached_property
+    def se(self) -> pd.Series:
+        """Their standard errors."""
+        return self._by_term(coefficients.standard_errors(self._fitted))
+
+    @cached_property
+    def vcov(self) -> pd.DataFrame:
+        """Their covariance."""
+        index = self.coef.index
+        return pd.DataFrame(coefficients.covariance(self._fitted), index, index)
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood, with every constant; NaN for the quasi families."""
+        return float(self._fitted.estimates.loglik)
+
+    @property
+    def aic(self) -> float:
+        return self._fitted.criteria[0]
+
+    @property
+    def bic(self) -> float:
+        return self._fitted.criteria[1]
+
+    @property
+    def nobs(self) -> int:
+        """The complete rows of positive weight, informative or not."""
+        return self._fitted.estimates.nobs
+
+    @property
+    def df_resid(self) -> int:
+        return self._fitted.estimates.df_resid
+
+    @property
+    def converged(self) -> bool:
+        return bool(self._fitted.estimates.converged)
+
+    @property
+    def iterations(self) -> int:
+        return int(self._fitted.estimates.iterations)
+
+    @property
+    def dispersion(self) -> float | None:
+        """The residual variance or Pearson dispersion; 1 for binomial and Poisson GLMs."""
+        dispersion, family = self._fitted.estimates.dispersion, self._fitted.family
+        fixed = 1.0 if family.has_deviance and not family.has_theta else None
+        return fixed if dispersion is None else float(dispersion)
+
+    @property
+    def theta(self) -> float | None:
+        """The family's shape: for the negative binomial, the variance is mu + mu^2 / theta."""
+        return (coefficients.theta(self._fitted) or (None, None))[0]
+
+    @property
+    def theta_se(self) -> float | None:
+        return (coefficients.theta(self._fitted) or (None, None))[1]
+
+    @property
+    def deviance(self) -> float:
+        """As in R for GLMs; -2 `loglik` for other models."""
+        return null.deviance(self._fitted)
+
+    @property
+    def null_deviance(self) -> float:
+        """The deviance without the slopes, but with intercepts, offsets and effects."""
+        return null.null_deviance(self._fitted)
+
+    @property
+    def df_null(self) -> int:
+        return null.df_null(self._fitted)
+
+    @property
+    def r2(self) -> float | None:
+        """For linear fits. With fe() it is the within R-squared."""
+        return (null.r_squared(self._fitted) or (None, None))[0]
+
+    @property
+    def adj_r2(self) -> float | None:
+        return (null.r_squared(self._fitted) or (None, None))[1]
+
+    @property
+    def re_cov(self) -> dict[str, pd.DataFrame]:
+        """By grouping factor, the covariance of its random effects."""
+        parameters = self._fitted.parameters
+        cells = parameters.variances(self._fitted.estimates.values)
+        return {
+            own.group: pd.DataFrame(own.matrix(cells), list(own.labels), list(own.labels))
+            for own in parameters.covariances
+        }
+
+    @property
+    def sample(self) -> Sample:
+        """The rows used, and the counts of missing rows, groups and uninformative groups."""
+        return self._fitted.sample
+
+    def tests(self) -> pd.DataFrame:
+        """All slopes against none: likelihood ratio, Wald and score tests.
+
+        Where the likelihood ratio is not valid (robust covariances, REML, bias correction,
+        ordinal strata), there is only the Wald row.
+        """
+        return null.tests(self._fitted).copy()
+
+    def residuals(self, type: str = "deviance") -> Any:
+        """Deviance, Pearson or response residuals of the rows used, given the estimated effects."""
+        return residuals.residuals(self._fitted, type)
+
+    def ranef(self) -> dict[str, pd.DataFrame]:
+        """By grouping factor, the conditional modes: a row a group and a column a term."""
+        return self._fitted.effects.ranef(self._fitted.effect_frames)
+
+    def fixef(self) -> dict[str, pd.Series]:
+        """By absorbed factor, the intercepts; infinite for a level that is predicted perfectly."""
+        return self._fitted.effects.fixef(self._fitted.family, self._fitted.effect_frames)
+
+    def update(self, formula: str | None = None, **options: Any) -> Self:
+        """Fit again on the original data, with R's changes to the formula, or other options.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+        >>> fit.update(". ~ . + exper", link="probit").formula
+        'union ~ wage + exper'
+        """
+        if "data" not in options:
+            self._fitted.model("update()")
+        data, kept = options.pop("data", self._fitted.data), self._fitted.options
+        family = options.pop("family", self.family)
+        if family != self.family:
+            kept = kept._replace(link=None, variance=None)
+        changed = self.formula if formula is None else update_formula(self.formula, formula)
+        return type(self)(fit_formula(changed, data, family, read_options(options, kept)))
+
+    def tidy(
+        self,
+        exponentiate: bool = False,
+        standardize: bool = False,
+        level: float = 0.95,
+        method: str | None = "wald",
+    ) -> pd.DataFrame:
+        """The coefficient table: estimate, se, statistic, p_value, lower and upper.
+
+        Parameters
+        ----------
+        exponentiate : bool
+            Odds, rate or hazard ratios, with `se` by the delta method. An exponentiated intercept
+            is the baseline odds or rate, not a ratio; ``attrs["meaning"]`` says which each row is.
+        standardize : bool
+            Per standard deviation of each column, and in linear fits of the response. Nothing is
+            centred.
+        level : float
+            Of the intervals.
+        method : {"wald", "profile", None}
+            Of the intervals, as in `confint`.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+        >>> fit.tidy(exponentiate=True).loc["wage", ["estimate", "lower"]].round(2).tolist()
+        [2.02, 1.75]
+        """
+        return intervals.tidy(self._fitted, exponentiate, standardize, level, method)
+
+    def confint(self, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
+        """Confidence limits, `lower` and `upper`.
+
+        Parameters
+        ----------
+        method : {None, "profile", "wald"}
+            By default the profile likelihood, except with a robust covariance, REML or bias
+            correction, and in a fit that did not converge or holds no rows.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage + strata(nr)", pg.dataset("males"), "binomial")
+        >>> fit.confint().loc["wage"].round(2).tolist()
+        [0.23, 0.81]
+        """
+        return self.tidy(level=level, method=method)[["lower", "upper"]]
+
+    def wald(self, hypothesis: str | Sequence[str]) -> pd.Series:
+        """Test linear equations in the coefficients: `statistic` (chi-squared), `df`, `p_value`.
+
+        Parameters
+        ----------
+        hypothesis : str or list of str
+            Coefficient names and numbers, with ``+ - * /``, brackets and ``=``. An expression
+            alone is tested against zero, and a list is tested jointly.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("wage ~ school + exper", pg.dataset("males"), cluster="nr")
+        >>> int(fit.wald(["school = 2 * exper", "exper = 0.05"]).df)
+        2
+        """
+        return hypotheses.wald(self._fitted, hypothesis)
+
+    def variances(self, level: float = 0.95, method: str = "wald") -> pd.DataFrame:
+        """The random effects' standard deviations and correlations: estimate, lower and upper.
+
+        Rows are named ``sd(id)``, ``sd(x | id)``, ``cor((Intercept), x | id)`` and
+        ``sd(Residual)``.
+
+        Parameters
+        ----------
+        method : {"wald", "profile"}
+            Wald limits are made on the log scale. The profile, for uncorrelated effects, is better
+            for a standard deviation near zero.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("wage ~ exper + (1 | nr)", pg.dataset("males"))
+        >>> fit.variances()["estimate"].round(2).to_dict()
+        {'sd(nr)': 0.39, 'sd(Residual)': 0.35}
+        """
+        return variances.variances(self._fitted, level, method)
+
+    @property
+    def icc(self) -> float | pd.Series:
+        """The random intercept's share of the latent variance, where any random slopes are zero.
+
+        A series if there are several intercepts: by group, or by level of a multinomial.
+        """
+        return variances.icc(self._fitted)
+
+    def anova(self, test: str | None = None) -> pd.DataFrame:
+        """Test each term given those before it: `df`, `statistic` and `p_value`.
+
+        Linear fits use F, add `sum_sq` and `mean_sq`, and end with a ``Residuals`` row.
+
+        Parameters
+        ----------
+        test : {None, "lr", "wald"}
+            By default the likelihood ratio; but Wald with a robust covariance, REML or bias
+            correction. ``attrs["test"]`` says which.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> pg.fit("wage ~ school + married", pg.dataset("males")).anova()["df"].to_dict()
+        {'school': 1, 'married': 1, 'Residuals': 4357}
+        """
+        return submodels.anova(self._fitted, test)
+
+    def drop1(self, test: str | None = None) -> pd.DataFrame:
+        """Test each term that no interaction contains, given all the others; as in `anova`.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ school + wage * married", pg.dataset("males"), "binomial")
+        >>> list(fit.drop1().index)
+        ['school', 'wage:married']
+        """
+        return submodels.drop1(self._fitted, test)
+
+    def step(self, k: float = 2) -> Self:
+        """The fit that stepwise AIC selects among this one's terms, on the same rows throughout.
+
+        Parameters
+        ----------
+        k : float
+            The penalty for a parameter; ``log(nobs)`` gives BIC.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> pg.fit("union ~ wage + exper", pg.dataset("males"), "binomial").step(k=20).formula
+        'union ~ wage'
+        """
+        return type(self)(submodels.step(self._fitted, k))
+
+    def parallel_test(self, test: str | None = None) -> pd.DataFrame:
+        """Ordinal fits: test each term's slopes against slopes that differ by threshold.
+
+        `test` is as in `anova`.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("rating ~ contact", pg.dataset("wine"), "ordinal")
+        >>> fit.parallel_test()["df"].to_dict()
+        {'contact': 3}
+        """
+        return submodels.parallel_test(self._fitted, test)
+
+    def pseudo_r2(self) -> pd.Series:
+        """McFadden's, Cox and Snell's, its maximum and Nagelkerke's, against no slopes.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+        >>> round(float(fit.pseudo_r2().mcfadden), 2)
+        0.02
+        """
+        return diagnostics.pseudo_r2(self._fitted)
+
+    def vif(self) -> pd.Series | pd.DataFrame:
+        """Variance inflation by term; a frame of generalised ones if a term has several slopes.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> pg.fit("wage ~ school + exper", pg.dataset("males")).vif().round(2).to_dict()
+        {'school': 1.13, 'exper': 1.13}
+        """
+        return diagnostics.vif(self._fitted)
+
+    def margins(
+        self,
+        at: Mapping[str, Any] | None = None,
+        by: str | Sequence[str] | None = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """Average marginal effects on the expected outcome, with the columns of `tidy`.
+
+        A numeric variable gets its derivative, through every term that it is in, and a factor the
+        change from its first level. Random effects are integrated over, and rows count by their
+        weights. Lags and ``between()`` means are variables of their own.
+
+        Parameters
+        ----------
+        at : mapping, optional
+            Values to set in every row first. A list of values adds a level to the index.
+        by : str or list of str, optional
+            Columns within whose groups to average; each adds a level to the index.
+        level : float
+            Of the intervals.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage * married", pg.dataset("males"), "binomial")
+        >>> fit.margins(at={"wage": 2})["estimate"].round(2).to_dict()
+        {'wage': 0.14, 'marriedyes': 0.0}
+        """
+        return margins.margins(self._fitted, at, by, level)
+
+    def predict(
+        self,
+        newdata: Any = None,
+        type: str = "response",
+        effects: str = "estimated",
+        *,
+        threshold: float = 0.5,
+        interval: float | None = None,
+    ) -> Any:
+        """Predictions for the fitted rows, or for each row of `newdata` (NaN if incomplete).
+
+        Parameters
+        ----------
+        type : {"response", "link", "class"}
+            Ordinal and multinomial responses give a column a level. With ``strata()`` the response
+            is a row's expected outcome given its stratum's total, which is one if `newdata` has
+            no response.
+        effects : {"estimated", "zero", "average"}
+            Plug in the conditional modes, set the random effects to zero, or integrate over them.
+            New groups are integrated over.
+        threshold : float
+            The probability above which a binary class is the success.
+        interval : float, optional
+            A confidence level. The result then has the columns estimate, lower and upper (above
+            the levels, if it has a column for each). Conditional modes are taken as known.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+        >>> fit.predict({"wage": [1.0, 2.0]}).round(2).tolist()
+        [0.17, 0.29]
+        """
+        if interval is None:
+            return predict.predict(self._fitted, newdata, type, effects, threshold)
+        if threshold != 0.5:
+            raise ModelError('threshold= is for type="class", which has no interval.')
+        return bands.predict(self._fitted, newdata, type, effects, interval)
+
+    def classification(self, threshold: float = 0.5) -> diagnostics.Classification:
+        """How the fitted rows are classified: table, accuracy, sensitivity, specificity and auc.
+
+        Ordinal and multinomial fits take the likeliest level, and give the last three by level.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+        >>> round(fit.classification(threshold=0.25).auc, 2)
+        0.62
+        """
+        return diagnostics.classification(self._fitted, threshold)
+
+    def summary(self) -> Text:
+        """The model, its sample, coefficients and fit statistics, and any boundary reached.
+
+        Returns
+        -------
+        str
+            It shows as lines at the prompt and in a notebook.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage + strata(nr)", pg.dataset("males"), "binomial")
+        >>> print(fit.summary().splitlines()[2])
+        Modelled:     P(union = yes)
+        """
+        return summary.summary(self._fitted)
+
+    def __repr__(self) -> str:
+        return str(summary.brief(self._fitted))
+
+    def plot(self, kind: str = "coef", ax: Any = None, **options: Any) -> Any:
+        """Draw the fit, and return the matplotlib figure. It needs the ``plot`` extra.
+
+        Parameters
+        ----------
+        kind : str
+            Each kind takes its own options:
+
+            ``"coef"``
+                Slopes and intervals. `terms`, and as in `tidy` `exponentiate`, `standardize`,
+                `level` and `method`.
+            ``"effect"``
+                Predictions and their band along `variable`, with the design's other columns at
+                their means. `by` (a second variable), `level`, `bins`, and `observations`:
+                "auto", "points", "bins" or "none".
+            ``"residuals"``
+                Against fitted values, with binned means. `type` ("pearson") and `bins`.
+            ``"ranef"``
+                The conditional modes in order. `group` and `level`.
+            ``"rootogram"``
+                Observed counts hanging from the expected ones. `max_count`.
+            ``"likelihood"``
+                The profile of `terms`: one or two of the coefficients, "theta" and "sd(id)".
+                `level`.
+        ax : matplotlib Axes, optional
+            Where to draw; a list of them for a plot with several panels.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage + married", pg.dataset("males"), "binomial")
+        >>> fit.plot("effect", variable="wage", by="married").axes[0].get_xlabel()
+        'wage'
+        """
+        from panelglm._report import plots
+
+        return plots.plot(self._fitted, kind, ax, options)
+
+    def simulate(self, n: int = 1, seed: Any = None) -> pd.DataFrame:
+        """New responses for the rows used, a column each.
+
+        Random effects are drawn anew, ``fe()`` intercepts keep their estimates, and ``strata()``
+        keeps each stratum's totals. A ``cbind()`` response gives the successes.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage + (1 | nr)", pg.dataset("males"), "binomial")
+        >>> fit.simulate(3, seed=1).shape
+        (4360, 3)
+        """
+        from panelglm._simulate.responses import simulate
+
+        return simulate(self._fitted, n, seed)
+
+    def bootstrap(
+        self, reps: int = 999, seed: Any = None, cluster: str | None = None, executor: Any = None
+    ) -> "Bootstrap":
+        """Refit to resampled rows, or to whole groups if the model has groups or clusters.
+
+        Parameters
+        ----------
+        reps : int
+            At most 1,000,000.
+        seed : int or numpy.random.Generator, optional
+            It gives the same draws for any number of threads or workers.
+        cluster : str, optional
+            The column whose groups are resampled.
+        executor : dask.distributed.Client or concurrent.futures.Executor, optional
+
+        Returns
+        -------
+        Bootstrap
+            With `draws`, `bias`, `se`, `failed` and `confint(method="percentile")` or ``"bca"``.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+        >>> boot = fit.bootstrap(199, seed=1, cluster="nr")
+        >>> boot.draws.shape, bool(boot.se["wage"] > fit.se["wage"])
+        ((199, 2), True)
+        """
+        from panelglm._batch.bootstrap import bootstrap
+
+        return bootstrap(self._fitted, reps, seed, cluster, executor)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit to a file that :func:`panelglm.load` reads.
+
+        The file holds no code and no data rows, but it does hold the factors' levels, and each
+        group's label, effect and ``between()`` means. It appears whole or not at all.
+
+        Examples
+        --------
+        >>> import pathlib, tempfile
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fit.save(pathlib.Path(folder, "union.pglm"))
+        ...     pg.load(pathlib.Path(folder, "union.pglm")).coef.equals(fit.coef)
+        True
+        """
+        from panelglm._storage import container, schema
+
+        container.write(path, schema.encode(self._fitted))
+
+    def _table_column(self) -> column.Column:
+        return column.fit_column(self._fitted)

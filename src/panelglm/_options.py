@@ -1,15 +1,11 @@
-"""The options of a fit, and which models each applies to."""
+"""The options of a fit."""
 
 import os
 from collections.abc import Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from panelglm._design import Design
-from panelglm._errors import ModelError
-from panelglm._families import Family, choose
-
-THRESHOLDS = ("flexible", "equidistant", "symmetric")
+from panelglm._errors import ModelError, choose
 
 
 class Options(NamedTuple):
@@ -29,6 +25,10 @@ class Options(NamedTuple):
     bias_correction: bool = False
     threads: int | None = None
 
+    @property
+    def robust(self) -> bool:
+        return self.vcov is not None or self.cluster is not None
+
 
 def is_count(value: object) -> bool:
     return isinstance(value, (int, Integral)) and not isinstance(value, bool) and int(value) >= 1
@@ -45,46 +45,23 @@ def thread_count(threads: int | None) -> int:
     return len(allowed(0)) if allowed else os.cpu_count() or 1
 
 
-def check_options(options: Options, family: Family, design: Design) -> None:
-    """Raise for any option or term that the model would otherwise ignore."""
+def read_options(given: dict[str, Any], defaults: Options | None = None) -> Options:
+    for name in given:
+        if name not in Options._fields:
+            raise ModelError(f"{name}= is not an option of fit(): {', '.join(Options._fields)}.")
+    return Options(**given) if defaults is None else defaults._replace(**given)
+
+
+def check_values(options: Options) -> None:
+    """Raise for a value that no model takes. Families and effects say which options apply."""
     if options.threads is not None and not is_count(options.threads):
         raise ModelError(f"threads must be a positive whole number, not {options.threads!r}.")
-    if options.quadrature != "auto":
-        if not is_count(options.quadrature):
-            raise ModelError(
-                f'quadrature must be "auto" or a number of nodes, not {options.quadrature!r}.'
-            )
-        _require(bool(design.random), "quadrature", "models with a random term such as (1 | id)")
+    if options.quadrature != "auto" and not is_count(options.quadrature):
+        raise ModelError(
+            f'quadrature must be "auto" or a number of nodes, not {options.quadrature!r}.'
+        )
     for name in ("reml", "bias_correction"):
         if getattr(options, name) not in (True, False):
             raise ModelError(f"{name} must be True or False, not {getattr(options, name)!r}.")
-    if options.reml:
-        _require(bool(design.random) and family.linear, "reml", "linear models with a random term")
-    if options.thresholds != "flexible" or options.nominal is not None:
-        choose("thresholds", options.thresholds, THRESHOLDS)
-        _require(
-            family.kind == "ordinal" and design.strata is None,
-            "thresholds" if options.nominal is None else "nominal",
-            "ordinal models without strata(), which removes the thresholds",
-        )
-    if options.reference is not None:
-        _require(family.kind == "multinomial", "reference", "multinomial models")
-    if design.absorbed and family.kind not in ("glm", "count"):
-        instead = "strata() or (1 | id)" if family.categorical else "(1 | id)"
-        raise ModelError(
-            f'fe() absorbs the intercepts of one predictor, but family="{family.name}" has '
-            f"several, and its estimates would be badly biased; use {instead}."
-        )
-    if family.kind == "multinomial" and design.main.offset is not None:
-        raise ModelError("A multinomial model has a predictor a level, so it takes no offset().")
-    if options.bias_correction:
-        _require(
-            family.name == "binomial" and len(design.absorbed) in (1, 2),
-            "bias_correction",
-            "binomial models with one or two fe() terms",
-        )
-
-
-def _require(applies: bool, option: str, where: str) -> None:
-    if not applies:
-        raise ModelError(f"{option}= applies only to {where}; leave it out here.")
+    if options.thresholds != "flexible":
+        choose("thresholds", options.thresholds, ("flexible", "equidistant", "symmetric"))

@@ -135,7 +135,7 @@ class Regressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         family = self.family or "gaussian"
-        if get_family(family).categorical:
+        if get_family(family).has_levels:
             raise ModelError(f'family="{family}" predicts classes; use Classifier.')
         return self._fit(X, np.asarray(self._target(y), float), sample_weight, family)
 
@@ -179,12 +179,13 @@ class Classifier(ClassifierMixin, _Estimator):
         if len(self.classes_) < 2:
             raise DataError("y has only one class; a classifier needs two or more.")
         family = self.family or ("binomial" if len(self.classes_) == 2 else "multinomial")
-        if not (get_family(family).binary or get_family(family).categorical):
+        if not get_family(family).has_classes:
             raise ModelError(f'family="{family}" predicts a number; use Regressor.')
         target = pd.Categorical.from_codes(codes, self.classes_, values.dtype.kind in "fiub")
-        if family == "ordinal" and getattr(getattr(y, "dtype", None), "ordered", False):
+        ordered = get_family(family).ordered
+        if ordered and getattr(getattr(y, "dtype", None), "ordered", False):
             target = pd.Categorical(y)
-        elif family == "ordinal" and not target.ordered:
+        elif ordered and not target.ordered:
             raise DataError("The classes have no order; make y numeric or an ordered categorical.")
         return self._fit(X, target, sample_weight, family)
 
@@ -195,7 +196,9 @@ class Classifier(ClassifierMixin, _Estimator):
             return np.column_stack([1 - predicted, predicted])
         # A class whose rows all have weight zero, or are incomplete, is not in the model.
         chances = np.zeros((len(predicted), len(self.classes_)))
-        chances[:, pd.Index(self.classes_).get_indexer(self.fit_._state.target.classes)] = predicted
+        chances[:, pd.Index(self.classes_).get_indexer(self.fit_._fitted.target.classes)] = (
+            predicted
+        )
         return chances
 
     def predict(self, X: Any) -> Any:

@@ -16,8 +16,9 @@ from panels import CDFS, CELLS, LINKS, TWO_PART, panel
 from scipy.special import softmax
 
 from panelglm import _kernels
-from panelglm._families import KERNEL_LINKS, get_family
+from panelglm._families import get_family
 from panelglm._kernels import CONVERGED, EXPECTED, GRADIENT, INVALID, OBSERVED, SIMD, builds, core
+from panelglm._options import Options
 
 BELOW = {
     "logit": lambda z: 1 / (1 + mp.exp(-z)),
@@ -127,8 +128,8 @@ KERNELS = [
 
 @pytest.mark.parametrize(("name", "link", "mixed"), KERNELS)
 def test_values_and_three_derivatives(name, link, mixed):
-    family = get_family(name, link, None, mixed)._replace(levels=3)
-    slots = range(family.slots)
+    family = get_family(name, link, None, mixed).with_levels(("a", "b", "c"), 0, Options())
+    slots = range(family.predictor_count)
     pairs = [(a, b) for a in slots for b in range(a + 1)]
     carriers = pairs if name == "multinomial" else pairs[:1]  # of random effects
     thirds = (
@@ -147,7 +148,7 @@ def test_values_and_three_derivatives(name, link, mixed):
         exact = differences(partial(density, name, link, y), at, wanted)
         found = np.concatenate([part.ravel() for part in found])[: len(exact)]
         # Terms as large as the count, or as a slope cubed, cancel in the higher derivatives.
-        steepest = min(np.abs(exact[1 : 1 + family.slots]).max(), 2e3)
+        steepest = min(np.abs(exact[1 : 1 + family.predictor_count]).max(), 2e3)
         rounding = 1e-13 * (100 + 30 * y + steepest**3 + 1e5 * (link == "inverse"))
         assert_allclose(found, exact, rtol=1e-8, atol=rounding, err_msg=f"y = {y} at {at}")
 
@@ -169,7 +170,10 @@ def test_inverse_links(link):
     with mp.workdps(40):
         exact = [[float(mp.diff(MEANS[link], eta, k)) for eta in etas] for k in range(3)]
     assert_allclose(
-        core.inverse_link(KERNEL_LINKS[link], np.array(etas, float)), exact, rtol=1e-11, atol=1e-16
+        core.inverse_link(get_family("quasi", link).link.kernel, np.array(etas, float)),
+        exact,
+        rtol=1e-11,
+        atol=1e-16,
     )
 
 

@@ -1,0 +1,1 @@
+"""The engine behind many fits of one model, and the bootstrap."""

@@ -7,38 +7,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from panelglm._batch.many import grouping_of
 from panelglm._batch.records import CONVERGED, Records
-from panelglm._batch.run import Slab, check_replicates, cut, run, seed_sequence
-from panelglm._batch.spec import Spec
-from panelglm._batch.stack import Piece, Stack, regrouped, split_by_runs, starts_of, take
+from panelglm._batch.run import Slab, cut, run
+from panelglm._batch.spec import Spec, grouping_of
+from panelglm._batch.stack import Piece, Stack, split_by_runs, starts_of, take
 from panelglm._design import Design, Floats, Grouping, Ints
-from panelglm._errors import DataError, ModelError
-from panelglm._families import choose
+from panelglm._effects.groups import arrange
+from panelglm._errors import DataError, ModelError, choose
 from panelglm._formula.table import open_table
-from panelglm._models.groups import arrange
 from panelglm._results import coefficients
 from panelglm._results.distributions import critical_value
-from panelglm._results.state import State, groupings
+from panelglm._results.fitted import Fitted
+from panelglm._simulate.replicates import check_replicates, seed_sequence
 
 JACKKNIFE_FITS = 500  # past this many units, they are left out several at a time
 
 
 def _lies_within(inner: Grouping, outer: Grouping) -> bool:
-    owner = np.empty(inner.count, np.intp)
-    owner[inner.codes] = outer.codes
-    return bool((owner[inner.codes] == outer.codes).all())
+    return inner.straddling(outer) is None
 
 
-def _named_clusters(state: State, cluster: Any) -> Grouping:
-    data, model, _ = state.rows()
+def _named_clusters(fitted: Fitted, cluster: Any) -> Grouping:
     if not isinstance(cluster, str):
         raise ModelError(f"cluster must be one column name, not {cluster!r}.")
-    table = open_table(data)
+    table = open_table(fitted.data)
     whole, present = grouping_of(table, [cluster])
     codes = np.full(table.rows, -1)
     codes[slice(None) if present is None else present] = whole.codes
-    used = state.sample.used
+    used = fitted.sample.used
     if len(used) != table.rows or (codes[used] < 0).any():
         raise DataError(
             f"{cluster!r} is missing in rows that the fit used; fill it in, or fit with "
@@ -48,12 +44,12 @@ def _named_clusters(state: State, cluster: Any) -> Grouping:
     return Grouping(cluster, codes, len(kept), partial(pd.RangeIndex, len(kept)))
 
 
-def _units(state: State, cluster: Any) -> Grouping | None:
+def _units(fitted: Fitted, cluster: Any) -> Grouping | None:
     """What is resampled; None for rows."""
-    design = state.rows().model.design
-    groups = groupings(design)
+    design = fitted.model().design
+    groups = design.groupings
     if cluster is not None:
-        units = _named_clusters(state, cluster)
+        units = _named_clusters(fitted, cluster)
     elif len(design.clusters) > 1:
         raise ModelError("A bootstrap resamples one kind of cluster; name it with cluster=.")
     elif design.clusters:
@@ -62,7 +58,7 @@ def _units(state: State, cluster: Any) -> Grouping | None:
         units = max(groups, key=lambda g: (sum(_lies_within(h, g) for h in groups), g.count))
     else:
         return None
-    if len(groups) == 1 and not design.absorbed and not _lies_within(groups[0], units):
+    if len(groups) == 1 and fitted.effects.whole_groups and not _lies_within(groups[0], units):
         raise ModelError(
             f"The groups of {groups[0].name!r} must lie within the clusters of {units.name!r}; "
             "leave cluster= out to resample the groups themselves."
@@ -75,10 +71,10 @@ class Population:
 
     def __init__(self, design: Design, units: Grouping | None) -> None:
         self.count = design.rows if units is None else units.count
-        self.nested = [g.name for g in groupings(design) if units and _lies_within(g, units)]
+        self.nested = [g.name for g in design.groupings if units and _lies_within(g, units)]
         self.starts, order = None, None
         if units is not None:
-            _, order, self.starts, _ = arrange(units)
+            order, self.starts = arrange(units)[1:3]
         self.design = take(replace(design, clusters=()), slice(None) if order is None else order)
 
     def stack(self, units: Ints, firsts: Ints) -> list[Piece]:
@@ -88,8 +84,7 @@ class Population:
         sizes = np.diff(self.starts)[units]
         copies = starts_of(sizes)
         rows = np.arange(copies[-1]) + np.repeat(self.starts[units] - copies[:-1], sizes)
-        design = regrouped(
-            take(self.design, rows),
+        design = take(self.design, rows).with_groupings(
             lambda g: split_by_runs(g, copies) if g.name in self.nested else g,
         )
         return [Stack(design, copies[firsts])]
@@ -176,21 +171,21 @@ def _quantile(ordered: Floats, chance: float) -> float:
     return low + (high - low) * (position % 1)
 
 
-def bootstrap(state: State, reps: int, seed: Any, cluster: Any, executor: Any) -> Bootstrap:
-    design, estimates = state.rows("bootstrap()").model.design, state.estimates
+def bootstrap(fitted: Fitted, reps: int, seed: Any, cluster: Any, executor: Any) -> Bootstrap:
+    design, names = fitted.model("bootstrap()").design, fitted.parameters.names
     sizes, seeds = np.full(check_replicates("reps", reps, 2), design.rows), seed_sequence(seed)
-    population = Population(design, _units(state, cluster))
+    population = Population(design, _units(fitted, cluster))
     if population.count < 2:
         raise DataError("There is only one row or cluster to resample; a bootstrap needs more.")
-    options = state.options._replace(vcov=None, cluster=None)  # only the coefficients are kept
-    spec = Spec.of(state.family, options, state.recipe)
+    options = fitted.options._replace(vcov=None, cluster=None)  # only the coefficients are kept
+    spec = Spec.of(fitted.family, options, fitted.recipe)
     cuts = cut(spec, population.design, sizes)
     slabs = [
         Slab(len(fits), partial(population.resample, len(fits), own))
         for fits, own in zip(cuts, seeds.spawn(len(cuts)), strict=True)
     ]
-    table = run(spec if executor is None else spec.threaded(None), slabs, estimates.names, executor)
-    coef = pd.Series(coefficients.coefficients(estimates), coefficients.term_index(estimates.names))
+    table = run(spec if executor is None else spec.threaded(None), slabs, names, executor)
+    coef = pd.Series(coefficients.coefficients(fitted), coefficients.term_index(names))
     result = Bootstrap(spec, population, coef, table)
     table.warn_of_failures(result.failed, "finite estimate of some term, and do not enter its se")
     return result

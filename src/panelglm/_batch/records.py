@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from panelglm._batch.native import has_segmented_kernel, solve_segments
-from panelglm._batch.ordinary import collecting_warnings
 from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece, Stack
+from panelglm._batch.stacked import Stacked
 from panelglm._design import Floats
-from panelglm._errors import DataError, PanelGLMError, PanelGLMWarning, warn
-from panelglm._models.estimate import SHORT_PANEL
-from panelglm._models.solve import MANY_ROWS
+from panelglm._effects import effects_of
+from panelglm._errors import DataError, PanelGLMError, PanelGLMWarning, collecting_warnings, warn
+from panelglm._estimation.finish import estimate
+from panelglm._estimation.model import Model
 from panelglm._results import coefficients
 
 LOGLIK, DF, NOBS, CONVERGED = range(4)
-LINEAR_MIXED_ROWS = 300  # from here one fit at a time is quicker, as it uses the closed form
+MOST_CELLS = 2**22  # of all the stacked fits' information matrices
+LOST = 1e10  # a variance so large, for a unit of weight, that rounding may be all there is
 
 Pulse = Callable[[int], None]  # is told how many more fits are done, and raises to stop the work
 
@@ -87,51 +88,53 @@ def _fit_alone(spec: Spec, stack: Stack, k: int) -> Records:
     table = Records.blank(1)
     with collecting_warnings() as found:
         try:
-            state = spec.solve(stack.member(k))
+            fitted = spec.solve(stack.member(k))
         except PanelGLMError as error:
             table.errors[0] = error.with_traceback(None)
             return table
         except (ArithmeticError, np.linalg.LinAlgError) as error:
             table.errors[0] = DataError(f"The arithmetic failed ({error}); rescale these rows.")
             return table
-    estimates = state.estimates
-    facts = [estimates.loglik, state.degrees_of_freedom, estimates.nobs, estimates.converged]
+    estimates = fitted.estimates
+    facts = [estimates.loglik, fitted.df, estimates.nobs, estimates.converged]
     return Records(
-        estimates.names,
-        coefficients.coefficients(estimates)[None],
-        coefficients.standard_errors(estimates)[None],
+        fitted.parameters.names,
+        coefficients.coefficients(fitted)[None],
+        coefficients.standard_errors(fitted)[None],
         np.array([facts], float),
         warnings={type(warning): (0, warning) for warning in found},
     )
 
 
-def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Records:
+def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Records | None:
     """Rows whose CONVERGED is zero remain to be fitted."""
-    design, solved = stack.design, None
-    longest = LINEAR_MIXED_ROWS if design.random and spec.family.linear else MANY_ROWS
-    worthwhile = stack.fits > 1 and design.rows < stack.fits * longest
-    if worthwhile and has_segmented_kernel(spec.family, design, spec.options):
-        with collecting_warnings() as found, suppress(DataError):
-            solved = solve_segments(spec.family, stack, spec.options, lambda: pulse(0))
-        if found:
-            solved = None  # each fit then says whether the warning is its own
-    if solved is None:
-        return Records.blank(stack.fits)
-    intercepts = design.absorbed or len(design.main.names) >= SHORT_PANEL
-    if (spec.family.name == "binomial" and intercepts) or spec.recipe.lagged_response:
-        solved.plain[0] = False  # the ordinary path warns of bias on short panels
-    facts = np.column_stack([solved.loglik, solved.df, solved.nobs, solved.plain])
-    solved.coef[~solved.plain] = solved.se[~solved.plain] = np.nan
-    return Records(solved.names, solved.coef, solved.se, facts)
+    design, response = stack.design, stack.design.response
+    family = spec.family.on_levels(design, spec.options)
+    if response is None or family.has_levels and family.levels != response.levels:
+        return None
+    data = Stacked(family, stack, lambda: pulse(0))
+    model = Model(family, effects_of(design), data, spec.options)
+    if not 0 < max(stack.fits, model.layout.size) * model.layout.size**2 <= MOST_CELLS:
+        return None
+    model, solution, estimates = estimate(model.check())
+    data.singles_out(~(np.einsum("sjj->s", solution.inverse) * data.outcome.weight < LOST))
+    count, (matrix, df, *_) = model.parameters.count, estimates.covariance
+    coef, se = estimates.values[:, :count], np.sqrt(matrix.diagonal(0, 1, 2)[:, :count])
+    coef[~data.pending] = se[~data.pending] = np.nan
+    facts = np.broadcast_arrays(estimates.loglik, df, estimates.nobs, data.pending)
+    return Records(model.parameters.names, coef, se, np.column_stack(facts))
 
 
 def fit_piece(spec: Spec, piece: Piece, pulse: Pulse) -> Records:
     if not isinstance(piece, Stack):
-        table = Records.blank(1)
-        table.errors[0] = piece
         pulse(1)
-        return table
-    table = _fit_together(spec, piece, pulse)
+        return replace(Records.blank(1), errors={0: piece})
+    table = None
+    if piece.fits > 1 and piece.design.rows < piece.fits * spec.stacked_rows(piece.design):
+        # Fits that are set aside hold anything, and alone each says whether an error is its own.
+        with np.errstate(all="ignore"), suppress(DataError, np.linalg.LinAlgError):
+            table = _fit_together(spec, piece, pulse)
+    table = table or Records.blank(piece.fits)
     left = np.flatnonzero(table.facts[:, CONVERGED] == 0).tolist()
     pulse(piece.fits - len(left))
     for k in left:

@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._batch.native import has_segmented_kernel
 from panelglm._batch.records import Pulse, Records, fit_piece, join
 from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece
 from panelglm._design import Design, Ints
 from panelglm._errors import ModelError
-from panelglm._options import is_count, thread_count
+from panelglm._options import thread_count
+from panelglm._simulate.replicates import MOST_REPLICATES
 
-MOST_REPLICATES = 1_000_000
 BAR_DELAY = 1.0  # seconds
 TASKS = 100
 SLAB_ROWS = 2**16  # enough to hide Python's share of the work
@@ -38,12 +37,16 @@ class Slab(NamedTuple):
 
 def cut(spec: Spec, design: Design, sizes: Ints) -> list[range]:
     """The fits of each slab, from their numbers of rows and a design like theirs."""
-    width = (len(design.main.names) + 2) * (1 + spec.family.two_part)
+    width = (len(design.main.names) + 2) * len(design.parts)
     rows = min(SLAB_ROWS, SLAB_CELLS // width)
     most = min(SLAB_CELLS // width**2, 4096)
-    if not has_segmented_kernel(spec.family, design, spec.options):
+    if not spec.stacked_rows(design):
         most = min(most, len(sizes) // TASKS)
-    elif design.random and spec.family.slots + len(design.random[0].matrix.names) > 1:
+    elif design.random and (
+        spec.family.shaped
+        or spec.family.has_levels
+        or len(design.parts) + len(design.random[0].matrix.names) > 1
+    ):
         rows //= 8  # these take long, so smaller slabs share the work better
     ends, slabs, first = np.cumsum(sizes), [], 0
     while first < len(sizes):
@@ -53,14 +56,6 @@ def cut(spec: Spec, design: Design, sizes: Ints) -> list[range]:
     return slabs
 
 
-def check_replicates(name: str, count: Any, least: int = 1) -> int:
-    if not (is_count(count) and least <= count <= MOST_REPLICATES):
-        raise ModelError(
-            f"{name} must be a whole number from {least} to {MOST_REPLICATES:,}, not {count!r}."
-        )
-    return int(count)
-
-
 def check_fits(count: int) -> int:
     if count > MOST_REPLICATES:
         raise ModelError(
@@ -68,16 +63,6 @@ def check_fits(count: int) -> int:
             "fit it in parts."
         )
     return count
-
-
-def seed_sequence(seed: Any) -> np.random.SeedSequence:
-    if isinstance(seed, np.random.Generator):
-        seed = seed.integers(2**63)
-    if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
-        raise ModelError(
-            f"seed must be a whole number of zero or more, or a NumPy generator; not {seed!r}."
-        )
-    return np.random.SeedSequence(None if seed is None else int(seed))
 
 
 class Progress:

@@ -1,47 +1,50 @@
 """The model that a batch fits, and its designs on each fit's rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
-from panelglm._batch.ordinary import member_model, unanchored
+from panelglm._batch.alone import anchored, check_base
 from panelglm._batch.stack import Piece, Selection, Stack, stack_up
-from panelglm._design import Design, Ints
-from panelglm._errors import DataError, ModelError, PanelGLMError
-from panelglm._families import Family
+from panelglm._design import Design, Grouping, Ints
+from panelglm._effects import effects_of
+from panelglm._errors import DataError, PanelGLMError
+from panelglm._families.base import Family
 from panelglm._formula import Recipe
 from panelglm._formula.assemble import fitting_design
 from panelglm._formula.frame import Constants, Frame
-from panelglm._formula.table import open_table
-from panelglm._models.layout import make_layout, standard_bases
-from panelglm._models.outcome import prepare_outcome
-from panelglm._options import Options, check_options
-from panelglm._results.state import State, read_design, solve_state
+from panelglm._formula.groups import group_labels, number_groups
+from panelglm._formula.table import Table, open_table
+from panelglm._formula.values import Factor, Numbers, factor_of_numbers, union
+from panelglm._options import Options
+from panelglm._results.fitted import Fitted
+from panelglm._results.pipeline import checked_effects, make_model, read_design, solve
 
 Columns = Mapping[str, Any]
-
-
-def read_options(given: dict[str, Any]) -> Options:
-    for name in given:
-        if name not in Options._fields:
-            raise ModelError(f"{name}= is not an option of fit(): {', '.join(Options._fields)}.")
-    return Options(**given)
 
 
 def take_columns(columns: Columns, rows: Selection) -> dict[str, Any]:
     return {name: column[rows] for name, column in columns.items()}
 
 
-def coefficient_names(family: Family, design: Design, options: Options) -> tuple[str, ...]:
-    """Without checking the response's range, in which one fit's rows may be at fault."""
-    outcome: Any = None
-    if family.categorical:
-        outcome = prepare_outcome(design, family, options.reference)
-        family = family._replace(levels=len(outcome.levels))
-    bases = standard_bases(family, design)
-    return make_layout(family, design, outcome, bases, options.thresholds).names
+def grouping_of(table: Table, names: Sequence[str]) -> tuple[Grouping, Ints | None]:
+    """The combinations of these columns, on the rows that have them all (None: every row)."""
+    factors = []
+    for name in names:
+        value = table.column(name)
+        factors.append(factor_of_numbers(value) if isinstance(value, Numbers) else value)
+    missing = union(factor.missing for factor in factors)
+    rows = None if missing is None else np.flatnonzero(~missing)
+    kept = [f if rows is None else f.take(rows) for f in factors]
+    codes, keys = number_groups([f.compact() for f in kept if isinstance(f, Factor)])
+    labels = partial(group_labels, names[0], keys)
+    if len(names) > 1:
+        labels = partial(pd.MultiIndex.from_arrays, keys, names=names)
+    return Grouping(":".join(names), codes, len(keys[0]), labels), rows
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Spec:
     @classmethod
     def learn(cls, formula: str, data: Any, family: str, options: Options) -> tuple[Self, Design]:
         chosen, design, recipe = read_design(formula, data, family, options)
-        check_options(options, chosen, design)
+        checked_effects(chosen, design, options)
         return cls.of(chosen, options, recipe), design
 
     @classmethod
@@ -101,16 +104,24 @@ class Spec:
             except DataError as error:
                 yield error.with_traceback(None)
 
-    def solve(self, design: Design, recipe: Recipe | None = None, data: Any = None) -> State:
-        model = member_model(self.family, design, self.options)
-        state = solve_state(model, recipe or self.recipe, data)
-        estimates = state.estimates
-        if estimates.aliased is not None and (lost := unanchored(model)):
-            estimates.aliased = estimates.aliased.copy()
-            estimates.aliased[lost] = True
-        return state
+    def solve(self, design: Design, recipe: Recipe | None = None, data: Any = None) -> Fitted:
+        check_base(self.family, design, self.options)
+        model = make_model(self.family, design, self.options)
+        return anchored(solve(model, recipe or self.recipe, data), design)
 
-    def fit(self, data: Any) -> State:
+    def names(self, design: Design) -> tuple[str, ...]:
+        """Of the coefficients, without checking the response, in which one fit may be at fault."""
+        family = self.family.on_levels(design, self.options)
+        return effects_of(design).parameters(family, design).names
+
+    def stacked_rows(self, design: Design) -> int:
+        """The most rows a fit at which they are solved together; 0 if each is made alone."""
+        options = self.options
+        # Where there may be several optima, only the same path finds the same one.
+        alone = options.robust or options.reml or options.bias_correction or self.family.rugged
+        return 0 if alone else effects_of(design).stacked_rows(self.family, design)
+
+    def fit(self, data: Any) -> Fitted:
         return self.solve(*self.read(data), data)
 
     def threaded(self, threads: int | None) -> Self:

@@ -12,7 +12,6 @@ import pandas as pd
 from panelglm._design import Design, Floats, Grouping, Ints, Matrix, RandomTerm
 from panelglm._errors import PanelGLMError
 from panelglm._formula.values import rank
-from panelglm._results.state import groupings
 
 Selection = Ints | slice
 
@@ -34,9 +33,6 @@ class Stack(NamedTuple):
     def member(self, k: int) -> Design:
         return take(self.design, slice(self.starts[k], self.starts[k + 1]))
 
-    def sums(self, values: np.ndarray) -> Floats:
-        return np.add.reduceat(values, self.starts[:-1])
-
 
 Piece = Stack | PanelGLMError  # an error stands for one fit that has no design
 
@@ -57,12 +53,10 @@ def _rebuild(
         return None if parts[0] is None else join(parts)
 
     def matrix(parts: list[Any]) -> Any:
-        if parts[0] is None:
-            return None
         columns = tuple(map(array, zip(*(part.columns for part in parts), strict=True)))
         first = parts[0]
         offset = array(part.offset for part in parts)
-        return Matrix(first.names, columns, first.intercept, first.terms, offset)
+        return Matrix(first.names, columns, first.intercept, first.terms, offset, first.factors)
 
     def across(name: str) -> Iterator[list[Any]]:
         return map(list, zip(*(getattr(design, name) for design in designs), strict=True))
@@ -71,14 +65,12 @@ def _rebuild(
     response = replace(
         responses[0],
         values=array(r.values for r in responses),
-        failures=array(r.failures for r in responses),
+        second=array(r.second for r in responses),
     )
     return Design(
         rows=len(response.values),
         response=response,
-        main=matrix([d.main for d in designs]),
-        zero=matrix([d.zero for d in designs]),
-        nominal=matrix([d.nominal for d in designs]),
+        parts={name: matrix([d.parts[name] for d in designs]) for name in first.parts},
         strata=first.strata and regroup([d.strata for d in designs if d.strata]),
         absorbed=tuple(map(regroup, across("absorbed"))),
         random=tuple(
@@ -87,6 +79,7 @@ def _rebuild(
         ),
         weights=array(d.weights for d in designs),
         clusters=tuple(map(regroup, across("clusters"))),
+        lagged_response=first.lagged_response,
     )
 
 
@@ -106,12 +99,6 @@ def take(design: Design, rows: Selection) -> Design:
         return Grouping(parts[0].name, codes, len(kept), partial(_labels_at, parts[0], kept))
 
     return _rebuild([design], lambda parts: parts[0][rows], regroup)
-
-
-def regrouped(design: Design, change: Callable[[Grouping], Grouping]) -> Design:
-    if not (groupings(design) or design.clusters):
-        return design
-    return _rebuild([design], lambda parts: parts[0], lambda parts: change(parts[0]))
 
 
 def split_by_runs(grouping: Grouping, starts: Ints) -> Grouping:
@@ -139,8 +126,8 @@ def _shape(design: Design | PanelGLMError) -> object:
     if isinstance(design, PanelGLMError):
         return None
     assert design.response is not None
-    matrices = [design.main, design.zero, design.nominal, *(t.matrix for t in design.random)]
-    return design.response.levels, design.response.ordered, [m and m.names for m in matrices]
+    matrices = [*design.parts.values(), *(t.matrix for t in design.random)]
+    return design.response.levels, design.response.ordered, [m.names for m in matrices]
 
 
 def stack_up(designs: Iterable[Design | PanelGLMError]) -> list[Piece]:

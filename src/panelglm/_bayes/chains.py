@@ -16,7 +16,7 @@ from panelglm._kernels import core
 STATISTICS = ("diverging", "maxdepth_reached", "depth", "n_steps", "step_size", "energy", "logp")
 
 
-class Settings(NamedTuple):
+class ChainSettings(NamedTuple):
     chains: int
     draws: int
     tune: int
@@ -31,7 +31,7 @@ def bayes_module(name: str) -> ModuleType:
 
 
 def run_chains(
-    make_density: Callable[[], core.Mapped], size: int, settings: Settings, seed: int
+    make_density: Callable[[], core.Mapped], size: int, settings: ChainSettings, seed: int
 ) -> tuple[Floats, dict[str, Any]]:
     """The draws, as chains by draws by `size`, and the sampler's statistics for each."""
     from tqdm.auto import tqdm

@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from panelglm._bayes.parameters import SUM, Parameter
+from panelglm._bayes.parameters import Form, Quantity
 from panelglm._bayes.priors import FLAT, Prior, parse_prior
-from panelglm._errors import ModelError
-from panelglm._models.estimate import listed
-from panelglm._models.model import Model
-from panelglm._models.random import Random
+from panelglm._errors import ModelError, listed
+from panelglm._estimation.model import Model
 
 REST = "*"
 DEFAULT_LKJ = Prior("lkj", (2.0,))
@@ -21,8 +19,8 @@ class Choice(NamedTuple):
     centred: set[str]  # the defaults that hold with the columns at their means
     eta: float = 1.0  # of the LKJ prior
 
-    def lines(self, parameters: list[Parameter]) -> dict[str, str]:
-        positive = {p.name for p in parameters if p.form != SUM}
+    def lines(self, parameters: list[Quantity]) -> dict[str, str]:
+        positive = {p.name for p in parameters if p.form != Form.SUM}
         return {
             name: str(prior)
             + ", above zero" * (name in positive)
@@ -48,12 +46,12 @@ def _read(priors: object, names: list[str]) -> dict[str, Prior]:
     return {key: parse_prior(text, key) for key, text in priors.items()}
 
 
-def _check_fits(parameter: Parameter, prior: Prior) -> None:
+def _check_fits(parameter: Quantity, prior: Prior) -> None:
     if prior.name == "lkj":
         raise ModelError(
             f"lkj is a prior for correlations, not for {parameter.name!r}; give it to cor(group)."
         )
-    if prior.name == "exponential" and parameter.form == SUM:
+    if prior.name == "exponential" and parameter.form == Form.SUM:
         raise ModelError(
             f"{parameter.name!r} can be negative, so it cannot have an exponential prior; "
             "use normal, student_t or cauchy."
@@ -65,9 +63,8 @@ def _check_fits(parameter: Parameter, prior: Prior) -> None:
         )
 
 
-def choose_priors(model: Model, parameters: list[Parameter], priors: object) -> Choice:
-    correlated = isinstance(model, Random) and model.extra > model.dimensions
-    cor = [f"cor({model.design.random[0].group.name})"] if correlated else []
+def choose_priors(model: Model, parameters: list[Quantity], priors: object) -> Choice:
+    cor = [f"cor({c.group})" for c in model.parameters.covariances if len(c.cells) > len(c.labels)]
     given = _read(priors, [parameter.name for parameter in parameters] + cor)
     rest, chosen, remarks, centred = given.get(REST), {}, {}, set()
     lkj = given.get(cor[0], rest if rest == FLAT else None) if cor else None

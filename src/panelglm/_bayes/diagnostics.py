@@ -7,7 +7,7 @@ import pandas as pd
 
 from panelglm._bayes.chains import bayes_module
 from panelglm._design import Floats
-from panelglm._models.estimate import listed
+from panelglm._errors import listed
 
 MOST_RHAT = 1.01
 FEWEST_EFFECTIVE = 400  # as Vehtari and others (2021) advise

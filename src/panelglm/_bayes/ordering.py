@@ -5,18 +5,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from panelglm._bayes.parameters import threshold_count
-from panelglm._design import Floats
-from panelglm._models.layout import block_diagonal, threshold_structure
-from panelglm._models.model import Model
+from panelglm._design import NOMINAL, Floats
+from panelglm._estimation.layout import block_diagonal
+from panelglm._estimation.model import Model
+from panelglm._kernels import core
 
-FREE, POSITIVE = -2, -1  # in `after`, as core.LogPosterior reads it
+FREE, POSITIVE = int(core.Bound.FREE), int(core.Bound.POSITIVE)
 
 
 class Order(NamedTuple):
     after: list[int]  # what each coordinate must exceed
-    basis: Floats | None  # theta from the coordinates, where they differ
-    gaps: Floats  # sums of theta that must be positive, and that `after` does not keep so
+    basis: Floats | None  # params from the coordinates, where they differ
+    gaps: Floats  # sums of params that must be positive, and that `after` does not keep so
 
 
 def unordered(size: int) -> Order:
@@ -29,22 +29,23 @@ def threshold_order(model: Model) -> Order:
     One column, or one factor, has every other row between those. Otherwise the density is zero
     where the thresholds cross in a row outside them.
     """
-    size, count = model.layout.size + model.extra, threshold_count(model)
-    order = unordered(size)
+    size, blocks = model.layout.size, model.parameters.of(NOMINAL)
+    order, count = unordered(size), len(blocks)
     if not count:
         return order
-    _, structure, shift = threshold_structure(model.options.thresholds, model.outcome.levels)
-    nominal, central = model.layout.bases[1], int(shift.sum())
-    for first in range(0, count * nominal.size, count):
+    nominal, central = model.layout.bases[NOMINAL], sum(bool(block.shift) for block in blocks)
+    width = len(nominal.centre) + 1
+    for first in range(0, count * width, count):
         order.after[first + 1 : first + count] = range(first, first + count - 1)
         if central < count:  # the spacings rise from zero
             order.after[first + central] = POSITIVE
-    if not nominal.columns:
+    if width == 1:
         return order
-    rows = np.insert(np.unique(nominal.standardised().T, axis=0), 0, 1.0, axis=1)
-    corners = rows[linalg.qr(rows.T, mode="r", pivoting=True)[1][: nominal.size]]
-    inverse, rest = np.linalg.inv(corners), size - count * nominal.size
+    columns = nominal.standardised(model.design.part(NOMINAL).columns)
+    rows = np.insert(np.unique(columns.T, axis=0), 0, 1.0, axis=1)
+    corners = rows[linalg.qr(rows.T, mode="r", pivoting=True)[1][:width]]
+    inverse, rest = np.linalg.inv(corners), size - count * width
     outside = rows[(rows @ inverse < -1e-9).any(axis=1)]
-    gaps = np.kron(outside, np.unique(np.diff(structure, axis=0), axis=0))
+    gaps = np.kron(outside, np.unique(np.diff(model.family.thresholds, axis=0), axis=0))
     basis = block_diagonal([np.kron(inverse, np.eye(count)).astype(float), np.eye(rest)])
     return Order(order.after, basis, np.pad(gaps, ((0, 0), (0, rest))))

@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._bayes.chains import bayes_module
-from panelglm._errors import ModelError
-from panelglm._families import choose
+from panelglm._errors import ModelError, choose
 from panelglm._report.figure import label, panels
 
 MOST_PANELS = 30

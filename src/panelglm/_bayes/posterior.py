@@ -10,16 +10,15 @@ from panelglm._bayes.chains import bayes_module
 from panelglm._bayes.diagnostics import STATISTICS, problems, summarise
 from panelglm._bayes.plots import plot_draws
 from panelglm._bayes.run import Run
-from panelglm._errors import ModelError
-from panelglm._families import UNBOUNDED, choose
-from panelglm._models.random import Random
+from panelglm._design import NOMINAL
+from panelglm._errors import ModelError, choose
 from panelglm._report.column import Column, describe
 from panelglm._report.text import Text, aligned, number
 from panelglm._results.distributions import critical_value
 from panelglm._results.predict import design_for, labelled
 
 
-class Summary(pd.DataFrame):
+class PosteriorSummary(pd.DataFrame):
     """A frame that prints with its model and priors. Whatever is made from it is a plain frame."""
 
     _metadata = ["_above", "_below"]
@@ -56,9 +55,12 @@ class Posterior:
         self._run, self._priors = run, priors
         self._draws = pd.DataFrame(columns, index).rename_axis(columns="term")
         self._table = summarise(self._draws, settings.chains)
-        family = run.model.family
-        bounded = family.link not in UNBOUNDED or (family.binary and family.link == "log")
-        edged = (bounded and not family.linear) or run.model.design.nominal is not None
+        self._model, family = run.specification.model(), run.specification.family
+        (low, high), link = family.support, family.link
+        inside = (
+            link.distribution or (link.multiplicative and high > 1) or (link.additive and low < 0)
+        )
+        edged = not inside or NOMINAL in self._model.design.parts
         self._problems = notes + problems(self._table, run.statistics, edged)
 
     @property
@@ -79,7 +81,7 @@ class Posterior:
     @property
     def nobs(self) -> int:
         """The rows used."""
-        return self._run.model.outcome.nobs
+        return self._model.outcome.nobs
 
     def summary(self) -> pd.DataFrame:
         """A row a parameter: mean, median, sd, mad, q5, q95, rhat, ess_bulk and ess_tail.
@@ -93,8 +95,11 @@ class Posterior:
         >>> round(float(post.summary().loc["wage", "mean"]), 1)
         0.7
         """
-        run, summary = self._run, Summary(self._table.copy())
-        column, (chains, draws, tune) = describe(run.state, self._table), run.settings[:3]
+        run, summary = self._run, PosteriorSummary(self._table.copy())
+        column, (chains, draws, tune) = (
+            describe(run.specification, self.nobs, self._table),
+            run.settings[:3],
+        )
         facts = column.description | {name: f"{n:,}" for name, n in column.counts.items()}
         facts["Likelihood"] = run.method
         facts["NUTS"] = (
@@ -125,16 +130,16 @@ class Posterior:
         (9, 1)
         """
         choose("statistic", statistic, (*STATISTICS, "draws"))
-        run, model = self._run, self._run.model
-        if not isinstance(model, Random):
+        run, model = self._run, self._model
+        if not model.parameters.covariances:
             raise ModelError("ranef() needs a model with a random term such as (1 | id).")
-        group, terms = model.groups.grouping, list(model.covariances[0].labels)
+        group, terms = model.design.groupings[0], list(model.parameters.covariances[0].labels)
         labels = group.labels.rename(group.name)
         if statistic == "mean":
-            total = sum(run.effects(np.arange(len(run.thetas))))
-            return {group.name: pd.DataFrame(total / len(run.thetas), labels, terms)}
-        kept = run.kept(model.modes.size)
-        values = np.fromiter(run.effects(kept), (float, model.modes.shape), len(kept))
+            total = sum(run.effects(np.arange(len(run.params_drawn))))
+            return {group.name: pd.DataFrame(total / len(run.params_drawn), labels, terms)}
+        kept = run.kept(group.count * len(terms))
+        values = np.fromiter(run.effects(kept), (float, (group.count, len(terms))), len(kept))
         if statistic != "draws":
             return {group.name: pd.DataFrame(STATISTICS[statistic](values), labels, terms)}
         columns = pd.MultiIndex.from_product([terms, labels], names=["term", group.name])
@@ -170,13 +175,12 @@ class Posterior:
         ['estimate', 'lower', 'upper']
         """
         choose("type", type, ("response", "link"))
-        run, family, every_row = self._run, self._run.model.family, newdata is not None
-        design = design_for(run.state, newdata, effects)
-        by_level = family.kind == "multinomial" or (family.categorical and type == "response")
-        levels = run.model.outcome.levels if by_level else None
+        run, family, every_row = self._run, self._model.family, newdata is not None
+        design = design_for(run.specification, newdata, effects)
+        levels = None if family.ordered and type == "link" else family.levels or None
         if interval is None:
-            total = sum(run.predictions(design, type, effects, np.arange(len(run.thetas))))
-            mean = np.asarray(total) / len(run.thetas)
+            total = sum(run.predictions(design, type, effects, np.arange(len(run.params_drawn))))
+            mean = np.asarray(total) / len(run.params_drawn)
             return labelled(design, mean if levels else mean[0], levels, every_row)
         critical_value(interval)  # checks it
         shape = (len(levels) if levels else 1, design.rows)
@@ -228,18 +232,18 @@ class Posterior:
         )
 
     def _table_column(self) -> Column:
-        names, table = self._run.model.layout.names, self._table
+        names, table = self._model.parameters.names, self._table
         lower, upper = np.quantile(self._draws, [0.025, 0.975], axis=0)
         values = {"estimate": table["median"], "se": table["sd"], "lower": lower, "upper": upper}
         frame = pd.DataFrame(values).assign(p_value=np.nan).iloc[: len(names)].set_axis(list(names))
-        column = describe(self._run.state, frame)
+        column = describe(self._run.specification, self.nobs, frame)
+        variances, family = table["median"].iloc[len(names) :], self._model.family
+        if family.dispersed:  # under the name that a fit gives it
+            variances = variances.set_axis([family.dispersion_scale()[0], *variances.index[1:]])
         return replace(
             column,
             description={**column.description, "Std. errors": "posterior sd"},
-            variances=table["median"]
-            .iloc[len(names) :]
-            .rename({"sigma": "sd(Residual)"})
-            .to_dict(),
+            variances=variances.to_dict(),
             counts={**column.counts, "Draws": len(self._draws)},
             notes=("posterior medians, with sds or central credible intervals.", *self._problems),
         )

@@ -4,8 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
-from panelglm._errors import ModelError
-from panelglm._families import choose
+from panelglm._errors import ModelError, choose
+from panelglm._kernels import core
 
 LONGEST = 200  # characters
 LARGEST = 1e100  # so that squares stay finite
@@ -31,10 +31,16 @@ class Prior(NamedTuple):
 
     @property
     def for_kernel(self) -> tuple[float, ...]:
-        """The code in posterior.pxi, degrees of freedom, location and scale."""
+        """Its shape, degrees of freedom, location and scale."""
+        shape = core.PriorShape
         if self.name == "exponential":
-            return 3, 0, 0, 1 / self.arguments[0]
-        leading = {"normal": (1, 0), "student_t": (2,), "cauchy": (2, 1), "flat": (0, 0, 0, 1)}
+            return shape.PRIOR_EXPONENTIAL, 0, 0, 1 / self.arguments[0]
+        leading: dict[str, tuple[float, ...]] = {
+            "normal": (shape.PRIOR_NORMAL, 0),
+            "student_t": (shape.PRIOR_STUDENT,),
+            "cauchy": (shape.PRIOR_STUDENT, 1),
+            "flat": (shape.PRIOR_FLAT, 0, 0, 1),
+        }
         return *leading[self.name], *self.arguments
 
 

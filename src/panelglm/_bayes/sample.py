@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from panelglm._bayes.chains import Settings, bayes_module, run_chains
+from panelglm._bayes.chains import ChainSettings, bayes_module, run_chains
 from panelglm._bayes.choice import choose_priors
-from panelglm._bayes.density import Target, Whitening
-from panelglm._bayes.likelihood import Likelihood
+from panelglm._bayes.density import PosteriorDensity, Whitening
+from panelglm._bayes.likelihood import SampledLikelihood
 from panelglm._bayes.parameters import correlations, parameters
 from panelglm._bayes.posterior import Posterior
 from panelglm._bayes.propriety import check_proper
 from panelglm._bayes.run import Run
 from panelglm._design import Floats
-from panelglm._errors import ConvergenceWarning, ModelError, warn
-from panelglm._families import choose
+from panelglm._errors import ConvergenceWarning, ModelError, choose, warn
 from panelglm._options import Options, is_count, thread_count
-from panelglm._results.state import prepare
+from panelglm._results.fitted import Specification
+from panelglm._results.pipeline import make_model, read_design
 
 MOST_CHAINS = 256
 MOST_NUMBERS = 10**8  # chains * (tune + draws) * (parameters + the sampler's own statistics)
@@ -73,11 +73,11 @@ def sample(
         choose("An option of sample()", name, Options._fields)
     _check_run(chains, draws, tune, seed, target_accept)
     chosen = Options(**options)
-    model, recipe = prepare(formula, data, family, chosen)
-    likelihood = Likelihood(model)
+    found, design, recipe = read_design(formula, data, family, chosen)
+    likelihood = SampledLikelihood(make_model(found, design, chosen))
     model, size = likelihood.model, len(likelihood.start)
     cores = min(int(chains), thread_count(chosen.threads))
-    settings = Settings(int(chains), int(draws), int(tune), float(target_accept), cores)
+    settings = ChainSettings(int(chains), int(draws), int(tune), float(target_accept), cores)
     if settings.chains * (settings.tune + settings.draws) * (size + 20) > MOST_NUMBERS:
         raise ModelError(
             f"With {size} parameters, chains * (tune + draws) is limited to "
@@ -88,13 +88,16 @@ def sample(
     check_proper(likelihood, named, choice)
     bayes_module("arviz_stats.base")  # a missing extra is better found before the chains than after
     seeds = np.random.default_rng(seed).integers(2**63, size=2).tolist()
-    thetas, values, statistics, notes = _draw(Target(likelihood, named, choice), settings, seeds[0])
+    params_drawn, values, statistics, notes = _draw(
+        PosteriorDensity(likelihood, named, choice), settings, seeds[0]
+    )
     columns = {
         p.name: column if p.sums.any() else np.full(len(column), math.nan)
         for p, column in zip(named, values.T, strict=True)
     }
-    columns |= correlations(model, thetas)
-    run = Run(model, recipe, likelihood.method, settings, seeds[1], thetas, statistics)
+    columns |= correlations(model, params_drawn)
+    specification = Specification(*Specification.parts_of(model, recipe), model.fork(), None, {})
+    run = Run(specification, likelihood.method, settings, seeds[1], params_drawn, statistics)
     posterior = Posterior(run, columns, choice.lines(named), notes)
     for problem in posterior._problems:
         warn(ConvergenceWarning(problem))
@@ -117,23 +120,25 @@ def _check_run(chains: Any, draws: Any, tune: Any, seed: Any, target_accept: Any
 
 
 def _draw(
-    target: Target, settings: Settings, seed: int
+    target: PosteriorDensity, settings: ChainSettings, seed: int
 ) -> tuple[Floats, Floats, dict[str, Any], list[str]]:
     """The nodes are chosen on the normal approximation's tails, then checked on the draws' own."""
     likelihood = target.likelihood
     whitening = target.whiten()
-    if likelihood.settle(target.expand(_probes(whitening, likelihood.model.extra))[0]):
+    if likelihood.settle(
+        target.expand(_probes(whitening, likelihood.model.layout.variance_count))[0]
+    ):
         whitening = target.whiten(whitening.centre)
     size = len(whitening.centre)
     while True:
         z, statistics = run_chains(lambda: target.density(whitening), size, settings, seed)
-        thetas, values = target.expand(whitening.points(z.reshape(-1, size)))
+        params_drawn, values = target.expand(whitening.points(z.reshape(-1, size)))
         if not likelihood.ladder:
-            return thetas, values, statistics, []
-        checks = _among_draws(thetas, likelihood.model.extra)
+            return params_drawn, values, statistics, []
+        checks = _among_draws(params_drawn, likelihood.model.layout.variance_count)
         error = likelihood.error(likelihood.nodes, checks)
         if error < TOLERATED:
-            return thetas, values, statistics, []
+            return params_drawn, values, statistics, []
         if not likelihood.settle(checks, likelihood.nodes):
             asked = likelihood.model.options.quadrature != "auto"
             advice = "leave quadrature= out" if asked else "give the sds tighter priors"
@@ -141,7 +146,7 @@ def _draw(
                 f"The integral over the groups has not settled at {likelihood.nodes} nodes: other "
                 f"nodes change the log density by up to {error:.2g}. To be exact, {advice}."
             )
-            return thetas, values, statistics, [note]
+            return params_drawn, values, statistics, [note]
 
 
 def _probes(whitening: Whitening, variances: int) -> Floats:
@@ -151,9 +156,9 @@ def _probes(whitening: Whitening, variances: int) -> Floats:
     return whitening.points(np.concatenate([np.zeros((1, rows.shape[1])), steps, -steps]))
 
 
-def _among_draws(thetas: Floats, variances: int) -> Floats:
+def _among_draws(params_drawn: Floats, variances: int) -> Floats:
     """A middling draw, a spread of others, and those with the widest effects but for 1 in 400."""
-    widths = np.abs(thetas[:, -variances:])
-    middle = np.argsort(widths.sum(axis=1))[len(thetas) // 2]
-    widest = np.argsort(widths, axis=0)[-1 - len(thetas) // 400]
-    return thetas[[middle, *widest, *np.linspace(0, len(thetas) - 1, 16).astype(int)]]
+    widths = np.abs(params_drawn[:, -variances:])
+    middle = np.argsort(widths.sum(axis=1))[len(params_drawn) // 2]
+    widest = np.argsort(widths, axis=0)[-1 - len(params_drawn) // 400]
+    return params_drawn[[middle, *widest, *np.linspace(0, len(params_drawn) - 1, 16).astype(int)]]

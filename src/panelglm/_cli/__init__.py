@@ -56,11 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _columns(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[str, ...] | None:
     """Those that the model reads, so that faults in the others do not matter."""
-    two_part = get_family(arguments.family).two_part
+    asked = get_family(arguments.family).formula_options
     if parse(arguments.formula).has_dot:
         return None
     given = plan.PlanOptions(
-        two_part,
+        **asked,
         nominal=options.get("nominal"),
         weights=options.get("weights"),
         clusters=options.get("cluster", ()),
@@ -115,7 +115,7 @@ def _report_many(fits: Any, format: str) -> str:
 
 def _predict(arguments: argparse.Namespace) -> str:
     fit = pg.load(arguments.model)
-    recipe, keep = fit._state.recipe, list(dict.fromkeys(arguments.keep))
+    recipe, keep = fit._fitted.recipe, list(dict.fromkeys(arguments.keep))
     needed = (*column_names(*recipe.plan.predictor_inputs), *keep)
     # Prediction does without a response, weights or random groups, and says if it needs others.
     reading = Options(

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._design import Design, Floats, Grouping, Mask, Matrix, RandomTerm, Response
-from .._errors import DataError, FormulaError, NoRowsError
+from .._design import NO_TERMS, Design, Floats, Grouping, Mask, Matrix, Parts, RandomTerm, Response
+from .._errors import DataError, FormulaError, NoRowsError, RowError
 from .evaluate import evaluate, find_groups, find_weights
 from .frame import Frame, Result
 from .groups import group_labels, match_groups
-from .matrix import TermCodings, check_codings, code_terms, make_matrix
+from .matrix import MAX_BYTES, TermCodings, check_codings, code_terms, make_matrix
 from .plan import Group, RandomSide
 from .syntax import Node, column_names
 from .terms import Side
@@ -112,7 +112,7 @@ def _drop_rows(frame: Frame, inputs: Sequence[Node], subset: Any) -> Mask | None
 def _complete(frame: Frame, node: Node) -> Result:
     value = evaluate(frame, node)
     if isinstance(value, Value) and value.missing is not None:
-        raise DataError(
+        raise RowError(
             f"{node.label} is missing in {frame.describe(value.missing)} after the group means "
             "are taken; compute it as a column of the data."
         )
@@ -126,12 +126,11 @@ def _own_grouping(frame: Frame, group: Group) -> Grouping:
 
 def _response(frame: Frame) -> Response:
     plan = frame.plan
-    node, left = plan.response[0], plan.formula.left
-    assert left is not None
-    name, value = getattr(left, "name", left.label), _complete(frame, node)
+    node, name = plan.response[0], plan.response_name
+    value = _complete(frame, node)
     if len(plan.response) == 2:
         failures = frame.floats(plan.response[1], _complete(frame, plan.response[1]))
-        return Response(name, frame.floats(node, value), failures=failures)
+        return Response(name, frame.floats(node, value), second=failures)
     if frame.learning:
         if isinstance(value, Factor):
             frame.refuse_disguised(node, value)
@@ -177,6 +176,22 @@ def _random_term(
     return RandomTerm(grouping, matrix, tuple(blocks))
 
 
+def _numeric_parts(frame: Frame) -> Parts | None:
+    """The usual case, kept quick: each term is a column of numbers, and none is a random slope."""
+    plan, parts = frame.plan, {}
+    if not plan.has_single_terms or 8 * frame.rows * len(plan.predictors) > MAX_BYTES // 3:
+        return None
+    for name, side in plan.parts.items():
+        (labels, spans), columns = side.single_columns, []
+        for label in labels:
+            value = frame.values.get(label)
+            if type(value) is not Numbers or not value.finite or label in frame.constants.levels:
+                return None
+            columns.append(value.floats)
+        parts[name] = Matrix(labels, tuple(columns), side.intercept, spans, _offset(frame, side))
+    return parts
+
+
 def _design(
     frame: Frame,
     response: Response | None,
@@ -186,31 +201,34 @@ def _design(
     clusters: tuple[Grouping, ...],
 ) -> Design:
     plan = frame.plan
-    predictors: dict[str, Factor | ColumnSet] = {
-        node.label: frame.predictor(node, _complete(frame, node)) for node in plan.predictors
-    }
-    sides = [code_terms(side, predictors) for side in plan.sides]
-    check_codings(frame.rows, sides)
-    pending = iter(sides)  # the fixed sides, then those of the random terms
-
-    def fixed(side: Side) -> Matrix:
-        return make_matrix(frame, next(pending), side.intercept, _offset(frame, side))
-
+    parts, random = _numeric_parts(frame), list[RandomTerm]()
+    if parts is None:
+        predictors: dict[str, Factor | ColumnSet] = {
+            node.label: frame.predictor(node, _complete(frame, node)) for node in plan.predictors
+        }
+        sides = [code_terms(side, predictors) for side in plan.sides]
+        check_codings(frame.rows, sides)
+        pending = iter(sides)  # the fixed sides, then those of the random terms
+        parts = {
+            name: make_matrix(frame, next(pending), side.intercept, _offset(frame, side))
+            for name, side in plan.parts.items()
+        }
+        for grouping, (_, terms) in zip(groupings, plan.random, strict=False):
+            random.append(_random_term(frame, grouping, terms, [next(pending) for _ in terms]))
+    else:
+        random = [RandomTerm(grouping, NO_TERMS, (1,)) for grouping in groupings if plan.random]
     return Design(
         rows=frame.rows,
         response=response,
-        main=fixed(plan.main),
-        zero=fixed(plan.zero) if plan.zero else None,
-        nominal=fixed(plan.nominal) if plan.nominal else None,
+        parts=parts,
         strata=groupings[0] if plan.strata else None,
         absorbed=tuple(groupings) if plan.absorbed else (),
-        random=tuple(
-            _random_term(frame, grouping, terms, [next(pending) for _ in terms])
-            for grouping, (_, terms) in zip(groupings, plan.random, strict=False)
-        ),
+        random=tuple(random),
         weights=weights,
         clusters=clusters,
         used=used,
         index=frame.table.index,
         views=tuple(frame.table.views) if used is None else (),
+        response_name=plan.response_name,
+        lagged_response=plan.lagged_response,
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._design import Floats, Ints
-from .._errors import DataError
+from .._errors import RowError
 from .frame import Frame, Result
 from .functions import FUNCTIONS
 from .groups import Keys, group_means, match_groups, number_groups
@@ -51,7 +51,7 @@ def find_weights(frame: Frame) -> Floats | None:
     if numbers.missing is not None:
         weights = np.where(numbers.missing, 1.0, weights)
     if len(weights) and weights.min() < 0:
-        raise DataError(
+        raise RowError(
             f"weights must not be negative, but {node.label} is in "
             f"{frame.describe(weights < 0)}; correct or drop those rows."
         )
@@ -95,8 +95,7 @@ def _hybrid(frame: Frame, call: Call) -> Result:
     if frame.learning:
         frame.constants.groups.setdefault(group.name, keys)
     known = frame.constants.groups[group.name]
-    key = f"mean({node.label}, {group.name})"
-    fitted = frame.learn(key, len(means) * len(known[0]), lambda: means)
+    fitted = frame.learn(frame.plan.means_key(call), len(means) * len(known[0]), lambda: means)
     if known is not keys:
         positions = match_groups(keys, known)
         means[:, positions >= 0] = fitted.reshape(len(means), -1)[:, positions[positions >= 0]]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._design import Floats, Ints, Mask
-from .._errors import DataError, FormulaError
+from .._errors import DataError, FormulaError, RowError
 from .groups import Keys, PanelIndex
 from .plan import Plan
 from .syntax import Literal, Name, Node, name_node
@@ -170,7 +170,7 @@ class Frame:
         infinite = np.isinf(values) if missing is None else np.isinf(values) & ~missing
         if infinite.any():
             cause = " (the log of 0 is infinite)" if "log" in label and "(" in label else ""
-            raise DataError(
+            raise RowError(
                 f"{label} is infinite in {self.describe(infinite)}; "
                 f"correct or drop those rows{cause}."
             )
@@ -178,7 +178,7 @@ class Frame:
     def check_defined(self, label: str, values: Floats, missing: Mask | None) -> None:
         undefined = np.isnan(values) if missing is None else np.isnan(values) & ~missing
         if undefined.any():
-            raise DataError(
+            raise RowError(
                 f"{label} is not a number (NaN) in {self.describe(undefined)}, though the data "
                 "there is not missing; correct or drop those rows, or change the term."
             )
@@ -213,7 +213,7 @@ class Frame:
         if stray.any():
             example = factor.levels[factor.codes[stray.argmax()]]
             evidence = f"it has numbers except in {self.describe(stray)}, such as {example!r}"
-        raise DataError(
+        raise RowError(
             f"{label} is a text column, but {evidence}; convert it with "
             f'pd.to_numeric(..., errors="coerce"), or write factor({label}) for categories.'
         )
@@ -235,7 +235,7 @@ class Frame:
         if unseen.any():
             level = level_name(factor.levels[factor.codes[unseen.argmax()]])
             listed = ", ".join(level_names(known[:10])) + (", ..." if len(known) > 10 else "")
-            raise DataError(
+            raise RowError(
                 f"{node.label} has a level that the fit has not seen, such as {level!r}, in "
                 f"{self.describe(unseen)}; the fitted levels are {listed}."
             )

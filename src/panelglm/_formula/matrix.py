@@ -88,7 +88,7 @@ def check_codings(rows: int, sides: Sequence[TermCodings]) -> None:
 def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Floats | None) -> Matrix:
     names: list[str] = []
     columns: list[Floats] = []
-    terms = {}
+    terms, factors = {}, []
     for label, codings in coded.items():
         start, first = len(columns), codings[0].value
         if len(codings) == 1 and isinstance(first, ColumnSet):
@@ -97,13 +97,14 @@ def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Float
         else:
             names += _names(codings)
             columns += _products(frame, label, codings)
+            factors += [label] * any(isinstance(coding.value, Factor) for coding in codings)
         terms[label] = range(start, len(columns))
     if len(set(names)) < len(names):
         raise DataError(
             f"Two columns of the design would both be named {Counter(names).most_common(1)[0][0]!r}"
             "; rename a column or a level."
         )
-    return Matrix(tuple(names), tuple(columns), intercept, terms, offset)
+    return Matrix(tuple(names), tuple(columns), intercept, terms, offset, tuple(factors))
 
 
 def _names(codings: list[Coding]) -> list[str]:

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import filterfalse
 from typing import NamedTuple
 
+from .._design import MAIN, NOMINAL, ZERO
 from .._errors import FormulaError
 from .edit import expand_dot
 from .parser import parse
@@ -68,8 +69,23 @@ class Plan:
     removed: tuple[str, ...] = ()  # named, as in ". - id", but not read; a typo there matters
 
     @cached_property
+    def response_name(self) -> str:
+        return getattr(self.formula.left, "name", None) or getattr(self.formula.left, "label", "")
+
+    @cached_property
+    def has_single_terms(self) -> bool:
+        """Whether each fixed term is one variable, and each random term an intercept."""
+        slopes = any(side.terms for side in self.sides[len(self.parts) :])
+        return not slopes and all(len(t.variables) == 1 for side in self.sides for t in side.terms)
+
+    @cached_property
+    def parts(self) -> dict[str, Side]:
+        sides = {MAIN: self.main, ZERO: self.zero, NOMINAL: self.nominal}
+        return {name: side for name, side in sides.items() if side}
+
+    @cached_property
     def fixed_sides(self) -> tuple[Side, ...]:
-        return tuple(side for side in (self.main, self.zero, self.nominal) if side)
+        return tuple(self.parts.values())
 
     @cached_property
     def sides(self) -> tuple[Side, ...]:
@@ -148,13 +164,18 @@ class Plan:
         )
 
     @cached_property
+    def hybrids(self) -> tuple[Call, ...]:
+        """The calls of within() and between()."""
+        nodes = (n for top in self.predictors + self.offsets + self.response for n in walk(top))
+        return tuple(n for n in nodes if isinstance(n, Call) and n.function in HYBRIDS)
+
+    @cached_property
     def hybrid_groups(self) -> tuple[Group, ...]:
-        return tuple(
-            self.hybrid_group(node)
-            for variable in self.predictors + self.offsets + self.response
-            for node in walk(variable)
-            if isinstance(node, Call) and node.function in HYBRIDS
-        )
+        return tuple(map(self.hybrid_group, self.hybrids))
+
+    def means_key(self, call: Call) -> str:
+        """Under which a fit keeps the group means of that call."""
+        return f"mean({bind(call)['x'].label}, {self.hybrid_group(call).name})"
 
     @cached_property
     def lagged_response(self) -> bool:

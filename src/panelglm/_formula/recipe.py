@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from .._design import Design
+import numpy as np
+
+from .._design import Design, Grouping
 from .._errors import DataError, ModelError
 from .._kernels import core
 from . import storage
 from .assemble import RESPONSE, fitting_design, new_design
 from .evaluate import evaluate
 from .frame import Constants, Frame
+from .groups import group_labels
 from .parser import parse
 from .plan import Plan, PlanOptions, make_plan
 from .signatures import FACTORS, HYBRIDS, bind
@@ -38,10 +42,6 @@ class Recipe:
         built_in = {name for name, value in self.constants.numbers.items() if not len(value)}
         return tuple(name for name in self.plan.columns if name not in built_in)
 
-    @property
-    def lagged_response(self) -> bool:
-        return self.plan.lagged_response
-
     def known_levels(self) -> dict[str, Sequence[Any]]:
         """By column, the levels and ids of the fit that are text or numbers."""
         known: dict[str, Sequence[Any] | None] = dict(self.variables)
@@ -63,6 +63,14 @@ class Recipe:
     def outline(self) -> Design:
         """The design of no rows, which has all the names."""
         return self.apply(dict.fromkeys(self.columns, ()))
+
+    def groupings(self) -> tuple[Grouping, ...]:
+        """The fit's, with their labels and no rows."""
+        known, none = self.constants.groups, np.empty(0, np.intp)
+        return tuple(
+            Grouping(name, none, len(keys[0]), partial(group_labels, name, keys))
+            for name, keys in known.items()
+        )
 
     @staticmethod
     def check_unchanged(design: Design) -> None:
@@ -116,13 +124,14 @@ def plan_for(formula: str, table: Table, given: PlanOptions) -> Plan:
         parse(given.nominal)
     if given.weights is not None:
         _names("weights", [given.weights], 'a column name, such as "w"')
-    clusters = _names("cluster", given.clusters, "a column name or a list of them")
-    panel = given.panel
-    if panel is not None:
-        panel = _names("panel", panel, 'two column names, such as ("id", "year")', count=2)
-    plan = make_plan(
-        formula, PlanOptions(*given[:5], clusters, panel), table.names() if has_dot else ()
-    )
+    if not isinstance(given.clusters, tuple) or given.clusters:
+        given = given._replace(
+            clusters=_names("cluster", given.clusters, "a column name or a list of them")
+        )
+    if given.panel is not None:
+        wanted = 'two column names, such as ("id", "year")'
+        given = given._replace(panel=_names("panel", given.panel, wanted, count=2))
+    plan = make_plan(formula, given, table.names() if has_dot else ())
     for name in plan.removed:
         if name not in table:
             raise table.unknown(name)

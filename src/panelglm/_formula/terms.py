@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import and_, or_
 
 from .syntax import Chain, Constant, Formula, Node, Parentheses, Unary, is_call, is_chain, unwrap
@@ -28,6 +28,12 @@ class Side:
     intercept: bool
     offsets: tuple[Node, ...]
     panel_terms: tuple[Node, ...]  # strata(), fe() and (x | id)
+
+    @cached_property
+    def single_columns(self) -> tuple[tuple[str, ...], dict[str, range]]:
+        """The names and spans that the terms have if each is one column."""
+        labels = tuple(term.label for term in self.terms)
+        return labels, {label: range(k, k + 1) for k, label in enumerate(labels)}
 
     def without_panel_terms(self) -> "Side":
         return Side(self.terms, self.intercept, self.offsets, ())

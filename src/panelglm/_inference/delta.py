@@ -1,21 +1,16 @@
 """How each row's expected outcome moves with the parameters, for the delta method."""
 
-from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from panelglm._design import Design, Floats, Ints
-from panelglm._families import DISTRIBUTIONS
-from panelglm._inference.terms import parts
-from panelglm._kernels import EXPECTED, core
-from panelglm._models.absorbed import Absorbed
-from panelglm._models.layout import threshold_structure
-from panelglm._results.means import Predictors, mean_outcome, predictors
-from panelglm._results.predict import expected_outcome, given_totals
-from panelglm._results.state import State
+from panelglm._design import MAIN, Design, Floats
+from panelglm._families.base import STEP, Predictors
+from panelglm._parameters import Block
+from panelglm._results.fitted import Fitted
+from panelglm._results.predict import predictors
 
-STEP = 1e-4  # on a scale where effects are of order one; differences of differences keep 7 digits
 SPACING = 0.005  # a cubic on this grid gives a link's distribution function to 11 digits
 
 
@@ -24,95 +19,53 @@ class Slope(NamedTuple):
 
     values: Floats  # levels by rows
     columns: tuple[Floats | None, ...]  # None for ones
-    positions: Ints
+    positions: range
 
 
-def is_direct(state: State, at: Predictors) -> bool:
-    """Whether the mean is the inverse link of one predictor."""
-    family = state.family
-    return family.kind in ("glm", "count") and (at.variance is None or family.link == "identity")
+def _slope(block: Block, design: Design, values: Floats) -> Slope:
+    columns = (None,) * block.intercept + design.part(block.part).columns
+    return Slope(values, columns, block.positions)
 
 
-def _copies(state: State, design: Design) -> Iterator[tuple[str, int, Slope]]:
-    for part in parts(state, design):
-        for copy, positions in enumerate(part.positions.T):
-            columns = (None,) * part.intercept + part.matrix.columns
-            yield part.name, copy, Slope(np.empty(0), columns, positions)
-
-
-def link_slopes(state: State, design: Design, at: Predictors) -> list[Slope]:
+def link_slopes(fitted: Fitted, design: Design, at: Predictors) -> list[Slope]:
     """Of the main predictors."""
     return [
-        slope._replace(values=np.broadcast_to(np.eye(len(at.eta))[:, [copy]], at.eta.shape))
-        for name, copy, slope in _copies(state, design)
-        if name == "main"
+        _slope(block, design, np.broadcast_to(unit[:, None], at.eta.shape))
+        for block, unit in zip(fitted.parameters.of(MAIN), np.eye(len(at.eta)), strict=True)
     ]
 
 
 def mean_and_slopes(
-    state: State, design: Design, at: Predictors, effects: str
+    fitted: Fitted, design: Design, at: Predictors, effects: str
 ) -> tuple[Floats, list[Slope]]:
-    """Differences are taken in the few predictors, and the chain rule gives the coefficients'."""
-    if is_direct(state, at):
-        mean, values, _ = core.inverse_link(state.family.kernel[1], at.eta)
-        return mean, [slope._replace(values=values) for _, _, slope in _copies(state, design)]
-
-    if state.family.kind == "multinomial" and at.variance is None:
-        mean = mean_outcome(state, at)
-        own = np.delete(np.eye(len(mean)), state.target.base, axis=0)  # each predictor's level
-        return mean, [
-            slope._replace(values=mean * (own[copy, :, None] - own[copy] @ mean))
-            for _, copy, slope in _copies(state, design)
-        ]
-
-    def difference(below: Predictors, above: Predictors) -> Floats:
-        return (_mean(state, above) - _mean(state, below)) / (2 * STEP)
-
-    def along(part: str, copy: int) -> Floats:
-        return difference(*(_moved(at, part, copy, step) for step in (-STEP, STEP)))
-
-    if state.family.kind != "ordinal":
-        slopes = [s._replace(values=along(part, copy)) for part, copy, s in _copies(state, design)]
-    elif at.variance is None:
-        assert at.second is not None
-        densities = core.inverse_link(state.family.kernel[1], at.second - at.eta)[1]
-        slopes = _ordinal_slopes(state, design, densities)
-    else:
-        slopes = _ordinal_slopes(
-            state, design, -np.tri(state.family.levels)[:-1] @ along("main", 0)
+    """The family gives those in the few predictors, and the chain rule the coefficients'."""
+    family, parameters, values = fitted.family, fitted.parameters, fitted.estimates.values
+    mean = partial(_mean, fitted, design)
+    by_block = zip(parameters.blocks, family.mean_slopes(at, mean), strict=True)
+    slopes = [_slope(block, design, own) for block, own in by_block]
+    first = parameters.count + (family.shaped and not family.shape_moves_mean)
+    last = len(values) if at.variance is not None else parameters.count + family.shaped
+    for j in () if family.is_direct(at) else range(first, last):
+        step = STEP * (np.arange(len(values)) == j)
+        below, above = (
+            mean(predictors(fitted, design, effects, values + s)) for s in (-step, step)
         )
-    parameters, count = state.estimates.parameters, len(state.estimates.names)
-    first = count + (state.family.shaped and state.family.kind != "hurdle")
-    for j in range(first, count + state.family.shaped if at.variance is None else len(parameters)):
-        unit = np.arange(len(parameters)) == j
-        moved = (predictors(state, design, parameters + s * unit, effects) for s in (-STEP, STEP))
-        slopes.append(Slope(difference(*moved), (None,), np.array([j])))
-    return _mean(state, at), slopes
+        slopes.append(Slope((above - below) / (2 * STEP), (None,), range(j, j + 1)))
+    return mean(at), slopes
 
 
-def _ordinal_slopes(state: State, design: Design, densities: Floats) -> list[Slope]:
-    """Raising a threshold moves its density from the level above it to the level below."""
-    structure = threshold_structure(state.options.thresholds, state.target.levels)[1]
-    transfer = np.diff(np.eye(len(structure)), axis=0, prepend=0.0, append=0.0)
-    return [
-        s._replace(values=transfer * (-1.0 if part == "main" else structure[:, copy]) @ densities)
-        for part, copy, s in _copies(state, design)
-    ]
-
-
-def _mean(state: State, at: Predictors) -> Floats:
+def _mean(fitted: Fitted, design: Design, at: Predictors) -> Floats:
     """An integral that differs between many rows by one predictor alone is interpolated."""
     rows, variance = at.eta.shape[1], at.variance
-    if variance is None or rows < 5000 or state.family.link not in DISTRIBUTIONS:
-        return mean_outcome(state, at)
+    exact = partial(fitted.effects.expected, fitted.family, design)
+    if variance is None or rows < 5000 or not fitted.family.link.distribution:
+        return exact(at)
     low, high = at.eta.min(), at.eta.max()
     varying = len(at.eta) > 1 or (at.second is not None and at.second.size >= rows)
     if varying or np.ptp(variance) or not high - low < SPACING * rows / 2:
-        return mean_outcome(state, at)
+        return exact(at)
     grid = low + SPACING * np.arange(-1, (high - low) / SPACING + 4)
-    table = mean_outcome(
-        state, at._replace(eta=grid[None], variance=np.full(len(grid), variance[0]))
-    )
+    table = exact(at._replace(eta=grid[None], variance=np.full(len(grid), variance[0])))
     place = (at.eta[0] - low) / SPACING
     cell = place.astype(np.intp)
     place -= cell
@@ -125,49 +78,14 @@ def _mean(state: State, at: Predictors) -> Floats:
     return mean
 
 
-def conditional_mean_and_slopes(
-    state: State, design: Design, at: Predictors
+def conditional_slopes(
+    fitted: Fitted, design: Design, at: Predictors
 ) -> tuple[Floats, list[Slope]]:
     """With strata() a row depends on the others, so differences are taken in each coefficient."""
-    slopes = []
-    for _, copy, slope in _copies(state, design) if design.rows else ():
-        for column, j in zip(slope.columns, slope.positions, strict=True):
-            assert column is not None
-            step = STEP / (float(column.std()) or 1.0)
-            shift = np.eye(len(at.eta))[:, [copy]] * (column - column[0]) * step
-            below, above = (given_totals(state, design, at.eta + s * shift) for s in (-1, 1))
-            slopes.append(Slope((above - below) / (2 * step), (None,), np.array([j])))
-    return expected_outcome(state, design, at), slopes
-
-
-def _moved(at: Predictors, part: str, copy: int, step: float) -> Predictors:
-    if part == "main":
-        return at._replace(eta=at.eta + step * np.eye(len(at.eta))[:, [copy]])
-    assert at.second is not None
-    return at._replace(second=at.second + step)
-
-
-class Intercepts:
-    """The absorbed intercepts' part in the delta method, as in the model with dummies.
-
-    With D the dummies and W the working weights, they move with the slopes by -(D'WD)^-1 D'WX, and
-    given the slopes their covariance is (D'WD)^-1.
-    """
-
-    def __init__(self, state: State, purpose: str) -> None:
-        _, model, solution = state.rows(purpose)
-        assert isinstance(model, Absorbed)
-        eta = model.row_predictors(solution.theta)
-        _, d1, d2, _ = core.family_derivatives(
-            model.family.kernel, model.outcome.y, model.weights, eta, EXPECTED
-        )
-        self.model, self.scores, self.weights = model, d1[0], -d2[0]
-        self.projection = model.projection()
-
-    def fitted(self, x: Floats) -> Floats:
-        """Columns by rows, projected on the dummies."""
-        return x - self.projection.residuals(x, self.weights)
-
-    def spread(self, values: Floats) -> Floats:
-        """D (D'WD)^-1 D' values."""
-        return self.fitted(values[None] / np.where(self.weights > 0, self.weights, np.inf))[0]
+    mean, slopes = partial(fitted.effects.expected, fitted.family, design), []
+    for block, j, column in fitted.parameters.columns(design) if design.rows else ():
+        step = STEP / (float(column.std()) or 1.0)
+        shift = np.eye(len(at.eta))[:, [block.feeds[0][0]]] * (column - column[0]) * step
+        below, above = (mean(at._replace(eta=at.eta + s)) for s in (-shift, shift))
+        slopes.append(Slope((above - below) / (2 * step), (None,), range(j, j + 1)))
+    return mean(at), slopes

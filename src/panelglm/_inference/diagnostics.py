@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Floats
-from panelglm._errors import ModelError
-from panelglm._inference.terms import terms
-from panelglm._models.estimate import listed
+from panelglm._errors import ModelError, listed
 from panelglm._results.coefficients import coefficients
-from panelglm._results.predict import expected_outcome, limiting_predictors
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted
+from panelglm._results.null import null_fit
+from panelglm._results.predict import expected_outcome
 
 
 class Classification(NamedTuple):
@@ -26,15 +25,14 @@ class Classification(NamedTuple):
     auc: float | pd.Series
 
 
-def check_pseudo_r2(state: State) -> None:
-    if state.family.dispersed:
+def pseudo_r2(fitted: Fitted) -> pd.Series:
+    if not (fitted.family.discrete and fitted.family.has_likelihood):
         raise ModelError(
-            f"pseudo_r2() needs probabilities of discrete outcomes, which a {state.family.name} "
+            f"pseudo_r2() needs probabilities of discrete outcomes, which a {fitted.family.name} "
             "fit does not give; use r2 for a linear fit, or deviance and null_deviance."
         )
-
-
-def pseudo_r2(loglik: float, null: float, nobs: int) -> pd.Series:
+    loglik, nobs = fitted.estimates.loglik, fitted.model("pseudo_r2()").outcome.nobs
+    null = null_fit(fitted).estimates.loglik
     cox_snell, most = (-math.expm1(2 * (null - top) / nobs) for top in (loglik, 0.0))
     return pd.Series(
         {
@@ -46,10 +44,10 @@ def pseudo_r2(loglik: float, null: float, nobs: int) -> pd.Series:
     )
 
 
-def vif(state: State) -> pd.Series | pd.DataFrame:
+def vif(fitted: Fitted) -> pd.Series | pd.DataFrame:
     """Fox and Monette's (1992) ratio of determinants, from the model's own covariance."""
-    _, model, solution = state.rows("vif()")
-    found, values = terms(state, model.design), coefficients(state.estimates)
+    model, solution = fitted.solved("vif()")
+    found, values = fitted.parameters.terms(model.design), coefficients(fitted)
     if len(found) < 2:
         raise ModelError("vif() measures the overlap of terms, so it needs two or more.")
     if lost := [term.label for term in found if not np.isfinite(values[term.positions]).all()]:
@@ -57,12 +55,12 @@ def vif(state: State) -> pd.Series | pd.DataFrame:
             f"vif() needs finite coefficients, but those of {listed(lost)} are aliased or "
             "infinite; drop or recode the terms concerned."
         )
-    if not state.estimates.converged:
+    if not fitted.estimates.converged:
         raise ModelError(
             "The fit did not converge, so it has no covariance for vif(); simplify it."
         )
-    transform = model.transform()
-    covariance = transform @ solution.inverse @ transform.T
+    transform = model.layout.transform
+    covariance = transform @ fitted.effects.inverse(model, solution) @ transform.T
 
     def volume(positions: np.ndarray) -> float:
         return float(np.linalg.slogdet(covariance[np.ix_(positions, positions)])[1])
@@ -79,28 +77,26 @@ def vif(state: State) -> pd.Series | pd.DataFrame:
     return pd.DataFrame({"GVIF": series, "Df": df, "GVIF^(1/(2*Df))": series ** (0.5 / df)})
 
 
-def classification(state: State, threshold: float) -> Classification:
-    family = state.family
-    if not (family.binary or family.categorical):
+def classification(fitted: Fitted, threshold: float) -> Classification:
+    family = fitted.family
+    if not family.has_classes:
         raise ModelError("classification() needs a binary, ordinal or multinomial outcome.")
     if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
         raise ModelError(f"threshold is a probability, such as 0.5; not {threshold!r}.")
-    if family.categorical and threshold != 0.5:
+    if family.levels and threshold != 0.5:
         raise ModelError(
             "threshold= applies to binary outcomes; here the likeliest level is taken."
         )
-    model = state.rows("classification()").model
-    design, outcome = model.design, model.outcome
-    chances = expected_outcome(state, design, limiting_predictors(state, design, "estimated"))
-    if family.categorical:
-        assert design.response is not None
-        observed = design.response.values == np.arange(family.levels)[:, None]
-        predicted = chances.argmax(axis=0)
+    model = fitted.model("classification()")
+    rows, classes = model.rows, fitted.target.classes
+    chances = expected_outcome(fitted, model.design)
+    if family.levels:
+        observed, predicted = family.observed(rows.y), chances.argmax(axis=0)
     else:
-        observed, predicted = np.array([1 - outcome.y, outcome.y]), chances[0] > threshold
-    observed = observed * (1.0 if outcome.weights is None else outcome.weights)
+        observed, predicted = np.array([1 - rows.y, rows.y]), chances[0] > threshold
+    observed = observed * (1.0 if rows.weights is None else rows.weights)
     counts = np.array([np.bincount(predicted, row, len(observed)) for row in observed])
-    labels = pd.RangeIndex(2) if outcome.classes is None else outcome.classes
+    labels = pd.RangeIndex(2) if classes is None else classes
     whole = np.allclose(counts, counts.round(), 0, 1e-6) and counts.max() < 2**53
     table = pd.DataFrame(counts, labels.rename("observed"), labels.rename("predicted"))
     table = table.round().astype(np.int64) if whole else table
@@ -113,7 +109,7 @@ def classification(state: State, threshold: float) -> Classification:
             for chance, own in zip(chances, observed[-len(chances) :], strict=True)
         ]
     rates = [
-        pd.Series(values, labels) if family.categorical else float(values[-1])
+        pd.Series(values, labels) if family.levels else float(values[-1])
         for values in (sensitivity, specificity, areas)
     ]
     return Classification(table, float(right.sum() / total), *rates)

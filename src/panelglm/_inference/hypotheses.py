@@ -11,7 +11,7 @@ import pandas as pd
 from panelglm._design import Floats
 from panelglm._errors import ModelError
 from panelglm._results.coefficients import coefficients, quadratic_form, wald_tail
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted
 
 MOST_CHARACTERS = 20_000
 MOST_HYPOTHESES = 5_000
@@ -136,16 +136,16 @@ def _read(hypotheses: str | Sequence[str], names: tuple[str, ...]) -> Floats:
         return np.array([row for text in texts for row in _Reader(text, positions).restrictions()])
 
 
-def wald(state: State, hypotheses: str | Sequence[str]) -> pd.Series:
-    estimates = state.estimates
-    rows = _read(hypotheses, estimates.names)
+def wald(fitted: Fitted, hypotheses: str | Sequence[str]) -> pd.Series:
+    estimates, names = fitted.estimates, fitted.parameters.names
+    rows = _read(hypotheses, names)
     involved = np.flatnonzero(rows[:, :-1].any(axis=0))
-    values, covariance = coefficients(estimates)[involved], estimates.covariance
+    values, covariance = coefficients(fitted)[involved], estimates.covariance.matrix
     for j, value in zip(involved, values, strict=True):
         if not np.isfinite(value):
             reason = "aliased (NaN)" if np.isnan(value) else "infinite"
             raise ModelError(
-                f"{estimates.names[j]} is {reason}, so it has no Wald test; leave it out, or "
+                f"{names[j]} is {reason}, so it has no Wald test; leave it out, or "
                 "compare two fits with pg.anova()."
             )
     # In standard errors and at unit length, so that the rank does not depend on the units.
@@ -168,7 +168,7 @@ def wald(state: State, hypotheses: str | Sequence[str]) -> pd.Series:
             f"The covariance of these {rank} restrictions is singular, as it is when there are no "
             "more clusters than restrictions; test fewer at a time."
         )
-    return single_test(statistic, rank, float(wald_tail(state, statistic, rank)))
+    return single_test(statistic, rank, float(wald_tail(fitted, statistic, rank)))
 
 
 def single_test(statistic: float, df: int, p_value: float) -> pd.Series:

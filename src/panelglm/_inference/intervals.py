@@ -1,41 +1,41 @@
 """The coefficient table: its intervals, ratios and standardised form."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
-from panelglm._design import INTERCEPT, Floats
-from panelglm._errors import ModelError
-from panelglm._families import choose
+from panelglm._design import Floats
+from panelglm._errors import ModelError, choose
+from panelglm._formula.syntax import is_call
 from panelglm._inference.profile import profile_limits
-from panelglm._inference.terms import parts
-from panelglm._models.layout import threshold_structure
 from panelglm._results.coefficients import wald_table
-from panelglm._results.null import is_glm, likelihood_objection
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted, Specification
+from panelglm._results.null import likelihood_objection
 
 ON_SCALE = ["estimate", "se", "lower", "upper"]
 
 
 def tidy(
-    state: State, exponentiate: bool, standardize: bool, level: float, method: str | None
+    fitted: Fitted, exponentiate: bool, standardize: bool, level: float, method: str | None
 ) -> pd.DataFrame:
     for name, flag in (("exponentiate", exponentiate), ("standardize", standardize)):
         if not isinstance(flag, bool | np.bool_):
             raise ModelError(f"{name} must be True or False, not {flag!r}.")
-    meanings = ratio_meanings(state) if exponentiate else None
-    table = wald_table(state, level)
+    meanings = ratio_meanings(fitted) if exponentiate else {}
+    table = wald_table(fitted, level)
     if method is None:
-        valid = state.live and state.estimates.converged and not likelihood_objection(state)
+        valid = fitted.held and fitted.estimates.converged and not likelihood_objection(fitted)
         method = "profile" if valid else "wald"
     # A linear model's t intervals are its profile's, exactly.
-    exact = state.family.linear and is_glm(state) and state.robust is None
+    exact = fitted.is_least_squares and not fitted.options.robust
     if choose("method", method, ("wald", "profile")) == "profile" and not exact:
-        table[["lower", "upper"]] = profile_limits(state, level)
+        table[["lower", "upper"]] = profile_limits(fitted, level)
     if standardize:
-        table[ON_SCALE] = table[ON_SCALE].mul(_standard_units(state), axis=0)
+        table[ON_SCALE] = table[ON_SCALE].mul(_standard_units(fitted), axis=0)
     if exponentiate:
         table = exponentiated(table)
-        table.attrs["meaning"] = meanings
+        table.attrs["meaning"] = {name: str(meaning) for name, meaning in meanings.items()}
     return table
 
 
@@ -46,44 +46,44 @@ def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
         return table.assign(**ratios, se=table["se"] * ratios["estimate"])
 
 
-def baselines(state: State) -> list[bool]:
-    """For each coefficient, whether it is an intercept or a threshold."""
-    cuts: tuple[str, ...] = ()
-    if state.family.kind == "ordinal" and state.estimates.kind != "conditional":
-        cuts = threshold_structure(state.options.thresholds, state.target.levels)[0]
-    return [
-        j < len(cuts) or name.endswith(INTERCEPT) for j, name in enumerate(state.estimates.names)
-    ]
+class Meaning(NamedTuple):
+    """What an exponentiated coefficient is: an intercept is odds or a rate, not a ratio."""
+
+    quantity: str
+    is_ratio: bool
+
+    def __str__(self) -> str:
+        return self.quantity + " ratio" * self.is_ratio
 
 
-def ratio_meanings(state: State) -> dict[str, str]:
-    """What each exponentiated coefficient is: an intercept is odds or a rate, not a ratio."""
-    family = state.family
-    logged = family.link == "identity" and state.target.name.startswith("log(")
-    if family.link not in ("logit", "log", "cloglog") and not logged:
-        raise ModelError(
-            f"Under the {family.link} link, exponentiated coefficients are not ratios of anything; "
-            "leave out exponentiate=, or use margins()."
-        )
-    logs = {"mu": "rate", "mu(1-mu)": "risk"}.get(family.variance, "mean")
-    kinds = {"logit": "odds", "log": logs, "cloglog": "hazard", "identity": "geometric mean"}
-    return {
-        name: ("odds" if family.two_part and name.startswith("zero_") else kinds[family.link])
-        + ("" if baseline else " ratio")
-        for name, baseline in zip(state.estimates.names, baselines(state), strict=True)
-    }
+def ratio_meanings(fitted: Specification) -> dict[str, Meaning]:
+    family, parameters, (response, *_) = (
+        fitted.family,
+        fitted.parameters,
+        fitted.recipe.plan.response,
+    )
+    natural_log = is_call(response, "log") and len(response.children) == 1
+    logged = "geometric mean" if family.link.additive and natural_log else None
+    meanings, baselines = dict[int, Meaning](), parameters.baselines.tolist()
+    for block in parameters.blocks:
+        if (quantity := family.ratio_of(block) or logged) is None:
+            raise ModelError(
+                f"Under the {family.link.name} link, exponentiated coefficients are not ratios of "
+                "anything; leave out exponentiate=, or use margins()."
+            )
+        meanings |= {j: Meaning(quantity, not baselines[j]) for j in block.positions}
+    return {name: meanings[j] for j, name in enumerate(parameters.names)}
 
 
-def _standard_units(state: State) -> Floats:
-    model = state.rows("standardize=True").model
-    outcome, units = model.outcome, np.ones(len(state.estimates.names))
+def _standard_units(fitted: Fitted) -> Floats:
+    rows, nobs = fitted.model("standardize=True").rows, fitted.estimates.nobs
+    units = np.ones(fitted.parameters.count)
 
     def spread(values: Floats) -> float:
-        centred = values - np.average(values, weights=outcome.weights)
-        square = np.average(centred**2, weights=outcome.weights)
-        return float(np.sqrt(square * outcome.nobs / max(outcome.nobs - 1, 1))) or np.nan
+        centred = values - np.average(values, weights=rows.weights)
+        square = np.average(centred**2, weights=rows.weights)
+        return float(np.sqrt(square * nobs / max(nobs - 1, 1))) or np.nan
 
-    for part in parts(state, model.design):
-        for column, positions in zip(part.matrix.columns, part.slopes, strict=True):
-            units[positions] = spread(column)
-    return units / spread(outcome.y) if state.family.linear else units
+    for _, position, column in fitted.parameters.columns(rows.design):
+        units[position] = spread(column)
+    return units / spread(rows.y) if fitted.family.linear else units

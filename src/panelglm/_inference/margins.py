@@ -10,18 +10,17 @@ import pandas as pd
 
 from panelglm._design import Design, Floats
 from panelglm._errors import DataError, ModelError
+from panelglm._estimation.sandwich import meat
 from panelglm._formula.frame import Constants, Frame
 from panelglm._formula.groups import number_groups
 from panelglm._formula.syntax import name_node
 from panelglm._formula.values import Factor
-from panelglm._inference.delta import Intercepts, Slope, mean_and_slopes
+from panelglm._inference.delta import Slope, mean_and_slopes
 from panelglm._inference.scenarios import Change, Scenarios
-from panelglm._inference.terms import parts
 from panelglm._results.coefficients import coefficients, wald_columns
 from panelglm._results.distributions import critical_value
-from panelglm._results.means import predictors
-from panelglm._results.robust import meat
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted
+from panelglm._results.predict import predictors
 
 MOST_CELLS = 1_000  # groups of by=, times combinations of at=
 
@@ -33,25 +32,25 @@ class Expected(NamedTuple):
 
 
 def margins(
-    state: State, at: Mapping[str, Any] | None, by: str | Sequence[str] | None, level: float
+    fitted: Fitted, at: Mapping[str, Any] | None, by: str | Sequence[str] | None, level: float
 ) -> pd.DataFrame:
-    if state.estimates.kind == "conditional":
+    if not fitted.effects.has_means:
         raise ModelError(
             "strata() removes the units' intercepts, so it identifies no marginal effects; use "
             "tidy(exponentiate=True), or a hybrid model with within(), between() and (1 | id)."
         )
     critical_value(level)
-    choices, scenarios = _choices(at), Scenarios(state)
+    choices, scenarios = _choices(at), Scenarios(fitted)
     if not scenarios.variables:
         raise ModelError("margins() needs a predictor, and the model has none; add a term.")
-    averages = _Averages(state, scenarios, by)
+    averages = _Averages(fitted, scenarios, by)
     varied = [name for name in choices if np.ndim((at or {})[name])]
     cells = len(averages.keys) * math.prod(map(len, choices.values()))
     if cells > MOST_CELLS:
         raise ModelError(
             f"at= and by= make {cells:,} cells, and the limit is {MOST_CELLS:,}; use fewer values."
         )
-    levels = [(name,) for name in state.target.levels or ()] if state.family.categorical else [()]
+    levels: list[tuple[str, ...]] = [(name,) for name in fitted.family.levels] or [()]
     keys, rows = [], []
     with np.errstate(over="ignore", invalid="ignore"):
         for combination in product(*choices.values()):
@@ -60,10 +59,10 @@ def margins(
                 rows.append(averages.effect(change))
                 where = tuple(setting[name] for name in varied)
                 keys += [(change.label, *a, *where, *b) for a, b in product(levels, averages.keys)]
-    names = ["term", *["level"] * state.family.categorical, *varied, *averages.names]
+    names = ["term", *["level"] * bool(fitted.family.levels), *varied, *averages.names]
     index = pd.MultiIndex.from_tuples(keys, names=names)
     estimate, se = np.concatenate(rows, axis=1)
-    columns = wald_columns(estimate, se, state.degrees_of_freedom, level)
+    columns = wald_columns(estimate, se, fitted.df, level)
     return pd.DataFrame(columns, index if len(names) > 1 else index.get_level_values(0))
 
 
@@ -85,14 +84,16 @@ def _choices(at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
 class _Averages:
     """Weighted means over the fitted rows, in each group of by=."""
 
-    def __init__(self, state: State, scenarios: Scenarios, by: str | Sequence[str] | None) -> None:
-        self.state, (_, model, solution) = state, state.rows()
+    def __init__(
+        self, fitted: Fitted, scenarios: Scenarios, by: str | Sequence[str] | None
+    ) -> None:
+        self.fitted, (model, solution) = fitted, fitted.solved()
         self.names: list[Any] = (
             [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
         )
         if not all(isinstance(name, str) for name in self.names):
             raise ModelError("by= is a column name, or a list of them.")
-        rows, weights = model.design.rows, model.outcome.weights
+        rows, weights = model.design.rows, model.rows.weights
         self.codes = np.zeros(rows, np.intp)
         self.keys: list[tuple[Any, ...]] = [()]
         if self.names:
@@ -102,10 +103,10 @@ class _Averages:
         totals = np.bincount(self.codes, weights)
         self.shares = weights / np.where(totals > 0, totals, np.nan)[self.codes]
         self.last: Expected | None = None
-        self.intercepts = Intercepts(state, "margins()") if model.design.absorbed else None
-        if self.intercepts and state.robust:
-            bread = solution.inverse @ model.transform().T
-            self.influence = model.scores(solution.theta)[0] @ bread
+        self.model, self.intercepts = model, fitted.effects.intercepts(fitted.solved)
+        if self.intercepts and fitted.options.robust:
+            bread = solution.inverse @ model.layout.transform.T
+            self.influence = model.likelihood.scores(solution.params, model.settings)[0] @ bread
 
     def _total(self, values: Floats, weights: Floats) -> Floats:
         """Levels by groups."""
@@ -116,25 +117,25 @@ class _Averages:
     def _expected(self, design: Design) -> Expected:
         if self.last is not None and self.last.design is design:
             return self.last
-        effects = "average" if design.random else "estimated"
-        at = predictors(self.state, design, self.state.estimates.parameters, effects)
-        return Expected(design, *mean_and_slopes(self.state, design, at, effects))
+        effects = self.fitted.effects.typical
+        at = predictors(self.fitted, design, effects)
+        return Expected(design, *mean_and_slopes(self.fitted, design, at, effects))
 
     def effect(self, change: Change) -> Floats:
         """The estimates and their standard errors, level by level and then group by group."""
-        estimates = self.state.estimates
+        estimates = self.fitted.estimates
         before = self.last = self._expected(change.before)
         after = self._expected(change.after)
         shares = self.shares if change.distance is None else self.shares / change.distance
         estimate = self._total(after.mean - before.mean, shares)
-        gradient = np.zeros((*estimate.shape, len(estimates.parameters)))
+        gradient = np.zeros((*estimate.shape, len(estimates.values)))
         for sign, side in ((-1, before), (1, after)):
             for slope in side.slopes:
                 for column, j in zip(slope.columns, slope.positions, strict=True):
                     weights = shares if column is None else shares * column
                     gradient[..., j] += sign * self._total(slope.values, weights)
         if self.intercepts is None:
-            variance = np.einsum("lgp,lgp->lg", gradient @ estimates.covariance, gradient)
+            variance = np.einsum("lgp,lgp->lg", gradient @ estimates.covariance.matrix, gradient)
         else:
             moves = (after.slopes[0].values[0] - before.slopes[0].values[0]) * shares
             variance = np.array(
@@ -151,35 +152,24 @@ class _Averages:
 
     def _lost_coefficients(self, change: Change) -> Floats:
         """Those that the change acts through and that are aliased or infinite."""
-        values = coefficients(self.state.estimates)
-        lost = ~np.isfinite(values)
-        moved = np.zeros(len(values), bool)
-        if lost.any():
-            sides = (parts(self.state, design) for design in (change.before, change.after))
-            for a, b in zip(*sides, strict=True):
-                if a.name == "zero" and _has_no_excess(values[a.positions[:, 0]]):
-                    continue
-                for x, z, own in zip(a.matrix.columns, b.matrix.columns, a.slopes, strict=True):
-                    moved[own] = not np.array_equal(x, z)
+        values, parameters = coefficients(self.fitted), self.fitted.parameters
+        lost, moved = ~np.isfinite(values), np.zeros(len(values), bool)
+        sides = (parameters.columns(design) for design in (change.before, change.after))
+        for (block, j, x), (_, _, z) in zip(*sides, strict=True) if lost.any() else ():
+            moved[j] = not (self.fitted.family.is_idle(block, values) or np.array_equal(x, z))
         return values[moved & lost]
 
     def _with_intercepts(self, gradient: Floats, moves: Floats) -> float:
         """The variance of an effect that moves by `moves` with each row's absorbed intercept."""
         assert self.intercepts is not None
-        estimates, model = self.state.estimates, self.intercepts.model
+        estimates, model = self.fitted.estimates, self.model
         spread = self.intercepts.spread(moves)
-        weighted = spread * self.intercepts.weights
-        gradient[: len(estimates.names)] -= [x @ weighted for x in model.design.main.columns]
-        if self.state.robust:
+        gradient -= [own @ spread for own in self.intercepts.moves()]
+        if self.fitted.options.robust:
             influence = self.influence @ gradient + spread * self.intercepts.scores
-            return float(meat(model, estimates, influence[:, None], None)[0, 0])
-        own = float(spread @ weighted) * (estimates.dispersion or 1.0)
-        return float(gradient @ estimates.covariance @ gradient) + own
-
-
-def _has_no_excess(zero_part: Floats) -> bool:
-    """On that boundary the zero part's slopes are NaN, and have no effect."""
-    return bool(len(zero_part) and zero_part[0] == -np.inf and np.isnan(zero_part[1:]).all())
+            return float(meat(model, estimates.df_resid, influence[:, None], None)[0, 0])
+        own = float(spread**2 @ self.intercepts.weights) * (estimates.dispersion or 1.0)
+        return float(gradient @ estimates.covariance.matrix @ gradient) + own
 
 
 def _factor(scenarios: Scenarios, name: str) -> Factor:

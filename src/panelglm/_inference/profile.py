@@ -5,39 +5,38 @@ import math
 import numpy as np
 
 from panelglm._design import Floats
-from panelglm._errors import ConvergenceWarning, ModelError, warn
+from panelglm._errors import ConvergenceWarning, ModelError, listed, warn
 from panelglm._kernels import CONVERGED, INVALID, core
-from panelglm._models.estimate import listed
 from panelglm._results.coefficients import coefficients
 from panelglm._results.distributions import critical_value
+from panelglm._results.fitted import Fitted
 from panelglm._results.null import likelihood_objection, value_scale
-from panelglm._results.state import State
 
 MOST_STEPS = 100
 FARTHEST = 1e4  # first steps; a likelihood that has not fallen by then never does
 
 
 class Profiler:
-    """The likelihood with `contrast @ theta` held, and the other parameters maximised out."""
+    """The likelihood with `contrast @ params` held, and the other parameters maximised out."""
 
-    def __init__(self, state: State) -> None:
-        objection = likelihood_objection(state)
+    def __init__(self, fitted: Fitted) -> None:
+        objection = likelihood_objection(fitted)
         if objection:
             raise ModelError(f'A profile is not valid {objection}; use method="wald".')
-        _, self.model, self.solution = state.rows("A profile")
-        if not state.estimates.converged:
+        self.model, self.solution = fitted.solved("A profile")
+        if not fitted.estimates.converged:
             raise ModelError('The fit did not converge, so it has no profile; use method="wald".')
-        self.objective, theta = self.model.objective(), self.solution.theta
-        self.scale = value_scale(state)
+        self.objective, params = self.model.objective(), self.solution.params
+        self.scale = value_scale(fitted)
         self.converged = True  # whether the last valid search did
         # A boundary is flat or stationary, so a search that begins on one stays there.
         self.inside: Floats | None = None
-        on_zero = (theta == 0) & (np.arange(len(theta)) >= self.model.layout.size)
-        self.separated = state.estimates.direction is not None
+        on_zero = (params == 0) & (np.arange(len(params)) >= self.model.layout.fixed)
+        self.separated = fitted.estimates.direction is not None
         if self.separated:
-            self.inside = self.model.neutral()
+            self.inside = fitted.effects.neutral(self.model)
         elif on_zero.any():
-            self.inside = np.where(on_zero, 0.5 * self.model.neutral(), theta)
+            self.inside = np.where(on_zero, 0.5 * fitted.effects.neutral(self.model), params)
 
     def held(self, contrast: Floats, value: float, start: Floats) -> tuple[float, Floats]:
         """The signed root's size, and where it is reached. Infinite if no parameters are valid."""
@@ -48,24 +47,24 @@ class Profiler:
         objective = core.Mapped(self.objective, matrix, base)
         best, where = -math.inf, start
         starts = [start] if self.inside is None else [start, self.inside]
-        centre = float(contrast @ self.solution.theta)
+        centre = float(contrast @ self.solution.params)
         if self.separated and value * centre > 0:  # the same dividing plane, less steep
-            starts.append(self.solution.theta * min(value / centre, 1.0))
+            starts.append(self.solution.params * min(value / centre, 1.0))
         for begin in starts:
             found = self.model.maximise(
                 objective, begin[free], tolerance=1e-11, polish=False, subsample=False
             )
             if found.status != INVALID and found.value > best + 1e-9 * self.scale:
-                best, where = found.value, base + matrix @ found.theta
+                best, where = found.value, base + matrix @ found.params
                 self.converged = found.status == CONVERGED
         return math.sqrt(max(2 * (self.solution.value - best) / self.scale, 0.0)), where
 
     def limit(self, contrast: Floats, side: int, z: float, most: float = math.inf) -> float:
         """Where the signed root reaches z, on one side and at most `most` away. NaN on failure."""
-        theta = self.solution.theta
-        centre, tangent = float(contrast @ theta), self.solution.inverse @ contrast
+        params = self.solution.params
+        centre, tangent = float(contrast @ params), self.solution.inverse @ contrast
         variance, length = float(contrast @ tangent), float(np.abs(contrast).max())
-        distance, drift = length, np.zeros(len(theta))
+        distance, drift = length, np.zeros(len(params))
         if variance > 1e-20 * length**2:
             distance, drift = z * math.sqrt(variance * self.scale), tangent / variance * side
         if self.inside is not None:  # the curvature at a boundary is no guide
@@ -75,7 +74,7 @@ class Profiler:
         low, high, edge = 0.0, math.inf, math.inf
         for step in range(MOST_STEPS):
             distance = min(distance, most)
-            root, where = self.held(contrast, centre + side * distance, theta + distance * drift)
+            root, where = self.held(contrast, centre + side * distance, params + distance * drift)
             if math.isinf(root):
                 if distance - low < 1e-7 * distance:  # a mean is at the end of its range
                     break
@@ -93,7 +92,7 @@ class Profiler:
                 return (
                     centre + side * found if self.converged and abs(root - z) < 1e-3 else math.nan
                 )
-            last, drift = (distance, root), (where - theta) / distance
+            last, drift = (distance, root), (where - params) / distance
             crawling = step > 5 and step % 2 and math.isfinite(high)
             if crawling or not low < guess < min(high, 4 * distance):
                 guess = 2 * distance if math.isinf(high) else (low + high) / 2
@@ -101,10 +100,10 @@ class Profiler:
         return math.nan
 
 
-def profile_limits(state: State, level: float) -> Floats:
+def profile_limits(fitted: Fitted, level: float) -> Floats:
     """Coefficients by (lower, upper). An infinite coefficient has one finite limit at most."""
-    z, profiler = critical_value(level), Profiler(state)
-    estimate, transform = coefficients(state.estimates), profiler.model.transform()
+    z, profiler = critical_value(level), Profiler(fitted)
+    estimate, transform = coefficients(fitted), profiler.model.layout.transform
     limits = np.column_stack([estimate, estimate])
     if math.isnan(profiler.scale):  # no residual degrees of freedom
         return limits * math.nan
@@ -115,7 +114,7 @@ def profile_limits(state: State, level: float) -> Floats:
                     limits[j, k] = profiler.limit(transform[j], side, z)
     failed = np.flatnonzero(np.isnan(limits).any(axis=1) & ~np.isnan(estimate))
     if len(failed):
-        names = listed([state.estimates.names[j] for j in failed])
+        names = listed([fitted.parameters.names[j] for j in failed])
         warn(
             ConvergenceWarning(
                 f"A profile limit of {names} was not found (NaN): other parameters reach the edge "

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._design import Design, Floats
-from panelglm._errors import DataError, ModelError
-from panelglm._families import choose
+from panelglm._errors import DataError, ModelError, choose
+from panelglm._families.base import STEP
 from panelglm._formula.assemble import new_design
 from panelglm._formula.evaluate import evaluate
 from panelglm._formula.frame import Frame, Result
@@ -16,8 +16,7 @@ from panelglm._formula.signatures import SHIFTS, bind
 from panelglm._formula.syntax import Call, Name, Node, column_names, is_call, walk
 from panelglm._formula.table import open_table
 from panelglm._formula.values import ColumnSet, Factor, Numbers, Value, level_names
-from panelglm._inference.delta import STEP
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted
 
 OWN_VALUES = ("between", *SHIFTS)
 
@@ -33,10 +32,10 @@ class Scenarios:
     """The variables are the columns, and also what does not follow a column's value in its own row:
     lags, group means, and factors made from columns."""
 
-    def __init__(self, state: State) -> None:
-        data, model, _ = state.rows("margins()")
-        self.design, self.recipe, self.table = model.design, state.recipe, open_table(data)
-        self.plan, self.groups = state.recipe.plan, {}  # type: ignore[var-annotated]
+    def __init__(self, fitted: Fitted) -> None:
+        data, model = fitted.data, fitted.model("margins()")
+        self.design, self.recipe, self.table = model.design, fitted.recipe, open_table(data)
+        self.plan, self.groups = fitted.recipe.plan, {}  # type: ignore[var-annotated]
         self.variables: dict[str, Node] = {}
         for predictor in self.plan.fixed_predictors:
             self.variables |= {node.label: node for node in self._variables_of(predictor)}
@@ -160,5 +159,4 @@ def _as_block(value: Result) -> ColumnSet:
 
 
 def _columns(design: Design) -> list[Floats]:
-    matrices = (design.main, design.zero, design.nominal)
-    return [column for matrix in matrices if matrix is not None for column in matrix.columns]
+    return [column for matrix in design.parts.values() for column in matrix.columns]

@@ -1,6 +1,5 @@
 """Tests and choices that refit the model with other terms, on the same rows."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from numbers import Real
@@ -9,17 +8,23 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from panelglm._design import Design, Floats, Matrix
-from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, warn
-from panelglm._families import choose
+from panelglm._design import MAIN, NOMINAL, Floats, Matrix, Parts
+from panelglm._errors import (
+    ConvergenceWarning,
+    ModelError,
+    PanelGLMWarning,
+    choose,
+    collecting_warnings,
+    listed,
+    warn,
+)
 from panelglm._formula import FixedTerm, fixed_terms, keep_terms
-from panelglm._inference.terms import Term, terms, with_terms
-from panelglm._models.estimate import listed
-from panelglm._models.layout import NO_TERMS, threshold_structure
+from panelglm._parameters import TermBlock
 from panelglm._results.coefficients import coefficients, quadratic_form, wald_tail
 from panelglm._results.distributions import chi_squared_tail, f_tail
-from panelglm._results.null import height, is_glm, likelihood_objection, quietly, value_scale
-from panelglm._results.state import State, fit_state, solve_state
+from panelglm._results.fitted import Fitted
+from panelglm._results.null import height, likelihood_objection, refit, value_scale
+from panelglm._results.pipeline import fit_formula
 
 
 class Test(NamedTuple):
@@ -29,76 +34,75 @@ class Test(NamedTuple):
     singular: bool = False  # the covariance of its coefficients
 
 
-def refit(state: State, design: Design) -> State:
-    data, model, _ = state.rows()
-    with quietly():
-        return solve_state(
-            type(model)(model.family, design, model.outcome, model.options), state.recipe, data
-        )
+def _with_parts(fitted: Fitted, parts: Parts) -> Fitted:
+    model = fitted.model()
+    return refit(fitted, model.but(data=model.data.derived(lambda _: parts)))
 
 
-def _keeping(state: State, kept: list[Term]) -> State:
-    design = state.rows().model.design
-    matrices = {
-        part: with_terms(matrix, [term.key for term in kept if term.part == part])
-        for part in ("main", "zero", "nominal")
-        if (matrix := getattr(design, part)) is not None
+def _keeping(fitted: Fitted, kept: list[TermBlock]) -> Fitted:
+    parts = {
+        part: matrix.with_terms(term.key for term in kept if term.part == part)
+        for part, matrix in fitted.model().design.parts.items()
     }
-    return refit(state, dataclasses.replace(design, **matrices))  # type: ignore[arg-type]
+    return _with_parts(fitted, parts)
 
 
-def _by_wald(state: State, test: str | None) -> bool:
-    objection = likelihood_objection(state)
+def _terms(fitted: Fitted, purpose: str = "This") -> list[TermBlock]:
+    return fitted.parameters.terms(fitted.model(purpose).design)
+
+
+def _by_wald(fitted: Fitted, test: str | None) -> bool:
+    objection = likelihood_objection(fitted)
     if test is not None and choose("test", test, ("lr", "wald")) == "lr" and objection:
         raise ModelError(f'A likelihood ratio is not valid {objection}; use test="wald".')
     return test == "wald" or bool(objection)
 
 
-def _all_terms(state: State, purpose: str) -> list[Term]:
-    found = terms(state, state.rows(purpose).model.design)
+def _all_terms(fitted: Fitted, purpose: str) -> list[TermBlock]:
+    found = _terms(fitted, purpose)
     if not found:
         raise ModelError(f"{purpose} tests terms, and the model has none; add one.")
     return found
 
 
-def _ratio(small: State, large: State) -> Test:
-    low, high = (height(fit.rows().solution, fit.estimates) for fit in (small, large))
-    df = large.estimates.count - small.estimates.count
+def _ratio(small: Fitted, large: Fitted) -> Test:
+    low, high = height(small), height(large)
+    df = large.estimates.parameter_count - small.estimates.parameter_count
     converged = small.estimates.converged and large.estimates.converged
     return Test(df, max(2 * (high - low), 0.0), converged)
 
 
-def _wald(state: State, term: Term, contrasts: Floats | None = None) -> Test:
+def _wald(fitted: Fitted, term: TermBlock, contrasts: Floats | None = None) -> Test:
     """That the term's coefficients are zero, or that these contrasts of each column's are."""
-    values = coefficients(state.estimates)
+    values = coefficients(fitted)
     positions = term.positions[~np.isnan(values[term.positions]).any(axis=1)]
     if not len(positions):
         return Test(0, math.nan, True)
     flat = positions.ravel()
-    values, covariance = values[flat], state.estimates.covariance[np.ix_(flat, flat)]
+    values, covariance = values[flat], fitted.estimates.covariance.matrix[np.ix_(flat, flat)]
     if contrasts is not None:
         matrix = np.kron(np.eye(len(positions)), contrasts)
         with np.errstate(invalid="ignore"):
             values, covariance = matrix @ values, matrix @ covariance @ matrix.T
     statistic = quadratic_form(values, covariance)
     singular = bool(math.isnan(statistic) and np.isfinite(values).all())
-    return Test(len(values), statistic, state.estimates.converged, singular)
+    return Test(len(values), statistic, fitted.estimates.converged, singular)
 
 
-def _table(state: State, tests: dict[str, Test], by_wald: bool) -> pd.DataFrame:
+def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFrame:
     df = np.array([test.df for test in tests.values()])
     raw = np.array([test.statistic if test.df else math.nan for test in tests.values()])
-    linear, columns = state.family.linear and is_glm(state), {"df": df}
+    linear, columns = fitted.is_least_squares, {"df": df}
     with np.errstate(divide="ignore", invalid="ignore"):
-        statistic = raw if by_wald else raw / value_scale(state)
+        statistic = raw if by_wald else raw / value_scale(fitted)
         if linear and not by_wald:
             columns |= {"sum_sq": np.where(df > 0, raw, 0.0), "mean_sq": raw / df}
         if linear:
             statistic = statistic / df
-            p_value = f_tail(statistic, df, state.degrees_of_freedom)
+            p_value = f_tail(statistic, df, fitted.df)
         else:
             p_value = (
-                wald_tail(state, statistic, df) if by_wald else chi_squared_tail(statistic, df)
+                wald_tail(fitted, statistic, df) if by_wald else chi_squared_tail(statistic, df)
             )
     table = pd.DataFrame(
         columns | {"statistic": statistic, "p_value": p_value},
@@ -118,30 +122,30 @@ def _table(state: State, tests: dict[str, Test], by_wald: bool) -> pd.DataFrame:
     return table
 
 
-def anova(state: State, test: str | None) -> pd.DataFrame:
-    by_wald, found = _by_wald(state, test), _all_terms(state, "anova()")
-    tests, before = {}, None if by_wald else _keeping(state, [])
+def anova(fitted: Fitted, test: str | None) -> pd.DataFrame:
+    by_wald, found = _by_wald(fitted, test), _all_terms(fitted, "anova()")
+    tests, before = {}, None if by_wald else _keeping(fitted, [])
     for k, term in enumerate(found, 1):
-        fit = state if k == len(found) else _keeping(state, found[:k])
+        fit = fitted if k == len(found) else _keeping(fitted, found[:k])
         if before is None:
-            tests[term.label] = _wald(fit, terms(fit, fit.rows().model.design)[-1])
+            tests[term.label] = _wald(fit, _terms(fit)[-1])
         else:
             tests[term.label], before = _ratio(before, fit), fit
-    table = _table(state, tests, by_wald)
+    table = _table(fitted, tests, by_wald)
     if "sum_sq" in table:
-        df, scale = state.estimates.df_resid, value_scale(state)
+        df, scale = fitted.estimates.df_resid, value_scale(fitted)
         table.loc["Residuals"] = [df, scale * df, scale, np.nan, np.nan]
         table["df"] = table["df"].astype(int)
     return table
 
 
-def _outermost(state: State, found: list[Term]) -> list[Term]:
+def _outermost(fitted: Fitted, found: list[TermBlock]) -> list[TermBlock]:
     """The terms that no interaction contains."""
-    plan = state.recipe.plan
+    plan = fitted.recipe.plan
     variables = {
         (part, term.label): {node.label for node in term.variables}
-        for part in ("main", "zero", "nominal")
-        for term in getattr(getattr(plan, part), "terms", ())
+        for part, side in plan.parts.items()
+        for term in side.terms
     }
     return [
         term
@@ -153,66 +157,68 @@ def _outermost(state: State, found: list[Term]) -> list[Term]:
     ]
 
 
-def drop1(state: State, test: str | None) -> pd.DataFrame:
-    by_wald, found = _by_wald(state, test), _all_terms(state, "drop1()")
+def drop1(fitted: Fitted, test: str | None) -> pd.DataFrame:
+    by_wald, found = _by_wald(fitted, test), _all_terms(fitted, "drop1()")
     tests = {
-        term.label: _wald(state, term)
+        term.label: _wald(fitted, term)
         if by_wald
-        else _ratio(_keeping(state, [other for other in found if other is not term]), state)
-        for term in _outermost(state, found)
+        else _ratio(_keeping(fitted, [other for other in found if other is not term]), fitted)
+        for term in _outermost(fitted, found)
     }
-    return _table(state, tests, by_wald)
+    return _table(fitted, tests, by_wald)
 
 
-def parallel_test(state: State, test: str | None) -> pd.DataFrame:
-    if state.family.kind != "ordinal" or state.estimates.kind == "conditional":
+def parallel_test(fitted: Fitted, test: str | None) -> pd.DataFrame:
+    shift = np.array([block.shift for block in fitted.parameters.of(NOMINAL)])
+    if not len(shift):
         raise ModelError("parallel_test() needs an ordinal model with thresholds, so no strata().")
-    if state.family.levels < 3:
+    if len(fitted.family.levels) < 3:
         raise ModelError("With two outcome levels there is one threshold, and nothing to test.")
-    by_wald, design = _by_wald(state, test), state.rows("parallel_test()").model.design
+    by_wald, design = _by_wald(fitted, test), fitted.model("parallel_test()").design
     if not design.main.terms:
         raise ModelError("parallel_test() frees the parallel terms, and the model has none.")
-    assert state.target.levels is not None
-    shift = threshold_structure(state.options.thresholds, state.target.levels)[2]
     unparallel = np.linalg.svd(shift[None])[2][1:]
-    tests, old = {}, design.nominal or NO_TERMS
+    tests, old = {}, design.part(NOMINAL)
     for key in design.main.terms:
-        own = with_terms(design.main, [key])
+        own = design.main.with_terms([key])
         span = range(len(old.names), len(old.names) + len(own.names))
         nominal = Matrix(
             old.names + own.names, old.columns + own.columns, True, old.terms | {key: span}
         )
-        main = with_terms(design.main, [other for other in design.main.terms if other != key])
+        main = design.main.with_terms(other for other in design.main.terms if other != key)
         if key in old.terms:  # free already, and so aliased here
             tests[key] = Test(0, math.nan, True)
             continue
-        freed = refit(state, dataclasses.replace(design, main=main, nominal=nominal))
-        term = terms(freed, freed.rows().model.design)[-1]
-        tests[key] = _wald(freed, term, unparallel) if by_wald else _ratio(state, freed)
-    return _table(state, tests, by_wald)
+        freed = _with_parts(fitted, {MAIN: main, NOMINAL: nominal})
+        term = _terms(freed)[-1]
+        tests[key] = _wald(freed, term, unparallel) if by_wald else _ratio(fitted, freed)
+    return _table(fitted, tests, by_wald)
 
 
-def step(state: State, k: float) -> State:
+def step(fitted: Fitted, k: float) -> Fitted:
     if isinstance(k, bool) or not isinstance(k, Real) or not 0 <= k < math.inf:
         raise ModelError(f"k is the penalty a parameter, such as 2 or log(nobs); not {k!r}.")
-    if objection := likelihood_objection(state):
+    if objection := likelihood_objection(fitted):
         raise ModelError(f"Selection by AIC is not valid {objection}; use drop1(), which is Wald.")
-    if state.family.quasi:
-        raise ModelError(f"{state.family.name} has no likelihood, and so no AIC; use drop1().")
-    data, formula, two_part = state.rows("step()").data, state.recipe.formula, state.family.two_part
+    if not fitted.family.has_likelihood:
+        raise ModelError(f"{fitted.family.name} has no likelihood, and so no AIC; use drop1().")
+    fitted.model("step()")
+    data, formula, two_part = fitted.data, fitted.recipe.formula, fitted.recipe.options.two_part
     scope = fixed_terms(formula, two_part=two_part)
 
-    def fit(kept: frozenset[FixedTerm]) -> State:
+    def fit(kept: frozenset[FixedTerm]) -> Fitted:
         text = keep_terms(formula, kept, two_part=two_part)
-        return fit_state(text, data, state.family.name, state.options, state.sample.used)
+        return fit_formula(text, data, fitted.family.name, fitted.options, fitted.sample.used)
 
     known: dict[frozenset[FixedTerm], float] = {}
 
     def criterion(kept: frozenset[FixedTerm]) -> float:
         if kept not in known:
-            with quietly():
+            with collecting_warnings():
                 found = fit(kept).estimates
-            known[kept] = k * found.count - 2 * found.loglik if found.converged else math.inf
+            known[kept] = (
+                k * found.parameter_count - 2 * found.loglik if found.converged else math.inf
+            )
         return known[kept]
 
     current = frozenset(scope)
@@ -221,7 +227,7 @@ def step(state: State, k: float) -> State:
         # A term that changes nothing is aliased, and goes.
         margin = 1e-7 if len(best) < len(current) else -2e-7
         if best == current or not criterion(best) < criterion(current) + margin:
-            return state if len(current) == len(scope) else fit(current)
+            return fitted if len(current) == len(scope) else fit(current)
         current = best
 
 

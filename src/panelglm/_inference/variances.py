@@ -6,42 +6,36 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from panelglm._design import INTERCEPT, Floats
-from panelglm._errors import ModelError
-from panelglm._families import choose
+from panelglm._design import MAIN, Floats
+from panelglm._errors import ModelError, choose
 from panelglm._inference.profile import Profiler
-from panelglm._models.covariance import Covariance
+from panelglm._parameters import EffectCovariance
 from panelglm._results.distributions import critical_value
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted
 
-LATENT_VARIANCE = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
 Row = tuple[str, float, float, float]
 
 
-def _require_random(state: State, what: str) -> None:
-    if state.estimates.kind != "random":
+def _require_random(fitted: Fitted, what: str) -> None:
+    if not fitted.parameters.covariances:
         raise ModelError(f"{what} needs a random term such as (1 | id), and this model has none.")
 
 
-def sd_name(group: str, label: str) -> str:
-    return f"sd({group})" if label == INTERCEPT else f"sd({label} | {group})"
-
-
-def variances(state: State, level: float, method: str) -> pd.DataFrame:
-    _require_random(state, "variances()")
-    z, estimates = critical_value(level), state.estimates
-    profiler = Profiler(state) if choose("method", method, ("wald", "profile")) != "wald" else None
-    rows = [row for own in estimates.covariances for row in _group(state, own, z, profiler)]
+def variances(fitted: Fitted, level: float, method: str) -> pd.DataFrame:
+    _require_random(fitted, "variances()")
+    z, estimates = critical_value(level), fitted.estimates
+    profiler = Profiler(fitted) if choose("method", method, ("wald", "profile")) != "wald" else None
+    rows = [
+        row for own in fitted.parameters.covariances for row in _group(fitted, own, z, profiler)
+    ]
     if estimates.dispersion is not None:
-        k = len(estimates.names)
-        logs = np.array([0.0, -z, z]) * math.sqrt(abs(estimates.covariance[k, k]))
+        k = fitted.parameters.count
+        logs = np.array([0.0, -z, z]) * math.sqrt(abs(estimates.covariance.matrix[k, k]))
         if profiler is not None:
-            unit, centre = np.eye(len(profiler.solution.theta)), profiler.model.layout.size - 1
+            unit, centre = np.eye(len(profiler.solution.params)), profiler.model.layout.coefficients
             logs[1:] = [profiler.limit(unit[centre], side, z) for side in (-1, 1)]
-            logs[1:] -= profiler.solution.theta[centre]
-        name, power = (
-            ("sd(Residual)", 0.5) if state.family.name == "gaussian" else ("dispersion", 1)
-        )
+            logs[1:] -= profiler.solution.params[centre]
+        name, power = fitted.family.dispersion_scale()
         estimate, lower, upper = _scaled(estimates.dispersion**power, logs * power)
         rows.append((name, estimate, lower, upper))
     return pd.DataFrame(rows, columns=["term", "estimate", "lower", "upper"]).set_index("term")
@@ -52,12 +46,14 @@ def _scaled(value: float, logs: Floats) -> Floats:
         return value * np.exp(logs)
 
 
-def _group(state: State, own: Covariance, z: float, profiler: Profiler | None) -> Iterator[Row]:
+def _group(
+    fitted: Fitted, own: EffectCovariance, z: float, profiler: Profiler | None
+) -> Iterator[Row]:
     """Wald limits are made for log(sd) and for atanh(correlation)."""
-    estimates = state.estimates
-    cells = state.variance_parameters(estimates.parameters)
-    first = len(estimates.parameters) - len(cells)
-    covariance, root = estimates.covariance[first:, first:], own.root(cells)
+    estimates = fitted.estimates
+    cells = fitted.parameters.variances(estimates.values)
+    first = len(estimates.values) - len(cells)
+    covariance, root = estimates.covariance.matrix[first:, first:], own.root(cells)
     steps = np.array([own.root(unit) for unit in np.eye(len(cells))])  # the root is linear
     matrix, changes = root @ root.T, steps @ root.T + (steps @ root.T).transpose(0, 2, 1)
     sd, sides = np.sqrt(matrix.diagonal()), np.array([-z, z])
@@ -65,15 +61,17 @@ def _group(state: State, own: Covariance, z: float, profiler: Profiler | None) -
     def error(gradient: Floats) -> float:
         return math.sqrt(abs(gradient @ covariance @ gradient))
 
-    for a, label in enumerate(own.labels):
+    for a in range(len(own.labels)):
         if profiler is not None:
             limits = _profile_sd(profiler, steps[:, a], z)
         elif sd[a] > 0:
             limits = _scaled(sd[a], sides * error(changes[:, a, a] / (2 * matrix[a, a])))
         else:  # the likelihood is even in an sd, so its curvature at zero gives an upper limit
             spread = math.hypot(*(error(step) for step in steps[:, a].T))
-            limits = np.array([0.0, z * spread if spread and not state.robust else math.nan])
-        yield sd_name(own.group, label), sd[a], limits[0], limits[1]
+            limits = np.array(
+                [0.0, z * spread if spread and not fitted.options.robust else math.nan]
+            )
+        yield own.sd_name(a), sd[a], limits[0], limits[1]
     for a, b in ((a, b) for a, b in own.cells if a != b):
         r, limits = math.nan, np.full(2, math.nan)
         if sd[a] * sd[b] > 0:
@@ -82,46 +80,46 @@ def _group(state: State, own: Covariance, z: float, profiler: Profiler | None) -
             relative = changes[:, a, a] / matrix[a, a] + changes[:, b, b] / matrix[b, b]
             gradient = changes[:, a, b] / (sd[a] * sd[b]) - r * relative / 2
             limits = np.tanh(math.atanh(r) + sides * error(gradient) / (1 - r * r))
-        yield f"cor({own.labels[b]}, {own.labels[a]} | {own.group})", r, limits[0], limits[1]
+        yield own.correlation_name(a, b), r, limits[0], limits[1]
 
 
-def sd_contrast(theta: Floats, steps: Floats) -> Floats | None:
-    """An effect's sd as a linear function of theta; None if it is correlated with another.
+def sd_contrast(params: Floats, steps: Floats) -> Floats | None:
+    """An effect's sd as a linear function of params; None if it is correlated with another.
 
     `steps` holds what each variance parameter adds to the effect's row of the root.
     """
     if np.count_nonzero(steps) > 1:
         return None
-    contrast = np.r_[np.zeros(len(theta) - len(steps)), steps.sum(axis=1)]
-    return contrast * math.copysign(1, contrast @ theta)
+    contrast = np.r_[np.zeros(len(params) - len(steps)), steps.sum(axis=1)]
+    return contrast * math.copysign(1, contrast @ params)
 
 
 def _profile_sd(profiler: Profiler, steps: Floats, z: float) -> Floats:
-    theta = profiler.solution.theta
-    contrast = sd_contrast(theta, steps)
+    params = profiler.solution.params
+    contrast = sd_contrast(params, steps)
     if contrast is None:
         raise ModelError('Correlated random effects have no profile here; use method="wald".')
-    sd = float(contrast @ theta)
+    sd = float(contrast @ params)
     lower = profiler.limit(contrast, -1, z, sd) if sd else 0.0
     return np.array([lower, profiler.limit(contrast, 1, z)])
 
 
-def icc(state: State) -> float | pd.Series:
-    _require_random(state, "icc")
-    family, estimates = state.family, state.estimates
-    noise = estimates.dispersion if family.linear else LATENT_VARIANCE.get(family.link)
+def icc(fitted: Fitted) -> float | pd.Series:
+    _require_random(fitted, "icc")
+    family, estimates = fitted.family, fitted.estimates
+    noise = estimates.dispersion if family.linear else family.latent_variance
     if noise is None:
         raise ModelError(
-            f"A {family.name} model with the {family.link} link has no latent residual variance, "
-            "so it has no icc; see variances()."
+            f"A {family.name} model with the {family.link.name} link has no latent residual "
+            "variance, so it has no icc; see variances()."
         )
-    cells, by_level = state.variance_parameters(estimates.parameters), family.kind == "multinomial"
+    cells, blocks = fitted.parameters.variances(estimates.values), fitted.parameters.of(MAIN)
+    by_level = len(blocks) > 1
     own = pd.Series(
         {
-            label.removesuffix(f":{INTERCEPT}") if by_level else c.group: c.matrix(cells)[a, a]
-            for c in estimates.covariances
-            for a, label in enumerate(c.labels)
-            if label.endswith(INTERCEPT)
+            block.level or c.group: c.matrix(cells)[a, a]
+            for c in fitted.parameters.covariances
+            for a, block in enumerate(blocks if c.intercept else ())
         },
         dtype=float,
     )

@@ -1,22 +1,18 @@
 """Plots of how well a model fits: residuals, random effects and the rootogram."""
 
-from collections.abc import Iterator
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from panelglm._design import Floats
-from panelglm._errors import ModelError
-from panelglm._families import choose
-from panelglm._inference.methods import Inference
-from panelglm._kernels import core
+from panelglm._errors import ModelError, choose
 from panelglm._options import is_count
 from panelglm._report.figure import label, legend, name_ticks, panels, reference_line
 from panelglm._results.distributions import critical_value
-from panelglm._results.means import kernel_slots
-from panelglm._results.predict import limiting_predictors
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted
+from panelglm._results.predict import limiting_predictors, predict
+from panelglm._results.residuals import residuals as residuals_of
 
 MOST_BINS = 1000
 MOST_NAMED_GROUPS = 40
@@ -60,20 +56,20 @@ def check_panels(count: int, remedy: str) -> None:
         raise ModelError(f"This needs {count} panels, and the limit is {MOST_PANELS}; {remedy}.")
 
 
-def residuals(fit: Inference, ax: Any, *, type: str = "pearson", bins: int | None = None) -> Any:
+def residuals(fitted: Fitted, ax: Any, *, type: str = "pearson", bins: int | None = None) -> Any:
     check_bins(bins)
-    state = fit._state
-    weights = state.rows("A plot of residuals").model.outcome.weights
+    weights = fitted.model("A plot of residuals").rows.weights
     kept = slice(None) if weights is None else weights > 0
-    errors, fitted = fit.residuals(type).to_numpy()[kept], fit.predict().to_numpy()[kept]
-    name, levels = state.target.name, state.target.levels or ()
-    titles, x_label = [""], f"Fitted {'probability of ' * state.family.binary}{name}"
+    errors = residuals_of(fitted, type).to_numpy()[kept]
+    means = predict(fitted, None, "response", "estimated", 0.5).to_numpy()[kept]
+    name, levels = fitted.target.name, fitted.target.levels or ()
+    titles, x_label = [""], f"Fitted {'probability of ' * fitted.family.has_classes}{name}"
     if errors.ndim == 2:
         titles, x_label = [f"{name} = {level}" for level in levels], "Fitted probability"
         check_panels(len(titles), 'use type="deviance"')
-    elif fitted.ndim == 2:  # a single residual, against the likeliest level's probability
-        fitted, x_label = fitted.max(axis=1), "Largest fitted probability"
-    series = list(zip(np.atleast_2d(fitted.T), np.atleast_2d(errors.T), strict=True))
+    elif means.ndim == 2:  # a single residual, against the likeliest level's probability
+        means, x_label = means.max(axis=1), "Largest fitted probability"
+    series = list(zip(np.atleast_2d(means.T), np.atleast_2d(errors.T), strict=True))
     figure, axes = panels(ax, len(series))
     for each, (x, y), title in zip(axes, series, titles, strict=True):
         points, mean = scatter(each, x, y), binned(x, y, None, bins)
@@ -84,10 +80,9 @@ def residuals(fit: Inference, ax: Any, *, type: str = "pearson", bins: int | Non
     return figure
 
 
-def ranef(fit: Inference, ax: Any, *, group: str | None = None, level: float = 0.95) -> Any:
-    state, critical = fit._state, critical_value(level)
-    modes = fit.ranef()
-    spreads = dict(_conditional_sds(state))
+def ranef(fitted: Fitted, ax: Any, *, group: str | None = None, level: float = 0.95) -> Any:
+    critical = critical_value(level)
+    modes, spreads = fitted.effects.ranef(fitted.effect_frames), _conditional_sds(fitted)
     if group is not None:
         modes = {group: modes[choose("group", group, modes)]}
     if level != 0.95 and not spreads:
@@ -118,38 +113,26 @@ def ranef(fit: Inference, ax: Any, *, group: str | None = None, level: float = 0
     return figure
 
 
-def _conditional_sds(state: State) -> Iterator[tuple[str, Floats]]:
-    """From the curvature at the modes, where the groups are independent and have one predictor."""
-    covariances = state.estimates.covariances
-    if state.live is None or len(covariances) > 1 or state.family.kind == "multinomial":
-        return
-    model = state.rows().model
-    (term,), outcome = model.design.random, model.outcome
-    slots = kernel_slots(state, limiting_predictors(state, model.design, "estimated"), outcome.y)
-    curvature = -core.family_derivatives(state.family.kernel, outcome.y, outcome.weights, slots)[2][
-        0
-    ]
-    root = covariances[0].root(state.variance_parameters(state.estimates.parameters))
-    z = root.T @ np.array(
-        [np.ones(len(curvature))] * term.matrix.intercept + [*term.matrix.columns]
-    )
-    sums = [[np.bincount(term.group.codes, curvature * a * b) for a in z] for b in z]
-    unit = np.linalg.inv(np.eye(len(z)) + np.transpose(sums))
-    yield term.group.name, np.sqrt(np.einsum("ab,gbc,ac->ga", root, unit, root).clip(0))
+def _conditional_sds(fitted: Fitted) -> dict[str, Floats]:
+    if fitted.held is None:
+        return {}
+    rows, roots = fitted.model().rows, fitted.parameters.roots(fitted.estimates.values)
+    at = limiting_predictors(fitted, rows.design)
+    return fitted.effects.conditional_sds(fitted.family, rows, at, roots)
 
 
-def rootogram(fit: Inference, ax: Any, *, max_count: int | None = None) -> Any:
+def rootogram(fitted: Fitted, ax: Any, *, max_count: int | None = None) -> Any:
     """The hanging rootogram, given any estimated effects."""
-    state, family = fit._state, fit._state.family
-    if family.variance != "mu" or family.quasi or state.estimates.kind == "conditional":
+    family = fitted.family
+    if not (family.counts and family.has_likelihood and fitted.effects.has_means):
         raise ModelError(
             "A rootogram needs the distribution of each count, so a poisson, negbin, zero-inflated "
             'or hurdle model without strata(); try plot("residuals").'
         )
-    model = state.rows("A rootogram").model
-    y, weights = model.outcome.y, model.outcome.weights
+    model = fitted.model("A rootogram")
+    y, weights = model.rows.y, model.rows.weights
     if (y != np.round(y)).any():
-        raise ModelError(f"A rootogram needs whole counts, and {state.target.name!r} has others.")
+        raise ModelError(f"A rootogram needs whole counts, and {fitted.target.name!r} has others.")
     if max_count is None:  # a long thin tail would squeeze the rest
         max_count = int(min(y.max(), max(np.quantile(y, 0.98), 20)))
     if not (isinstance(max_count, Integral) and 0 <= max_count <= MOST_BINS):
@@ -158,16 +141,8 @@ def rootogram(fit: Inference, ax: Any, *, max_count: int | None = None) -> Any:
             f'up to {MOST_BINS:,} and is {max_count!r}; set it, or use plot("residuals").'
         )
     counts = np.arange(max_count + 1.0)
-    slots = kernel_slots(state, limiting_predictors(state, model.design, "estimated"), y)
-    expected = [
-        model.outcome.weighted_sum(
-            np.exp(
-                core.family_derivatives(family.kernel, np.full(len(y), k), None, slots)[0]
-                - constant
-            )
-        )
-        for k, constant in zip(counts, core.log_factorial(counts), strict=True)
-    ]
+    at = limiting_predictors(fitted, model.design)
+    expected = [model.rows.weighted_sum(family.chances(k, at)) for k in counts]
     codes = np.minimum(y, len(counts)).astype(np.intp)
     observed = np.sqrt(np.bincount(codes, weights, len(counts))[: len(counts)])
     top = np.sqrt(expected)
@@ -177,6 +152,6 @@ def rootogram(fit: Inference, ax: Any, *, max_count: int | None = None) -> Any:
     ax.use_sticky_edges = False
     ax.locator_params(axis="x", integer=True)
     reference_line(ax, y=0)
-    label(ax, state.target.name, "Square root of frequency")
+    label(ax, fitted.target.name, "Square root of frequency")
     legend(ax, [line, bars], ["Expected", "Observed"])
     return figure

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import Design, Floats, Matrix
-from panelglm._errors import ModelError
-from panelglm._families import choose
+from panelglm._design import MAIN, Design, Floats, Matrix
+from panelglm._errors import ModelError, choose
 from panelglm._formula.syntax import Name, column_names
 from panelglm._formula.values import Factor, Numbers, factor_of_numbers, level_names
 from panelglm._inference import bands
@@ -16,10 +15,8 @@ from panelglm._report.diagnostics import MANY_POINTS, binned, check_bins, scatte
 from panelglm._report.figure import PANEL, label, legend, name_ticks, panels
 from panelglm._report.text import width
 from panelglm._results.distributions import critical_value
+from panelglm._results.fitted import Fitted
 from panelglm._results.predict import limiting_predictors
-from panelglm._results.residuals import observed_levels
-from panelglm._results.results import Results
-from panelglm._results.state import State
 
 POINTS = 41
 MOST_LEVELS = 60  # along the axis
@@ -43,7 +40,7 @@ class Variable(NamedTuple):
 
 
 def effect(
-    fit: Results,
+    fitted: Fitted,
     ax: Any,
     *,
     variable: str | None = None,
@@ -52,31 +49,31 @@ def effect(
     observations: str = "auto",
     bins: int | None = None,
 ) -> Any:
-    state, family = fit._state, fit._state.family
-    outcome = state.rows("An effect plot").model.outcome
+    family = fitted.family
+    observed = fitted.model("An effect plot").rows
     critical_value(level)
     check_bins(bins)
-    scenarios = Scenarios(state)
+    scenarios = Scenarios(fitted)
     along = _variable(scenarios, "variable", variable, MOST_LEVELS)
     split = None if by is None else _variable(scenarios, "by", by, MOST_CURVES)
     if split is not None and split.key == along.key:
         raise ModelError(f"by= must differ from the variable, which is {along.name!r}.")
-    if family.levels > MOST_CURVES:
+    if len(family.levels) > MOST_CURVES:
         raise ModelError(f"The plot has a curve a level, up to {MOST_CURVES}; use predict().")
-    style = _observation_style(state, along, observations, bins)
-    rows = AverageRows(state, scenarios)
+    style = _observation_style(fitted, along, observations, bins)
+    rows = AverageRows(fitted, scenarios)
     settings = [{}] if split is None else [{split.key: value} for value in split.grid]
     curves = [rows.band([at | {along.key: x} for x in along.grid], level) for at in settings]
     groups = ["Predicted"] if split is None else split.levels or []
-    responses, names = _responses(state)
+    responses, names = family.observed(observed.y), _curve_names(fitted, curves[0].shape[1])
     size = (PANEL[0], PANEL[1] + 1.2 * along.slanted)
-    figure, axes = panels(ax, len(groups) if family.categorical else 1, size)
+    figure, axes = panels(ax, len(groups) if family.levels else 1, size)
     for g, (group, band) in enumerate(zip(groups, curves, strict=True)):
-        each = axes[g if family.categorical else 0]
+        each = axes[g if family.levels else 0]
         kept = (rows.shares > 0) & (True if split is None else split.observed == g)
-        weights = None if outcome.weights is None else outcome.weights[kept]
+        weights = None if observed.weights is None else observed.weights[kept]
         for k in range(band.shape[1]):
-            order, count = (k, band.shape[1]) if family.categorical else (g, len(groups))
+            order, count = (k, band.shape[1]) if family.levels else (g, len(groups))
             shift = 0.0 if along.levels is None else 0.5 * ((order + 0.5) / count - 0.5)
             _draw_band(each, along, shift, band[:, k], f"C{order}")
             x, y = along.observed[kept] + shift, responses[k][kept]
@@ -85,11 +82,11 @@ def effect(
             elif style == "bins" and kept.any():
                 means = binned(x, y, weights, len(along.levels) if along.levels else bins)
                 each.scatter(means.x, means.y, 22, facecolors="none", edgecolors=f"C{order}")
-        titles = [f"{split.name} = {group}"] if split and family.categorical else []
+        titles = [f"{split.name} = {group}"] if split and family.levels else []
         titles += [f"Without {rows.perfect:,} rows predicted perfectly"] * bool(rows.perfect)
-        _label(each, along, f"{_quantity(state)},\nwith {100 * level:g}% interval", titles)
-    if family.categorical:
-        _key(axes[-1], names, state.target.name, style)
+        _label(each, along, f"{_quantity(fitted)},\nwith {100 * level:g}% interval", titles)
+    if family.levels:
+        _key(axes[-1], names, fitted.target.name, style)
     else:
         _key(axes[-1], groups, split.name if split else "", style)
     return figure
@@ -128,13 +125,12 @@ def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -
     return Variable(names[name], name, factor.codes.astype(float), factor.levels.tolist(), levels)
 
 
-def _observation_style(state: State, along: Variable, given: str, bins: int | None) -> str:
+def _observation_style(fitted: Fitted, along: Variable, given: str, bins: int | None) -> str:
     style = choose("observations", given, ("auto", "points", "bins", "none"))
-    family, conditional = state.family, state.estimates.kind == "conditional"
+    family, conditional = fitted.family, not fitted.effects.has_means
     if style == "auto":
         crowded = along.levels or bins is not None or len(along.observed) > MANY_POINTS
-        discrete = family.binary or family.categorical
-        style = "none" if conditional else "bins" if crowded or discrete else "points"
+        style = "none" if conditional else "bins" if crowded or family.has_classes else "points"
     if conditional and style != "none":
         raise ModelError("With strata() the plot is on the link scale, so it has no observations.")
     if bins is not None and (style != "bins" or along.levels):
@@ -148,12 +144,10 @@ class AverageRows:
     Rows that are predicted perfectly are left out, since they would make the mean infinite.
     """
 
-    def __init__(self, state: State, scenarios: Scenarios) -> None:
-        self.state, self.scenarios, model = state, scenarios, state.rows().model
-        eta = limiting_predictors(state, model.design, "estimated").eta[0]
-        weights = np.isfinite(eta) * (
-            1.0 if model.outcome.weights is None else model.outcome.weights
-        )
+    def __init__(self, fitted: Fitted, scenarios: Scenarios) -> None:
+        self.fitted, self.scenarios, model = fitted, scenarios, fitted.model()
+        eta = limiting_predictors(fitted, model.design).eta[0]
+        weights = np.isfinite(eta) * (1.0 if model.rows.weights is None else model.rows.weights)
         if not weights.any():
             raise ModelError("Every row is predicted perfectly, so there is no curve to draw.")
         self.shares, self.perfect = weights / weights.sum(), int(np.isinf(eta).sum())
@@ -165,61 +159,51 @@ class AverageRows:
         return np.array([*(column @ self.shares for column in matrix.columns), offset])
 
     def design(self, settings: list[dict[str, Any]]) -> Design:
-        fitted = self.scenarios.design
+        whole, effects = self.scenarios.design, self.fitted.effects
         means = [list(map(self._mean, _matrices(self._under(at)))) for at in settings]
-        matrices = [
-            replace(matrix, columns=tuple(columns), offset=offset)
-            for matrix, rows in zip(_matrices(fitted), zip(*means, strict=True), strict=True)
-            for *columns, offset in [np.transpose(rows).copy()]
-        ]
-        main = matrices.pop(0)
-        if fitted.strata or fitted.absorbed:  # the slopes act from the average row's own predictor
-            *centre, offset = self._mean(fitted.main)
+        by_matrix = (np.transpose(rows).copy() for rows in zip(*means, strict=True))
+
+        def averaged(matrix: Matrix) -> Matrix:
+            *columns, offset = next(by_matrix)
+            return replace(matrix, columns=tuple(columns), offset=offset)
+
+        design, unseen = whole.with_matrices(averaged), np.full(len(settings), -1)
+        if not effects.own_intercept:  # the slopes act from the average row's own predictor
+            (*centre, offset), main = self._mean(whole.main), design.main
             columns = tuple(x - mean for x, mean in zip(main.columns, centre, strict=True))
-            start = main.offset - offset + (self.level if fitted.absorbed else 0.0)
-            main = replace(main, columns=columns, intercept=False, offset=start)
-        zero, nominal = (part and matrices.pop(0) for part in (fitted.zero, fitted.nominal))
-        unseen = np.full(len(settings), -1)
-        random = tuple(
-            replace(term, group=replace(term.group, codes=unseen), matrix=matrix)
-            for term, matrix in zip(fitted.random, matrices, strict=True)
-        )
-        return Design(len(settings), None, main, zero, nominal, fitted.strata, random=random)
+            start = main.offset - offset + (self.level if effects.has_means else 0.0)
+            design.parts[MAIN] = replace(main, columns=columns, intercept=False, offset=start)
+        random = tuple(replace(t, group=replace(t.group, codes=unseen)) for t in design.random)
+        return Design(len(settings), None, design.parts, random=random)
 
     def _under(self, at: dict[str, Any]) -> Design:
         return self.scenarios.build(self.scenarios.values(at))
 
     def band(self, settings: list[dict[str, Any]], level: float) -> Floats:
         """Estimate, lower and upper, by curves, by settings."""
-        kind = self.state.estimates.kind
-        scale = "link" if kind == "conditional" else "response"
-        effects = "average" if kind == "random" else "estimated"
-        return bands.confidence_band(self.state, self.design(settings), scale, effects, level)
+        effects = self.fitted.effects
+        scale = "response" if effects.has_means else "link"
+        return bands.confidence_band(
+            self.fitted, self.design(settings), scale, effects.typical, level
+        )
 
 
 def _matrices(design: Design) -> list[Matrix]:
-    fixed = filter(None, (design.main, design.zero, design.nominal))
-    return [*fixed, *(term.matrix for term in design.random)]
+    return [*design.parts.values(), *(term.matrix for term in design.random)]
 
 
-def _responses(state: State) -> tuple[Floats, list[str]]:
-    """What each curve predicts in the fitted rows, and the names of an outcome's curves."""
-    outcome = state.rows().model.outcome
-    if not state.family.categorical:
-        return outcome.y[None], []
-    single = state.family.kind == "ordinal" and state.estimates.kind == "conditional"
-    return observed_levels(outcome).astype(float), ["higher"] if single else list(
-        outcome.levels or ()
-    )
+def _curve_names(fitted: Fitted, count: int) -> list[str]:
+    """Of a response with levels. One curve alone is the common slope of an ordered one."""
+    return ["higher"] if count == 1 else list(fitted.family.levels)
 
 
-def _quantity(state: State) -> str:
-    family, target = state.family, state.target
-    if state.estimates.kind == "conditional":
-        return f"Change in log {'odds' if family.link == 'logit' else 'rate'} of {target.name}"
-    if family.binary:
+def _quantity(fitted: Fitted) -> str:
+    family, target = fitted.family, fitted.target
+    if not fitted.effects.has_means:
+        return f"Change in log {family.ratio_of(fitted.parameters.blocks[0])} of {target.name}"
+    if family.has_classes and not family.levels:
         return f"P({target.name} = {target.levels[1]})" if target.levels else f"P({target.name})"
-    return "Probability" if family.categorical else f"Mean of {target.name}"
+    return "Probability" if family.levels else f"Mean of {target.name}"
 
 
 def _draw_band(ax: Any, along: Variable, shift: float, band: Floats, colour: str) -> None:

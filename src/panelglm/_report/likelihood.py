@@ -9,23 +9,22 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 
 from panelglm._design import Floats
-from panelglm._errors import ModelError
-from panelglm._families import choose
-from panelglm._inference.intervals import baselines
+from panelglm._errors import ModelError, choose
 from panelglm._inference.profile import Profiler
-from panelglm._inference.variances import sd_contrast, sd_name
+from panelglm._inference.variances import sd_contrast
 from panelglm._kernels import core
 from panelglm._report.figure import label, legend, panels, reference_line
 from panelglm._report.text import numbers
+from panelglm._results import coefficients
 from panelglm._results.distributions import critical_value
-from panelglm._results.null import is_glm, likelihood_objection
-from panelglm._results.results import Results
+from panelglm._results.fitted import Fitted
+from panelglm._results.null import likelihood_objection
 
 STEPS = 6  # on each side of the maximum
 RAYS, RINGS = 36, 6
 
 
-class Parameter(NamedTuple):
+class Profiled(NamedTuple):
     name: str
     contrast: Floats  # with the solver's parameters
     logged: bool = False
@@ -36,19 +35,18 @@ class Parameter(NamedTuple):
 
 
 def likelihood(
-    fit: Results, ax: Any, *, terms: str | Sequence[str] | None = None, level: float = 0.95
+    fitted: Fitted, ax: Any, *, terms: str | Sequence[str] | None = None, level: float = 0.95
 ) -> Any:
-    state = fit._state
-    if objection := likelihood_objection(state):
+    if objection := likelihood_objection(fitted):
         raise ModelError(f'A profile likelihood is not valid {objection}; use plot("coef").')
-    exact = state.family.linear and is_glm(state)  # as in confint()
-    critical = critical_value(level, state.degrees_of_freedom if exact else math.inf)
-    profiler = Profiler(state)
-    known = {parameter.name: parameter for parameter in _parameters(fit, profiler)}
+    exact = fitted.is_least_squares  # as in confint()
+    critical = critical_value(level, fitted.df if exact else math.inf)
+    profiler = Profiler(fitted)
+    known = {parameter.name: parameter for parameter in _parameters(fitted, profiler)}
     if not known or not profiler.scale > 0:
         raise ModelError("The fit has no finite estimate with a spread, so no profile to draw.")
     if terms is None:
-        slopes = [n for n, base in zip(fit.coef.index, baselines(state), strict=True) if not base]
+        slopes = np.array(fitted.parameters.names, object)[~fitted.parameters.baselines]
         terms = next(name for name in (*slopes, *known) if name in known)
     names = list(terms) if isinstance(terms, list | tuple) else [terms]
     chosen = [known[choose("A term with a finite estimate", name, known)] for name in names]
@@ -59,35 +57,38 @@ def likelihood(
     return _contours(ax, profiler, chosen, level)
 
 
-def _parameters(fit: Results, profiler: Profiler) -> list[Parameter]:
+def _parameters(fitted: Fitted, profiler: Profiler) -> list[Profiled]:
     """Finite coefficients, theta, and the sds that are linear in the solver's parameters."""
-    transform, count = profiler.model.transform(), len(fit.coef)
+    transform, count = profiler.model.layout.transform, fitted.parameters.count
+    names, theta = fitted.parameters.names, coefficients.theta(fitted)
     found = [
-        Parameter(name, row)
-        for (name, value), row in zip(fit.coef.items(), transform, strict=False)
+        Profiled(name, row)
+        for name, value, row in zip(
+            names, coefficients.coefficients(fitted), transform, strict=False
+        )
         if math.isfinite(value)
     ]
-    if fit.theta is not None and 0 < fit.theta < math.inf:
-        found.append(Parameter("theta", transform[count], logged=True))
-    units = np.eye(profiler.model.extra)
-    for own in fit._state.estimates.covariances:
+    if theta is not None and 0 < theta[0] < math.inf:
+        found.append(Profiled("theta", transform[count], logged=True))
+    units = np.eye(profiler.model.layout.variance_count)
+    for own in fitted.parameters.covariances:
         steps = np.array([own.root(unit) for unit in units])
-        for a, term in enumerate(own.labels):
-            if (contrast := sd_contrast(profiler.solution.theta, steps[:, a])) is not None:
-                found.append(Parameter(sd_name(own.group, term), contrast, positive=True))
+        for a in range(len(own.labels)):
+            if (contrast := sd_contrast(profiler.solution.params, steps[:, a])) is not None:
+                found.append(Profiled(own.sd_name(a), contrast, positive=True))
     return found
 
 
-def _curve(ax: Any, profiler: Profiler, parameter: Parameter, critical: float, level: float) -> Any:
-    contrast, theta = parameter.contrast, profiler.solution.theta
-    centre, limits = float(contrast @ theta), []
+def _curve(ax: Any, profiler: Profiler, parameter: Profiled, critical: float, level: float) -> Any:
+    contrast, params = parameter.contrast, profiler.solution.params
+    centre, limits = float(contrast @ params), []
     se = math.sqrt(abs(contrast @ profiler.solution.inverse @ contrast) * profiler.scale)
     roots = {centre: 0.0}
     for side in (-1, 1):
         room = centre if parameter.positive and side < 0 else math.inf
         limits.append(profiler.limit(contrast, side, critical, room) if room else centre)
         reach = abs(limits[-1] - centre) if math.isfinite(limits[-1]) else 2 * critical * se
-        before = last = theta
+        before = last = params
         for value in centre + side * np.linspace(0, min(1.5 * reach, room), STEPS + 1)[1:]:
             root, where = profiler.held(contrast, value, 2 * last - before)
             if math.isfinite(root):  # otherwise past the edge of what the link allows
@@ -116,16 +117,16 @@ def _holding(profiler: Profiler, contrasts: Floats, values: Floats, start: Float
     plane, base = np.linalg.svd(first[None])[2][1:].T.copy(), first * values[0] / (first @ first)
     inner = copy.copy(profiler)
     inner.objective = core.Mapped(profiler.objective, plane, base)
-    inner.solution = profiler.solution._replace(theta=profiler.solution.theta @ plane)
+    inner.solution = profiler.solution._replace(params=profiler.solution.params @ plane)
     inner.inside = None if profiler.inside is None else profiler.inside @ plane
     return inner.held(second @ plane, values[1] - second @ base, start @ plane)[0]
 
 
-def _contours(ax: Any, profiler: Profiler, pair: list[Parameter], level: float) -> Any:
+def _contours(ax: Any, profiler: Profiler, pair: list[Profiled], level: float) -> Any:
     """On a polar grid in the estimates' own metric, so that a narrow ridge is well resolved."""
-    contrasts, theta = np.array([p.contrast for p in pair]), profiler.solution.theta
+    contrasts, params = np.array([p.contrast for p in pair]), profiler.solution.params
     tangents = profiler.solution.inverse @ contrasts.T * profiler.scale
-    covariance, centre = contrasts @ tangents, contrasts @ theta
+    covariance, centre = contrasts @ tangents, contrasts @ params
     if not (covariance[0, 0] > 0 and np.linalg.det(covariance) > 0):
         raise ModelError("One of these parameters is on its boundary; plot them one at a time.")
     root, drift = np.linalg.cholesky(covariance), tangents @ np.linalg.inv(covariance)
@@ -136,7 +137,7 @@ def _contours(ax: Any, profiler: Profiler, pair: list[Parameter], level: float) 
     roots = np.zeros(steps.shape[:2])
     for ring, ray in np.ndindex(RINGS, RAYS):
         step = steps[ring + 1, ray]
-        roots[ring + 1, ray] = _holding(profiler, contrasts, centre + step, theta + drift @ step)
+        roots[ring + 1, ray] = _holding(profiler, contrasts, centre + step, params + drift @ step)
     roots[:, -1] = roots[:, 0]
     closed = np.isfinite(roots[1]).all() and roots[np.isfinite(roots)].max() > min(heights)
     if not closed:

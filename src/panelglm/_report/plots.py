@@ -6,22 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from panelglm._errors import ModelError
+from panelglm._errors import ModelError, choose
 from panelglm._extras import require
-from panelglm._families import choose
-from panelglm._inference.intervals import baselines
-from panelglm._inference.methods import Inference
+from panelglm._inference.intervals import ratio_meanings, tidy
 from panelglm._report import diagnostics, ratios
 from panelglm._report.effect import effect
 from panelglm._report.figure import PANEL, label, name_ticks, panels, reference_line
 from panelglm._report.likelihood import likelihood
 from panelglm._report.text import not_finite
+from panelglm._results.fitted import Fitted
 
 MOST_TERMS = 200
 
 
 def coef(
-    fit: Inference,
+    fitted: Fitted,
     ax: Any,
     *,
     terms: str | Sequence[str] | None = None,
@@ -30,10 +29,10 @@ def coef(
     level: float = 0.95,
     method: str = "wald",
 ) -> Any:
-    table = fit.tidy(exponentiate, standardize, level, method)
-    names, meanings = list(table.index), table.attrs.get("meaning", {})
+    table = tidy(fitted, exponentiate, standardize, level, method)
+    names, meanings = list(table.index), ratio_meanings(fitted) if exponentiate else {}
     if terms is None:
-        slopes = [n for n, base in zip(names, baselines(fit._state), strict=True) if not base]
+        slopes = list(table.index[~fitted.parameters.baselines])
         names = slopes or names
     else:
         given = terms if isinstance(terms, list | tuple | type(table.index)) else [terms]
@@ -59,7 +58,7 @@ def coef(
     ax.set_ylim(len(names) - 0.5, -0.5)
     scale = ratios.scale_name({n: meanings[n] for n in names}) if exponentiate else "coefficient"
     scale = f"{'standardised ' * standardize}{scale}".capitalize()
-    label(ax, f"{scale}, with {100 * level:g}% interval", "Term", fit._state.target.name)
+    label(ax, f"{scale}, with {100 * level:g}% interval", "Term", fitted.target.name)
     return figure
 
 
@@ -84,7 +83,7 @@ KINDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def plot(fit: Inference, kind: str, ax: Any, options: dict[str, Any]) -> Any:
+def plot(fitted: Fitted, kind: str, ax: Any, options: dict[str, Any]) -> Any:
     draw = KINDS[choose("kind", kind, KINDS)]
     accepted = list(inspect.signature(draw).parameters)[2:]
     takes = f'plot("{kind}") takes ax=, {"=, ".join(accepted)}='
@@ -94,4 +93,4 @@ def plot(fit: Inference, kind: str, ax: Any, options: dict[str, Any]) -> Any:
         if name not in accepted:
             raise ModelError(f"{takes}; not {name}=.")
     require("matplotlib.pyplot", "plot")  # before any long computation
-    return draw(fit, ax, **options)
+    return draw(fitted, ax, **options)

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 
-Meanings = Mapping[str, str]  # by coefficient: "odds ratio", "odds", "rate ratio" and so on
+from panelglm._inference.intervals import Meaning
 
 
-def scale_name(meanings: Meanings) -> str:
-    ratios = [meaning for meaning in meanings.values() if meaning.endswith(" ratio")]
-    return " or ".join(dict.fromkeys(ratios or meanings.values()))
+def scale_name(meanings: Mapping[str, Meaning]) -> str:
+    ratios = [meaning for meaning in meanings.values() if meaning.is_ratio]
+    return " or ".join(dict.fromkeys(map(str, ratios or meanings.values())))
 
 
-def term_label(term: str, fits: Iterable[Meanings]) -> str:
+def term_label(term: str, fits: Iterable[Mapping[str, Meaning]]) -> str:
     found = dict.fromkeys(meanings[term] for meanings in fits if term in meanings)
-    baselines = [meaning for meaning in found if not meaning.endswith(" ratio")]
+    baselines = [meaning.quantity for meaning in found if not meaning.is_ratio]
     return f"{term}: baseline {' or '.join(baselines)}" if baselines else term

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
 
 from panelglm._errors import ModelError
+from panelglm._formula.syntax import Call, Node
+from panelglm._inference.hypotheses import wald
 from panelglm._report import facts
 from panelglm._report.text import (
     STAR_LEGEND,
@@ -22,54 +24,59 @@ from panelglm._report.text import (
     stars,
     wrapped,
 )
+from panelglm._results import null
+from panelglm._results.coefficients import coefficients, standard_errors, theta, wald_table
 from panelglm._results.distributions import f_tail
-from panelglm._results.null import is_glm
-
-if TYPE_CHECKING:
-    from panelglm._report.methods import Reports
+from panelglm._results.fitted import Fitted
+from panelglm._results.residuals import residual_quantiles
 
 Lines = Iterator[str]
 MOST_IN_REPR = 30
+DEVIANCES = null.deviance, null.null_deviance, null.df_null
 TEST_NAMES = {"lr": "Likelihood ratio", "wald": "Wald", "score": "Score"}
 
 
-def summary(fit: "Reports") -> Text:
-    table = fit.tidy()
+def summary(fitted: Fitted) -> Text:
+    table = wald_table(fitted)
     return _joined(
-        _heading(fit),
-        _residuals(fit),
-        _random_effects(fit),
-        _coefficients(fit, table),
-        _ratios(fit, table),
-        _fit_statistics(fit),
-        _hybrid_tests(fit),
-        _notes(fit),
+        _heading(fitted),
+        _residuals(fitted),
+        _random_effects(fitted),
+        _coefficients(fitted, table),
+        _ratios(fitted, table),
+        _fit_statistics(fitted),
+        _hybrid_tests(fitted),
+        _notes(fitted),
     )
 
 
-def brief(fit: "Reports") -> Text:
+def brief(fitted: Fitted) -> Text:
     """Only what the fit has worked out already, so that showing it is instant and cannot fail."""
-    names = fit._state.estimates.names
+    names = fitted.parameters.names
     shown = slice(MOST_IN_REPR)
-    rows = zip(names, numbers(fit.coef.iloc[shown]), numbers(fit.se.iloc[shown]), strict=False)
+    rows = zip(
+        names,
+        *(numbers(own(fitted)[shown]) for own in (coefficients, standard_errors)),
+        strict=False,
+    )
     lines = aligned([("", "Estimate", "Std. Error"), *rows]) if names else []
     if len(names) > MOST_IN_REPR:
         lines.append(f"... and {len(names) - MOST_IN_REPR:,} more; see summary()")
-    return _joined(_heading(fit), iter(lines), _random_effects(fit), _notes(fit))
+    return _joined(_heading(fitted), iter(lines), _random_effects(fitted), _notes(fitted))
 
 
 def _joined(*sections: Lines) -> Text:
     return Text("\n\n".join(filter(None, map("\n".join, sections))))
 
 
-def _heading(fit: "Reports") -> Lines:
-    state, sample = fit._state, fit.sample
-    rows = f"{fit.nobs:,} used"
-    weightless = len(sample.used) - sample.missing - fit.nobs
+def _heading(fitted: Fitted) -> Lines:
+    nobs, sample, family = fitted.estimates.nobs, fitted.sample, fitted.family
+    rows = f"{nobs:,} used"
+    weightless = len(sample.used) - sample.missing - nobs
     for dropped, reason in ((sample.missing, "for missing values"), (weightless, "of weight zero")):
         rows += f", {dropped:,} dropped {reason}" if dropped > 0 else ""
-    if state.target.events is not None:
-        rows += f"; {count(state.target.events)} events"
+    if fitted.events is not None:
+        rows += f"; {count(fitted.events)} events"
     groups = [
         f"{name}: {total:,}"
         + (f" ({total - idle:,} informative, {idle:,} uninformative)" if idle else "")
@@ -77,28 +84,28 @@ def _heading(fit: "Reports") -> Lines:
         for idle in [sample.uninformative[name]]
     ]
     entries = {
-        "Model": facts.title(state),
-        "Formula": fit.formula,
-        "Nominal": state.options.nominal,
-        "Modelled": facts.level_modelled(state),
-        "Method": fit.method,
-        "Weights": state.options.weights,
+        "Model": f"{family.title}, {fitted.effects.title}",
+        "Formula": fitted.recipe.formula,
+        "Nominal": fitted.options.nominal,
+        "Modelled": family.modelled(fitted.target, len(fitted.recipe.plan.response) == 2),
+        "Method": fitted.estimates.method,
+        "Weights": fitted.options.weights,
         "Rows": rows,
         "Groups": "; ".join(groups),
-        "Std. errors": facts.covariance_name(state),
+        "Std. errors": facts.covariance_name(fitted),
     }
     yield from aligned([(f"{key}:", value) for key, value in entries.items() if value], "<")
 
 
-def _residuals(fit: "Reports") -> Lines:
-    if fit._knows("_residual_quantiles") and fit._residual_quantiles:
-        yield f"{residual_type(fit).capitalize()} residuals:"
-        rounded = _without_noise(fit._residual_quantiles)
-        yield from aligned([("Min", "1Q", "Median", "3Q", "Max"), numbers(rounded, 3)], ">")
+def _residuals(fitted: Fitted) -> Lines:
+    if fitted.knows(residual_quantiles) and (quantiles := residual_quantiles(fitted)):
+        yield f"{fitted.family.summary_residuals} residuals:".capitalize()
+        rounded = numbers(_without_noise(quantiles), 3)
+        yield from aligned([("Min", "1Q", "Median", "3Q", "Max"), rounded], ">")
 
 
-def residual_type(fit: "Reports") -> str:
-    return "pearson" if fit._state.family.two_part else "deviance"
+def _has_residual_sd(fitted: Fitted) -> bool:
+    return fitted.family.dispersion_scale()[1] != 1
 
 
 def _without_noise(values: list[float]) -> list[float]:
@@ -106,9 +113,9 @@ def _without_noise(values: list[float]) -> list[float]:
     return [value if abs(value) > 1e-5 * largest else 0.0 for value in values]
 
 
-def _random_effects(fit: "Reports") -> Lines:
+def _random_effects(fitted: Fitted) -> Lines:
     rows = []
-    for group, labels, sds, correlations in facts.spreads(fit):
+    for group, labels, sds, correlations in facts.spreads(fitted):
         for a, (label, sd) in enumerate(zip(labels, sds, strict=True)):
             below = (
                 f"{correlations[a, b]:6.3f}" if (a, b) in correlations else " " * 6
@@ -117,8 +124,8 @@ def _random_effects(fit: "Reports") -> Lines:
             rows.append(("" if a else group, label, sd, " ".join(below).replace("nan", "NaN")))
     if not rows:
         return
-    if fit._state.family.variance == "constant" and fit.dispersion is not None:
-        rows.append(("Residual", "", math.sqrt(fit.dispersion), ""))
+    if (dispersion := fitted.estimates.dispersion) is not None and _has_residual_sd(fitted):
+        rows.append(("Residual", "", math.sqrt(dispersion), ""))
     groups, terms, spread, cells = zip(*rows, strict=True)
     header = ("Group", "Term", "Variance", "Std. Dev.", "  Corr" * any(map(str.strip, cells)))
     body = zip(groups, terms, numbers(np.square(spread)), numbers(spread), cells, strict=True)
@@ -126,11 +133,11 @@ def _random_effects(fit: "Reports") -> Lines:
     yield from aligned([header, *body], "<<>><")
 
 
-def _coefficients(fit: "Reports", table: pd.DataFrame) -> Lines:
+def _coefficients(fitted: Fitted, table: pd.DataFrame) -> Lines:
     if table.empty:
         yield "No coefficients."
         return
-    letter = "z" if math.isinf(fit._state.degrees_of_freedom) else "t"
+    letter = "z" if math.isinf(fitted.df) else "t"
     header = ("", "Estimate", "Std. Error", f"{letter} value", f"Pr(>|{letter}|)", "")
     body = zip(
         table.index,
@@ -146,8 +153,8 @@ def _coefficients(fit: "Reports", table: pd.DataFrame) -> Lines:
     yield STAR_LEGEND
 
 
-def _ratios(fit: "Reports", table: pd.DataFrame) -> Lines:
-    if fit._state.estimates.kind != "conditional" or table.empty:
+def _ratios(fitted: Fitted, table: pd.DataFrame) -> Lines:
+    if fitted.effects.has_means or table.empty:
         return
     logs = (table["estimate"], -table["estimate"], table["lower"], table["upper"])
     with np.errstate(over="ignore"):
@@ -156,62 +163,59 @@ def _ratios(fit: "Reports", table: pd.DataFrame) -> Lines:
     yield from aligned([header, *zip(table.index, *columns, strict=True)])
 
 
-def _fit_statistics(fit: "Reports") -> Lines:
-    state = fit._state
-    glm, family = is_glm(state), state.family
-    if fit.theta is not None and fit.theta_se is not None:
-        error = f" (std. error {number(fit.theta_se)})" if math.isfinite(fit.theta_se) else ""
-        yield f"Theta: {number(fit.theta)}{error}"
-    if glm and family.linear:
-        yield from _linear_statistics(fit)
-    elif family.dispersed and (glm or family.variance != "constant"):
-        assert fit.dispersion is not None
-        yield f"Dispersion{' (Pearson)' * glm}: {number(fit.dispersion)}"
-    if glm and not family.linear and fit._knows("deviance", "null_deviance", "df_null"):
+def _fit_statistics(fitted: Fitted) -> Lines:
+    estimates, family, linear = fitted.estimates, fitted.family, fitted.is_least_squares
+    if shape := theta(fitted):
+        error = f" (std. error {number(shape[1])})" if math.isfinite(shape[1]) else ""
+        yield f"{family.theta_name}: {number(shape[0])}{error}"
+    if linear:
+        yield from _linear_statistics(fitted)
+    elif estimates.dispersion is not None and (family.profiled or not _has_residual_sd(fitted)):
+        yield f"Dispersion{' (Pearson)' * family.profiled}: {number(estimates.dispersion)}"
+    if fitted.is_glm and not linear and fitted.knows(*DEVIANCES):
         yield from aligned(
             [
                 (f"{name} deviance:", fixed(value, 2), "on", f"{df:,}", "degrees of freedom")
                 for name, value, df in (
-                    ("Null", fit.null_deviance, fit.df_null),
-                    ("Residual", fit.deviance, fit.df_resid),
+                    ("Null", null.null_deviance(fitted), null.df_null(fitted)),
+                    ("Residual", null.deviance(fitted), estimates.df_resid),
                 )
             ]
         )
-    if not math.isnan(fit.loglik):
-        criteria = f",  AIC: {fixed(fit.aic, 2)},  BIC: {fixed(fit.bic, 2)}"
-        criteria *= not facts.is_composite(state)
-        yield f"{facts.likelihood_name(state)}: {fixed(fit.loglik, 2)}{criteria}"
-    if state.estimates.kind == "conditional" and _has_tests(fit):
-        yield from _test_lines(
-            {f"{TEST_NAMES[str(name)]} test:": row for name, row in fit._tests.iterrows()}
+    if not math.isnan(estimates.loglik):
+        aic, bic = (fixed(value, 2) for value in fitted.criteria)
+        criteria = f",  AIC: {aic},  BIC: {bic}" * fitted.effects.has_criteria(family)
+        yield f"{facts.likelihood_name(fitted)}: {fixed(estimates.loglik, 2)}{criteria}"
+    if not fitted.effects.has_means and _has_tests(fitted):
+        rows = null.tests(fitted).iterrows()
+        yield from _test_lines({f"{TEST_NAMES[str(name)]} test:": row for name, row in rows})
+    if not linear:
+        yield f"Iterations: {estimates.iterations}" + (
+            "" if estimates.converged else " (not converged)"
         )
-    if not (glm and family.linear):
-        yield f"Iterations: {fit.iterations}{'' if fit.converged else ' (not converged)'}"
 
 
-def _has_tests(fit: "Reports") -> bool:
-    return fit._knows("_tests") and bool(fit.coef.drop("(Intercept)", errors="ignore").count())
+def _has_tests(fitted: Fitted) -> bool:
+    slopes = coefficients(fitted)[~fitted.parameters.baselines]
+    return fitted.knows(null.tests) and not np.isnan(slopes).all()
 
 
-def _linear_statistics(fit: "Reports") -> Lines:
-    assert fit.dispersion is not None
-    sigma = number(math.sqrt(fit.dispersion))
-    yield f"Residual standard error: {sigma} on {fit.df_resid:,} degrees of freedom"
-    if fit._knows("deviance", "null_deviance", "df_null"):
-        assert fit.r2 is not None and fit.adj_r2 is not None
-        within = "Within " * (fit._state.estimates.kind == "absorbed")
-        r = math.sqrt(max(fit.r2, 0.0))
-        r_text, plain, adjusted = (fixed(round(v, 4), 4) for v in (r, fit.r2, fit.adj_r2))
-        yield f"{within}R: {r_text},  {within}R-squared: {plain},  Adjusted R-squared: {adjusted}"
-    if _has_tests(fit):
-        wald, df_resid = fit._tests.loc["wald"], fit._state.degrees_of_freedom
-        f = wald["statistic"] / wald["df"]
+def _linear_statistics(fitted: Fitted) -> Lines:
+    sigma, df = number(math.sqrt(null.value_scale(fitted))), fitted.estimates.df_resid
+    yield f"Residual standard error: {sigma} on {df:,} degrees of freedom"
+    if fitted.knows(*DEVIANCES) and (r2 := null.r_squared(fitted)):
+        within = "Within " * fitted.effects.has_unit_effects
+        r, plain, adjusted = (fixed(round(v, 4), 4) for v in (math.sqrt(max(r2[0], 0.0)), *r2))
+        yield f"{within}R: {r},  {within}R-squared: {plain},  Adjusted R-squared: {adjusted}"
+    if _has_tests(fitted):
+        test = null.tests(fitted).loc["wald"]
+        f = test["statistic"] / test["df"]
         if math.isnan(f):
             yield "F-statistic: none, as the covariance of the slopes is singular"
             return
         yield (
-            f"F-statistic: {number(f)} on {wald['df']:,.0f} and {df_resid:,.0f} degrees of freedom,"
-            f"  p-value: {p_value(float(f_tail(f, wald['df'], df_resid)))}"
+            f"F-statistic: {number(f)} on {test['df']:,.0f} and {fitted.df:,.0f} degrees of "
+            f"freedom,  p-value: {p_value(float(f_tail(f, test['df'], fitted.df)))}"
         )
 
 
@@ -230,13 +234,26 @@ def _test_lines(tests: dict[str, pd.Series]) -> list[str]:
     )
 
 
-def _hybrid_tests(fit: "Reports") -> Lines:
-    finite = fit.coef.index[np.isfinite(fit.coef) & (fit.se > 0)]
-    equations = [
-        f"{name} = {partner}"
-        for name in finite
-        if (partner := name.replace("within(", "between(")) != name and partner in finite
-    ]
+def _hybrid_pairs(fitted: Fitted) -> Iterator[tuple[int, int]]:
+    """The coefficients of terms that differ only in within() for between()."""
+
+    def key(node: Node, function: str) -> object:
+        own = isinstance(node, Call) and node.function == function
+        return tuple(child.label for child in node.children) if own else node.label
+
+    plan = fitted.recipe.plan
+    blocks = fitted.parameters.terms(fitted.recipe.outline()) if plan.hybrids else []
+    terms = {(part, t.label): t.variables for part, side in plan.parts.items() for t in side.terms}
+    for a, b in permutations(blocks, 2):
+        within = [key(node, "within") for node in terms[a.part, a.key]]
+        if a.part == b.part and within == [key(node, "between") for node in terms[b.part, b.key]]:
+            yield from zip(a.positions.ravel(), b.positions.ravel(), strict=False)
+
+
+def _hybrid_tests(fitted: Fitted) -> Lines:
+    names, tested = fitted.parameters.names, standard_errors(fitted) > 0
+    pairs = sorted(pair for pair in _hybrid_pairs(fitted) if tested[list(pair)].all())
+    equations = [f"{names[a]} = {names[b]}" for a, b in pairs]
     if not equations:
         return
     hypotheses: dict[str, str | list[str]] = {equation: equation for equation in equations}
@@ -245,13 +262,13 @@ def _hybrid_tests(fit: "Reports") -> Lines:
     tests, refusals = {}, []
     for name, hypothesis in hypotheses.items():
         try:
-            tests[name] = fit.wald(hypothesis)
+            tests[name] = wald(fitted, hypothesis)
         except ModelError as error:  # too few clusters, say; the rest of the summary stands
             refusals += wrapped(one_line(f"{name}: {error}"), 100)
     yield "Within against between (Wald chi-squared):"
     yield from _test_lines(tests) + refusals
 
 
-def _notes(fit: "Reports") -> Lines:
-    for note in fit._state.estimates.notes:
+def _notes(fitted: Fitted) -> Lines:
+    for note in fitted.estimates.notes:
         yield from wrapped(f"Note: {one_line(note)}", 100)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from panelglm._errors import ModelError
+from panelglm._errors import ModelError, listed
 from panelglm._inference.intervals import exponentiated
-from panelglm._models.estimate import listed
 from panelglm._options import is_count
 from panelglm._report import ratios
 from panelglm._report.column import Column

@@ -1,5 +1,6 @@
 """The coefficients as users see them: NaN if aliased, infinite if separated."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -7,9 +8,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from panelglm._design import Floats
-from panelglm._models.estimate import Estimates
 from panelglm._results.distributions import chi_squared_tail, critical_value, f_tail, two_sided_tail
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted
 
 
 @lru_cache(maxsize=256)
@@ -22,8 +22,9 @@ def term_index(names: tuple[str, ...]) -> pd.Index:
     return _index(names).view()
 
 
-def coefficients(estimates: Estimates) -> Floats:
-    values = estimates.parameters[: len(estimates.names)].copy()
+def coefficients(fitted: Fitted) -> Floats:
+    estimates = fitted.estimates
+    values = estimates.values[: fitted.parameters.count].copy()
     if estimates.direction is not None:
         direction = estimates.direction[: len(values)]
         values = np.where(direction == 0, values, np.copysign(np.inf, direction))
@@ -32,17 +33,30 @@ def coefficients(estimates: Estimates) -> Floats:
     return values
 
 
-def covariance(estimates: Estimates) -> Floats:
-    count = len(estimates.names)
-    matrix = estimates.covariance[:count, :count].copy()
+def covariance(fitted: Fitted) -> Floats:
+    count, estimates = fitted.parameters.count, fitted.estimates
+    matrix = estimates.covariance.matrix[:count, :count].copy()
     if estimates.aliased is not None or estimates.direction is not None:
-        lost = ~np.isfinite(coefficients(estimates))
+        lost = ~np.isfinite(coefficients(fitted))
         matrix[lost] = matrix[:, lost] = np.nan
     return matrix
 
 
-def standard_errors(estimates: Estimates) -> Floats:
-    return np.sqrt(covariance(estimates).diagonal())
+def standard_errors(fitted: Fitted) -> Floats:
+    plain = fitted.estimates.aliased is None and fitted.estimates.direction is None
+    matrix = fitted.estimates.covariance.matrix if plain else covariance(fitted)
+    return np.sqrt(matrix.diagonal()[: fitted.parameters.count])
+
+
+def theta(fitted: Fitted) -> tuple[float, float] | None:
+    """And its standard error."""
+    estimates, k = fitted.estimates, fitted.parameters.count
+    if not fitted.family.has_theta:
+        return None
+    if estimates.direction is not None and estimates.direction[k]:
+        return math.inf if estimates.direction[k] > 0 else 0.0, math.nan
+    value = math.exp(estimates.values[k])
+    return value, value * math.sqrt(estimates.covariance.matrix[k, k])
 
 
 def quadratic_form(values: Floats, covariance: Floats) -> float:
@@ -57,11 +71,11 @@ def quadratic_form(values: Floats, covariance: Floats) -> float:
     return float(((values / se @ axes) ** 2 / sizes).sum())
 
 
-def wald_tail(state: State, statistic: ArrayLike, df: ArrayLike) -> Floats:
+def wald_tail(fitted: Fitted, statistic: ArrayLike, df: ArrayLike) -> Floats:
     """Chi-squared; but F where a sandwich has t intervals, so that tests and intervals agree."""
-    if state.robust is None or np.isinf(state.degrees_of_freedom):
+    if not fitted.options.robust or np.isinf(fitted.df):
         return chi_squared_tail(statistic, df)
-    return f_tail(np.divide(statistic, np.maximum(df, 1)), df, state.degrees_of_freedom)
+    return f_tail(np.divide(statistic, np.maximum(df, 1)), df, fitted.df)
 
 
 def wald_columns(estimate: Floats, se: Floats, df: float, level: float) -> dict[str, Floats]:
@@ -78,7 +92,7 @@ def wald_columns(estimate: Floats, se: Floats, df: float, level: float) -> dict[
     }
 
 
-def wald_table(state: State, level: float = 0.95) -> pd.DataFrame:
-    estimate, se = coefficients(state.estimates), standard_errors(state.estimates)
-    columns = wald_columns(estimate, se, state.degrees_of_freedom, level)
-    return pd.DataFrame(columns, term_index(state.estimates.names).rename("term"))
+def wald_table(fitted: Fitted, level: float = 0.95) -> pd.DataFrame:
+    estimate, se = coefficients(fitted), standard_errors(fitted)
+    columns = wald_columns(estimate, se, fitted.df, level)
+    return pd.DataFrame(columns, term_index(fitted.parameters.names).rename("term"))

@@ -1,164 +1,140 @@
 """Deviances, and the comparison with the model that has no slopes."""
 
-import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from panelglm._design import Matrix
-from panelglm._errors import COLLECTED, ModelError
+from panelglm._design import NOMINAL, Parts
+from panelglm._errors import ModelError, collecting_warnings
+from panelglm._estimation.model import Model
+from panelglm._families.base import Family
 from panelglm._kernels import EXPECTED, OBSERVED, core
-from panelglm._models import density
-from panelglm._models.estimate import Estimates, estimate
-from panelglm._models.model import Model
-from panelglm._models.solve import Solution
 from panelglm._results.coefficients import quadratic_form, wald_tail
-from panelglm._results.state import State
+from panelglm._results.fitted import Fitted, remembered
+from panelglm._results.pipeline import solve
+from panelglm._rows import Rows
 
 
-class Null(NamedTuple):
-    model: Model
-    solution: Solution
-    estimates: Estimates
+def refit(fitted: Fitted, model: Model) -> Fitted:
+    """Without warnings, which would repeat the fit's own or concern a model nobody asked for."""
+    with collecting_warnings():
+        return solve(model, fitted.recipe, fitted.data)
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """For refits, whose warnings would repeat the fit's own or concern a model nobody asked for."""
-    token = COLLECTED.set([])
-    try:
-        yield
-    finally:
-        COLLECTED.reset(token)
+def _without_slopes(parts: Parts) -> Parts:
+    return {name: matrix.with_terms(()) for name, matrix in parts.items() if name != NOMINAL}
 
 
-def _without_slopes(matrix: Matrix) -> Matrix:
-    return Matrix((), (), matrix.intercept, {}, matrix.offset)
-
-
-def fit_null(state: State) -> Null:
+@remembered
+def null_fit(fitted: Fitted) -> Fitted:
     """Intercepts, thresholds, offsets and effects stay."""
-    model = state.rows().model
-    zero = model.design.zero
-    design = dataclasses.replace(
-        model.design,
-        main=_without_slopes(model.design.main),
-        zero=zero and _without_slopes(zero),
-        nominal=None,
-    )
-    options = model.options._replace(nominal=None, bias_correction=False, reml=False)
-    with quietly():
-        return Null(*estimate(type(model)(model.family, design, model.outcome, options)))
+    model = fitted.model()
+    plain = {"bias_correction": False, "reml": False, "vcov": None, "cluster": None}
+    options = model.options._replace(nominal=None, **plain)  # type: ignore[arg-type]
+    return refit(fitted, model.but(data=model.data.derived(_without_slopes), options=options))
 
 
-def is_glm(state: State) -> bool:
-    return state.family.kind in ("glm", "count") and state.estimates.kind in ("pooled", "absorbed")
+def height(fitted: Fitted) -> float:
+    """The log-likelihood, up to a constant; with a Pearson dispersion, at a dispersion of one."""
+    return fitted.solved()[1].value if fitted.family.profiled else fitted.estimates.loglik
 
 
-def height(solution: Solution, estimates: Estimates) -> float:
-    """The log-likelihood, up to a constant; in a GLM with a dispersion, at a dispersion of one."""
-    unscaled = estimates.dispersion is not None and estimates.kind != "random"
-    return solution.value if unscaled else estimates.loglik
-
-
-def value_scale(state: State) -> float:
+def value_scale(fitted: Fitted) -> float:
     """What differences in `height` are divided by."""
-    dispersion = state.estimates.dispersion
-    return dispersion if is_glm(state) and dispersion is not None else 1.0
+    return fitted.estimates.dispersion if fitted.family.profiled else 1.0  # type: ignore[return-value]
 
 
-def deviance(state: State) -> float:
+@remembered
+def deviance(fitted: Fitted) -> float:
     """Against the saturated model for GLMs; otherwise -2 loglik."""
-    if not is_glm(state):
-        return -2 * state.estimates.loglik
-    return _deviance_at(state, state.rows().solution.value)
+    if not fitted.is_glm:
+        return -2 * float(fitted.estimates.loglik)
+    return _deviance_at(fitted, fitted.solved()[1].value)
 
 
-def _deviance_at(state: State, value: float) -> float:
-    log_shape = state.log_shape(state.estimates.parameters)
-    return max(2 * float(state.rows().model.total(_saturated, log_shape) - value), 0.0)
+def _saturated(family: Family, log_shape: float, rows: Rows) -> float:
+    return float(family.saturated(rows, log_shape).sum())
 
 
-def _saturated(model: Model, log_shape: float) -> float:
-    return float(density.saturated_rows(model.family, model.outcome, log_shape).sum())
+def _deviance_at(fitted: Fitted, value: float) -> float:
+    log_shape = fitted.parameters.log_shape(fitted.estimates.values)
+    best = fitted.model().data.over_rows(partial(_saturated, fitted.family, log_shape))
+    return max(2 * float(best - value), 0.0)
 
 
-def null_deviance(state: State, null: Null) -> float:
-    if not is_glm(state):
-        return -2 * null.estimates.loglik
-    if not state.family.has_theta:
-        return _deviance_at(state, null.solution.value)
-    # As glm.nb does, hold theta at the full model's.
-    size = len(null.solution.theta)
-    base = np.append(np.zeros(size - 1), state.log_shape(state.estimates.parameters))
-    held = core.Mapped(null.model.objective(), np.eye(size)[:, :-1], base)
-    return _deviance_at(
-        state, null.model.maximise(held, null.solution.theta[:-1], subsample=False).value
-    )
+@remembered
+def null_deviance(fitted: Fitted) -> float:
+    if not fitted.is_glm:
+        return deviance(null_fit(fitted))
+    model, solution = null_fit(fitted).solved()
+    if fitted.family.has_theta:  # as glm.nb does, hold it at the full model's
+        size = len(solution.params)
+        base = np.append(np.zeros(size - 1), fitted.parameters.log_shape(fitted.estimates.values))
+        held = core.Mapped(model.objective(), np.eye(size)[:, :-1], base)
+        solution = model.maximise(held, solution.params[:-1], subsample=False)
+    return _deviance_at(fitted, solution.value)
 
 
-def slope_mask(state: State, null: Null) -> np.ndarray:
-    """Over the coefficients: those that the null model lacks."""
-    kept = set(null.estimates.names)
-    if state.options.nominal is not None:
-        kept = {f"{name}.(Intercept)" for name in kept}
-    return np.array([name not in kept for name in state.estimates.names], bool)
+@remembered
+def df_null(fitted: Fitted) -> int:
+    return int(null_fit(fitted).estimates.df_resid)
 
 
-def slope_tests(state: State, null: Null) -> pd.DataFrame:
-    estimates, solution = state.estimates, state.rows().solution
-    slopes = slope_mask(state, null)
+def r_squared(fitted: Fitted) -> tuple[float, float] | None:
+    """Plain and adjusted, for linear fits."""
+    if not fitted.is_least_squares:
+        return None
+    total, df_resid = null_deviance(fitted), fitted.estimates.df_resid
+    plain = 1 - deviance(fitted) / total if total else np.nan
+    return plain, 1 - (1 - plain) * df_null(fitted) / df_resid if df_resid else np.nan
+
+
+@remembered
+def tests(fitted: Fitted) -> pd.DataFrame:
+    null, estimates, slopes = null_fit(fitted), fitted.estimates, ~fitted.parameters.baselines
     tested = np.flatnonzero(slopes if estimates.aliased is None else slopes & ~estimates.aliased)
     if not len(tested):
         raise ModelError("The model has no slopes to test; add a term.")
-    scale = value_scale(state)
-    b, wald = estimates.parameters[tested], np.nan
+    statistics = {"wald": np.nan}
     if estimates.direction is None or not estimates.direction[tested].any():
-        wald = quadratic_form(b, estimates.covariance[np.ix_(tested, tested)])
-    statistics = {"wald": wald}
-    if not likelihood_objection(state):
-        gain = height(solution, estimates) - height(null.solution, null.estimates)
-        score = _score(state, null, slopes)
+        covariance = estimates.covariance.matrix[np.ix_(tested, tested)]
+        statistics["wald"] = quadratic_form(estimates.values[tested], covariance)
+    if not likelihood_objection(fitted):
+        gain, score = max(2 * (height(fitted) - height(null)), 0.0), _score(fitted, null)
         with np.errstate(divide="ignore", invalid="ignore"):
-            statistics = {
-                "lr": np.divide(max(2 * gain, 0.0), scale),
-                "wald": wald,
-                "score": np.divide(score, scale),
-            }
+            gain, score = np.divide([gain, score], value_scale(fitted))
+        statistics = {"lr": gain, **statistics, "score": score}
     values = np.array(list(statistics.values()))
     return pd.DataFrame(
-        {"statistic": values, "df": len(tested), "p_value": wald_tail(state, values, len(tested))},
+        {"statistic": values, "df": len(tested), "p_value": wald_tail(fitted, values, len(tested))},
         index=list(statistics),
     )
 
 
-def likelihood_objection(state: State) -> str | None:
+def likelihood_objection(fitted: Fitted) -> str | None:
     """Why likelihood ratios do not test the fit's coefficients, as words to follow "not valid"."""
-    if state.covariance_note is not None:
-        return f"when the covariance is {state.covariance_note}"
-    if state.options.reml:
+    if errors := fitted.estimates.covariance.describe():
+        return f"when the covariance is {errors}"
+    if fitted.options.reml:
         return "under REML"
-    return "for bias-corrected estimates" if state.options.bias_correction else None
+    return "for bias-corrected estimates" if fitted.options.bias_correction else None
 
 
-def _score(state: State, null: Null, slopes: np.ndarray) -> float:
-    model, count = state.rows().model, len(slopes)
-    known = len(null.estimates.names)
-    point = np.concatenate([np.zeros(count), null.estimates.parameters[known:]])
-    point[:count][~slopes] = null.estimates.parameters[:known]
-    if state.family.linear and state.estimates.kind == "random":
-        ratio = null.model.response_scale / model.response_scale
-        point[count] -= 2 * np.log(model.response_scale)
-        point[count + 1 :] *= ratio
-    transform = model.transform()
-    present = transform.any(axis=1)
-    theta = np.linalg.solve(transform[present], point[present])
-    objective = model.objective()
-    _, gradient, information = objective.evaluate(theta, EXPECTED if is_glm(state) else OBSERVED)
+def _score(fitted: Fitted, null: Fitted) -> float:
+    model, count, known = fitted.model(), fitted.parameters.count, null.parameters.count
+    layout = model.layout
+    point = np.concatenate([np.zeros(count), null.estimates.values[known:]])
+    point[:count][fitted.parameters.baselines] = null.estimates.values[:known]
+    point[count + fitted.family.shaped :] *= null.model().layout.scale / layout.scale
+    point -= layout.values(np.zeros(layout.size))
+    present = layout.transform.any(axis=1)
+    params, objective = (
+        np.linalg.solve(layout.transform[present], point[present]),
+        model.objective(),
+    )
+    _, gradient, information = objective.evaluate(params, EXPECTED if fitted.is_glm else OBSERVED)
     if objective.rough >= 0:  # only a guide, but sound for the coefficients given the rest
-        size = model.layout.size - state.family.shaped
-        gradient, information = gradient[:size], information[:size, :size].copy()
+        size = layout.coefficients
+        gradient, information = gradient[:size], information[:size, :size]
     return float(gradient @ core.invert(information) @ gradient)

@@ -7,31 +7,17 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats
-from panelglm._errors import DataError, ModelError
-from panelglm._families import UNBOUNDED, choose
-from panelglm._kernels import core
-from panelglm._models.conditional import INTERCEPT_EFFECT, Strata
-from panelglm._models.groups import arrange
-from panelglm._models.outcome import with_base_first
-from panelglm._results.means import (
-    Predictors,
-    fixed_predictors,
-    mean_outcome,
-    predictors,
-)
-from panelglm._results.state import State
-
-STILL = 1e-2  # a smaller drift along the path to infinity is rounding
-FAR = 1e3  # a logit this large gives a probability of exactly 0 or 1
+from panelglm._errors import ModelError, choose
+from panelglm._estimation.effects import Known
+from panelglm._families.base import Predictors
+from panelglm._results.fitted import Fitted, Specification
 
 
-def design_for(state: State, newdata: Any, effects: str = "estimated") -> Design:
-    choose("effects", effects, ("estimated", "zero", "average"))
-    if effects != "estimated" and state.estimates.kind != "random":
-        raise ModelError(f'effects="{effects}" applies only to models with random effects.')
+def design_for(fitted: Specification, newdata: Any, effects: str = "estimated") -> Design:
+    fitted.effects.check_choice(choose("effects", effects, ("estimated", "zero", "average")))
     if newdata is None:
-        return state.rows("Predicting without newdata").model.design
-    return state.recipe.apply(newdata)
+        return fitted.model("Predicting without newdata").design
+    return fitted.recipe.apply(newdata)
 
 
 def labelled(design: Design, values: Any, columns: Any = None, every_row: bool = False) -> Any:
@@ -46,130 +32,67 @@ def labelled(design: Design, values: Any, columns: Any = None, every_row: bool =
     return result.set_axis(index if used is None or every_row else index[used])
 
 
-def _drift(state: State, design: Design) -> Predictors | None:
-    """How separation moves the predictors. Absorbed intercepts move too, so not for those."""
-    direction = state.estimates.direction
-    if direction is None or design.absorbed:
-        return None
-    origin, moved = (fixed_predictors(state, design, k * direction) for k in (0, 1))
-    if moved.second is None or origin.second is None:
-        return Predictors(moved.eta - origin.eta, None, 0.0)
-    return Predictors(moved.eta - origin.eta, moved.second - origin.second, 0.0)
+def by_level(fitted: Specification, design: Design, values: Floats, every_row: bool = False) -> Any:
+    """A series from one row of values, and a frame from a row for each level."""
+    if len(values) == 1:
+        return labelled(design, values[0], None, every_row)
+    return labelled(design, values, fitted.family.levels, every_row)
 
 
-def _pushed(values: Floats, drift: Floats, distance: float) -> Floats:
-    return values + np.where(np.abs(drift) > STILL, np.copysign(distance, drift), 0.0)
+def predictors_at(
+    fitted: Specification, design: Design, values: Floats, known: Known
+) -> Predictors:
+    fixed = fitted.family.predictors(fitted.parameters, design, values)
+    return fitted.effects.add(fixed, design, known)
 
 
-def link_limits(state: State, design: Design, eta: Floats) -> Floats:
-    if design.absorbed and state.family.link in UNBOUNDED:
-        return np.where(np.abs(eta) > 1e20, np.copysign(np.inf, eta), eta)
-    drift = _drift(state, design)
-    return eta if drift is None else _pushed(eta, drift.eta, np.inf)
+def predictors(fitted: Fitted, design: Design, effects: str, values: Any = None) -> Predictors:
+    """With the groups' effects "estimated", "zero", or left to "average" over."""
+    values = fitted.estimates.values if values is None else values
+    known = Known(fitted.parameters.roots(values), lambda: fitted.group_effects, effects)
+    return predictors_at(fitted, design, values, known)
 
 
-def limiting_predictors(state: State, design: Design, effects: str) -> Predictors:
-    """Where separation sends a single predictor to infinity, it is infinite.
+def limiting_predictors(
+    fitted: Fitted, design: Design, effects: str = "estimated", link: bool = False
+) -> Predictors:
+    """Where separation sends them: for the means, or on the `link` scale."""
+    family, direction = fitted.family, fitted.estimates.direction
 
-    Several predictors stay finite and go far out, because their differences decide the limits.
-    """
-    at = predictors(state, design, state.estimates.parameters, effects)
-    drift = _drift(state, design) if design.strata is None else None
-    if design.absorbed:
-        return at._replace(eta=link_limits(state, design, at.eta))
-    if drift is None:
-        return at
-    if state.family.kind == "multinomial":
-        levels = np.insert(drift.eta, 0, 0.0, axis=0)
-        behind = _pushed(np.zeros_like(levels), levels - levels.max(axis=0), FAR)
-        return at._replace(eta=at.eta + (behind[1:] - behind[0]))
-    if at.second is None or drift.second is None:
-        return at._replace(eta=_pushed(at.eta, drift.eta, np.inf))
-    gap = drift.second - drift.eta if state.family.categorical else drift.second
-    return at._replace(second=_pushed(at.second, gap, FAR))
-
-
-def _fitted_levels(state: State, design: Design) -> Floats:
-    """The response as codes into the fit's levels, which omit any that had only weight zero."""
-    response = design.response
-    assert response is not None
-    codes = pd.Index(state.target.levels).get_indexer(response.levels)
-    codes = codes[response.values.astype(np.intp)]
-    if ((codes < 0) & (design.weights is None or design.weights > 0)).any():
-        raise DataError(
-            f"{response.name!r} has a level that had no weight in the fit; drop those rows."
+    def drift() -> Predictors | None:
+        if direction is None:
+            return None
+        origin, moved = (
+            family.predictors(fitted.parameters, design, k * direction) for k in (0, 1)
         )
-    return np.maximum(codes, 0.0)
+        second = None if moved.second is None else moved.second - origin.second  # type: ignore[operator]
+        return Predictors(moved.eta - origin.eta, second, 0.0)
+
+    return fitted.effects.limiting(family, predictors(fitted, design, effects), drift, link)
 
 
-def given_totals(state: State, design: Design, eta: Floats) -> Floats:
-    """Each row's expected outcome given its stratum's totals."""
-    assert design.strata is not None
-    family, response = state.family, design.response
-    if family.kind == "ordinal":
-        raise ModelError(
-            "strata() removes the thresholds, so there are no probabilities or residuals; "
-            'use predict(type="link").'
-        )
-    groups, codes = arrange(design.strata), design.strata.codes
-    if response is not None and family.variance == "mu" and (response.values < 0).any():
-        raise DataError(f"{response.name!r} must be zero or more in newdata, or be left out.")
-    if family.variance == "mu" or (response is None and family.binary):
-        odds = np.exp(eta - groups.summarise(eta[0])[2][codes])
-        totals = 1.0 if response is None else groups.summarise(response.values)[0][codes]
-        return totals * odds / groups.summarise(odds[0])[0][codes]
-    if response is None:
-        raise DataError(
-            f"With strata(), a multinomial's probabilities depend on each stratum's outcomes; "
-            f'include {state.target.name!r} in newdata, or use type="link".'
-        )
-    y = response.values
-    if family.binary and not np.isin(y, (0, 1)).all():
-        raise DataError(f"{response.name!r} must be 0 or 1 in newdata, or be left out.")
-    if family.binary:
-        observed = y[None]
-    else:
-        y = with_base_first(_fitted_levels(state, design), state.target.base)
-        observed = y == np.arange(1, family.levels)[:, None]
-    effects = INTERCEPT_EFFECT if family.binary else ()
-    strata, none = Strata(family, groups, y, None), np.empty(0)
-    source = core.Source(family.kernel, y, None, (), none, none, list(eta), (), effects)
-    expected = observed - (
-        strata.kernel(strata.bundles(source)).row_slopes(none) if len(strata.units) else 0.0
-    )
-    if family.binary:
-        return expected.clip(0, 1)
-    return np.insert(expected, state.target.base, 1 - expected.sum(axis=0), axis=0).clip(0, 1)
+def expected_outcome(fitted: Fitted, design: Design, effects: str = "estimated") -> Floats:
+    """Levels by rows, or one row of means."""
+    at = limiting_predictors(fitted, design, effects)
+    return fitted.effects.expected(fitted.family, design, at)
 
 
-def expected_outcome(state: State, design: Design, at: Predictors) -> Floats:
-    if design.strata is not None and design.rows:
-        return given_totals(state, design, at.eta)
-    return mean_outcome(state, at)
-
-
-def predict(state: State, newdata: Any, type: str, effects: str, threshold: float) -> Any:
+def predict(fitted: Fitted, newdata: Any, type: str, effects: str, threshold: float) -> Any:
     choose("type", type, ("response", "link", "class"))
-    family, target = state.family, state.target
-    if type == "class" and not (family.binary or family.categorical):
+    family, classes = fitted.family, fitted.target.classes
+    if type == "class" and not family.has_classes:
         raise ModelError('type="class" needs a binary, ordinal or multinomial outcome.')
     valid = isinstance(threshold, Real) and 0 <= threshold <= 1
-    if not valid or (threshold != 0.5 and not (type == "class" and family.binary)):
+    if not valid or (threshold != 0.5 and (type != "class" or family.levels)):
         raise ModelError('threshold= is a probability, for type="class" with a binary outcome.')
-    design, every_row = design_for(state, newdata, effects), newdata is not None
+    design, every_row = design_for(fitted, newdata, effects), newdata is not None
     if type == "link":
-        at = predictors(state, design, state.estimates.parameters, effects)
-        eta = link_limits(state, design, at.eta)
-        if family.kind == "multinomial":
-            return labelled(
-                design, np.insert(eta, target.base, 0, axis=0), target.levels, every_row
-            )
-        return labelled(design, eta[0], None, every_row)
-    mean = expected_outcome(state, design, limiting_predictors(state, design, effects))
-    if type == "class":
-        codes = mean.argmax(axis=0) if family.categorical else (mean[0] > threshold).astype(np.intp)
-        classes = codes if target.classes is None else target.classes.take(codes).array
-        return labelled(design, classes, None, every_row)
-    if family.categorical:
-        return labelled(design, mean, target.levels, every_row)
-    return labelled(design, mean[0], None, every_row)
+        eta = limiting_predictors(fitted, design, effects, link=True).eta
+        return by_level(fitted, design, family.with_base(eta), every_row)
+    mean = expected_outcome(fitted, design, effects)
+    if type == "response":
+        return by_level(fitted, design, mean, every_row)
+    codes = mean.argmax(axis=0) if family.levels else (mean[0] > threshold).astype(np.intp)
+    return labelled(
+        design, codes if classes is None else classes.take(codes).array, None, every_row
+    )

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from panelglm._estimation.finish import Covariance, Estimates
 from panelglm._families import get_family
 from panelglm._formula import Recipe
-from panelglm._formula.groups import group_labels
 from panelglm._formula.storage import dump_labels, load_labels
-from panelglm._models.covariance import Covariance
-from panelglm._models.estimate import Estimates
-from panelglm._models.layout import make_layout, standard_bases
-from panelglm._options import Options, check_options
-from panelglm._results.robust import Robust
-from panelglm._results.state import Sample, State, Target
+from panelglm._options import Options
+from panelglm._parameters import Parameters
+from panelglm._results.fitted import Fitted, Sample
+from panelglm._results.keep import without_rows
+from panelglm._results.pipeline import checked_effects
+from panelglm._rows import Target
 from panelglm._storage.codecs import (
     FLAG,
     FLOATS,
@@ -34,14 +34,14 @@ from panelglm._storage.codecs import (
 
 _NAMES, _NAME = sequence(TEXT), optional(TEXT)
 _COVARIANCE = record(
-    Covariance,
+    SimpleNamespace,
     group=TEXT,
     labels=_NAMES,
     cells=sequence(sequence(INTEGER)),
     first=INTEGER,
     transform=FLOATS,
 )
-_STATE = record(
+_FIT = record(
     SimpleNamespace,
     family=record(SimpleNamespace, name=TEXT, link=TEXT, levels=INTEGER),
     options=record(
@@ -61,7 +61,7 @@ _STATE = record(
     ),
     recipe=Codec(lambda recipe: recipe.to_json(), Recipe.from_json),
     estimates=record(
-        Estimates,
+        SimpleNamespace,
         kind=TEXT,
         method=TEXT,
         names=_NAMES,
@@ -79,9 +79,9 @@ _STATE = record(
         covariances=sequence(_COVARIANCE),
         notes=_NAMES,
     ),
-    robust=optional(record(Robust, note=TEXT, clusters=mapping(INTEGER))),
+    robust=optional(record(SimpleNamespace, note=TEXT, clusters=mapping(INTEGER))),
     target=record(
-        Target,
+        SimpleNamespace,
         name=TEXT,
         levels=optional(_NAMES),
         classes=optional(Codec(dump_labels, lambda v: pd.Index(load_labels(v).tolist()))),
@@ -105,92 +105,124 @@ _KNOWN = {
     "deviance": NUMBER,
     "null_deviance": NUMBER,
     "df_null": INTEGER,
-    "_tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
-    "_residual_quantiles": sequence(NUMBER, list),
+    "tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
+    "residual_quantiles": sequence(NUMBER, list),
 }
 
 
-def encode(state: State, known: dict[str, Any]) -> dict[str, Any]:
-    statistics = {name.lstrip("_"): _KNOWN[name].write(value) for name, value in known.items()}
-    content = _STATE.write(state) | {"statistics": statistics}
-    if state.options.reference is not None:  # it may have been given as any kind of value
-        content["options"]["reference"] = content["target"]["levels"][state.target.base]
-    return content
-
-
-def decode(content: Any) -> tuple[State, dict[str, Any]]:
-    """Raises LookupError, TypeError or ValueError unless the parts fit together."""
-    found, statistics = _STATE.read(content), content["statistics"]
-    estimates, recipe, name = found.estimates, found.recipe, found.family.name
-    family = get_family(name, found.family.link, found.options.variance, bool(recipe.plan.random))
-    family = family._replace(levels=found.family.levels)
-    state = State(family, found.options, recipe, estimates, None, found.robust)
-    state.target, state.sample = found.target, found.sample
-    state.effects = {
-        name: pd.DataFrame(
-            own.values, group_labels(name, recipe.constants.groups[name]), own.columns
-        )
-        for name, own in found.effects.items()
-    }
-    _check_counts(state)
-    _check_model(state)
-    known = {
-        name: codec.read(statistics[name.lstrip("_")])
-        for name, codec in _KNOWN.items()
-        if name.lstrip("_") in statistics
-    }
-    check(len(known.get("_residual_quantiles", ())) in (0, 5), "there are not five quantiles")
-    return state, known
-
-
-def _check_counts(state: State) -> None:
-    estimates, target, sample, family = state.estimates, state.target, state.sample, state.family
-    count = len(estimates.names) + family.shaped
-    for covariance in estimates.covariances:
-        width = len(covariance.labels)
-        check(covariance.first == count - len(estimates.names) - family.shaped, "cells overlap")
-        check(covariance.transform.shape == (width, width), "a covariance has the wrong shape")
-        check(all(0 <= b <= a < width for a, b in covariance.cells), "a cell is out of range")
-        check(tuple(state.effects[covariance.group]) == covariance.labels, "effects are misnamed")
-        count += len(covariance.cells)
-    direction, aliased = estimates.direction, estimates.aliased
-    check(
-        estimates.parameters.shape == (count,)
-        and estimates.covariance.shape == (count, count)
-        and (direction is None or direction.shape == (count,))
-        and (aliased is None or len(aliased) == len(estimates.names)),
-        "the estimates do not match their names",
+def encode(fitted: Fitted) -> dict[str, Any]:
+    fitted = without_rows(fitted)
+    family, estimates, parameters = fitted.family, fitted.estimates, fitted.parameters
+    errors = SimpleNamespace(
+        note=estimates.covariance.describe(), clusters=estimates.covariance.clusters
     )
-    levels = len(target.levels or ())
+    named = {
+        "kind": fitted.effects.name,
+        "names": parameters.names,
+        "covariances": parameters.covariances,
+    }
+    numbers = {"parameters": estimates.values, "covariance": estimates.covariance.matrix}
+    # A reference may have been given as any kind of value.
+    reference = None if fitted.options.reference is None else family.levels[family.base]
+    stored = SimpleNamespace(
+        family=SimpleNamespace(name=family.name, link=family.link.name, levels=len(family.levels)),
+        options=fitted.options._replace(reference=reference),
+        recipe=fitted.recipe,
+        estimates=SimpleNamespace(
+            **estimates._asdict() | named | numbers, count=estimates.parameter_count
+        ),
+        robust=errors if fitted.options.robust else None,
+        target=SimpleNamespace(**fitted.target._asdict(), base=family.base, events=fitted.events),
+        sample=fitted.sample,
+        effects=fitted.effect_frames(),
+    )
+    known = {
+        name: own.write(fitted.known[name]) for name, own in _KNOWN.items() if name in fitted.known
+    }
+    return _FIT.write(stored) | {"statistics": known}
+
+
+def decode(content: Any) -> Fitted:
+    """Raises LookupError, TypeError or ValueError unless the parts fit together."""
+    found, statistics = _FIT.read(content), content["statistics"]
+    stored, recipe, options, target = found.estimates, found.recipe, found.options, found.target
+    design, levels = recipe.outline(), target.levels or ()
+    family = get_family(found.family.name, found.family.link, options.variance, bool(design.random))
     check(
-        family.levels == levels * family.categorical
-        and levels >= 2 * family.categorical
-        and levels == (0 if target.classes is None else len(target.classes))
-        and 0 <= target.base < max(levels, 1),
+        found.family.levels == len(levels) * family.has_levels
+        and len(levels) >= 2 * family.has_levels
+        and len(levels) == (0 if target.classes is None else len(target.classes))
+        and 0 <= target.base < max(len(levels), 1),
         "the response's levels do not match",
     )
-    check(0 < estimates.nobs <= len(sample.used) - sample.missing, "the rows do not add up")
-    groups = {group.name for group in state.recipe.plan.groups}
-    check(groups == set(sample.groups) == set(sample.uninformative), "the groups do not match")
+    asked = family.formula_options.get("two_part", False)
+    check(asked == recipe.options.two_part, "the formula is another family's")
+    family = family.with_levels(levels, target.base, options)
+    effects = checked_effects(family, design, options)
+    check(stored.kind == effects.name, "the kind of model is wrong")
+    parameters = _parameters(effects.parameters(family, design), stored)
+    _check_groups(found, parameters, [own.name for own in design.absorbed])
+    name, clusters = "", {n: found.sample.groups[n] for n in effects.own_clusters(family, design)}
+    if found.robust is not None:
+        name, clusters = found.robust.note, found.robust.clusters
+    covariance = Covariance.of(family, stored.covariance, stored.df_resid, clusters, name)
+    renamed = {
+        "values": stored.parameters,
+        "covariance": covariance,
+        "parameter_count": stored.count,
+    }
+    estimates = Estimates(*((vars(stored) | renamed)[field] for field in Estimates._fields))
+    known = {name: own.read(statistics[name]) for name, own in _KNOWN.items() if name in statistics}
+    check(len(known.get("residual_quantiles", ())) in (0, 5), "there are not five quantiles")
+    known["group_effects"] = {name: own.values for name, own in found.effects.items()}
+    known |= {"sample": found.sample, "events": target.events}
+    described = (
+        family,
+        effects,
+        options,
+        recipe,
+        parameters,
+        Target(target.name, target.levels, target.classes),
+    )
+    return Fitted(*described, None, None, known, estimates, None)
 
 
-def _check_model(state: State) -> None:
-    """The formula must give the very coefficients and effects that are stored."""
-    recipe, estimates, family = state.recipe, state.estimates, state.family
-    design = recipe.outline()
-    check_options(state.options, family, design)
-    grouped = "conditional" if design.strata else "absorbed" if design.absorbed else "pooled"
-    check(estimates.kind == ("random" if design.random else grouped), "the kind of model is wrong")
-    check(family.two_part == (design.zero is not None), "the formula is another family's")
-    bases = standard_bases(family, design)
-    outcome: Any = state.target
-    layout = make_layout(family, design, outcome, bases, state.options.thresholds)
-    check(layout.names == estimates.names, "the formula gives other coefficients")
-    for term, covariance in zip(design.random, estimates.covariances, strict=True):
-        width = family.slots if family.kind == "multinomial" else len(term.matrix.labels)
+def _parameters(expected: Parameters, stored: Any) -> Parameters:
+    """The formula must give the very parameters that are stored."""
+    check(expected.names == stored.names, "the formula gives other coefficients")
+    covariances = []
+    for own, kept in zip(expected.covariances, stored.covariances, strict=True):
+        same = own[:4] == (kept.group, kept.labels, kept.cells, kept.first)
         check(
-            (term.group.name, width) == (covariance.group, len(covariance.labels)),
+            same and kept.transform.shape == own.transform.shape,
             "the formula gives other random effects",
         )
-    for group in design.absorbed:
-        check(list(state.effects[group.name]) == [group.name], "intercepts are misnamed")
+        covariances.append(own._replace(transform=kept.transform))
+    size = expected.count + expected.shaped + sum(len(own.cells) for own in covariances)
+    check(
+        stored.parameters.shape == (size,)
+        and stored.covariance.shape == (size, size)
+        and (stored.direction is None or stored.direction.shape == (size,))
+        and (stored.aliased is None or len(stored.aliased) == expected.count),
+        "the estimates do not match their names",
+    )
+    return expected._replace(covariances=tuple(covariances))
+
+
+def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> None:
+    sample, names = found.sample, {group.name for group in found.recipe.plan.groups}
+    check(0 < found.estimates.nobs <= len(sample.used) - sample.missing, "the rows do not add up")
+    check(names == set(sample.groups) == set(sample.uninformative), "the groups do not match")
+    columns = {own.group: own.labels for own in parameters.covariances} | {
+        n: (n,) for n in absorbed
+    }
+    check(
+        columns == {name: own.columns for name, own in found.effects.items()},
+        "effects are misnamed",
+    )
+    counts = {own.name: own.count for own in found.recipe.groupings()}
+    for name, own in found.effects.items():
+        check(
+            own.values.shape == (counts[name], len(own.columns)),
+            "effects do not match their groups",
+        )

@@ -1,0 +1,58 @@
+"""One fit of a batch made alone, on the levels of the whole data."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from panelglm._design import MAIN, Design, Mask, Matrix
+from panelglm._errors import DataError
+from panelglm._families.base import Family
+from panelglm._options import Options
+from panelglm._results.fitted import Fitted
+
+
+def check_base(family: Family, design: Design, options: Options) -> None:
+    """Without its base level, a fit's coefficients would not mean what the others' do."""
+    response = design.response
+    assert response is not None
+    if family.has_levels and not family.ordered and options.reference is None and response.levels:
+        weights = 1.0 if design.weights is None else design.weights
+        if not ((response.values == 0) * weights).any():
+            raise DataError(
+                f"No row has the base level, {response.levels[0]!r}, so no level can be compared "
+                "with it; choose a commoner one with reference=."
+            )
+
+
+def _without_baseline(matrix: Matrix, rows: int, centred: bool) -> Mask:
+    """Over the intercept and columns: those that mean nothing, as a factor lacks its baseline."""
+    (dummies, tied), absent = np.zeros((2, len(matrix.names) + 1), bool), False
+    for span in filter(None, map(matrix.terms.get, matrix.factors)):
+        cells = np.count_nonzero([matrix.columns[j] for j in span], axis=0)
+        if cells.max() == 1:
+            dummies[span.start + 1 : span.stop + 1] = True
+            absent |= cells.min() == 1
+    if absent:
+        x = np.array([np.full(rows, float(centred)), *matrix.columns])
+        norms = np.linalg.norm(x, axis=1)
+        kept = norms > 0
+        _, sizes, axes = np.linalg.svd(np.linalg.qr(x[kept].T / norms[kept], "r"))
+        null = axes[np.count_nonzero(sizes > 1e-11) :]
+        tied[kept] = (np.abs(null.T @ null[:, dummies[kept]]) > 1e-8).any(axis=1)
+    return tied
+
+
+def anchored(fitted: Fitted, design: Design) -> Fitted:
+    """With NaN for the coefficients that are contrasts with an absent baseline."""
+    if fitted.estimates.aliased is None:
+        return fitted
+    aliased, tied = fitted.estimates.aliased.copy(), {}
+    for part, intercept, _ in fitted.parameters.widths:
+        matrix = design.part(part)
+        tied[part] = _without_baseline(matrix, design.rows, intercept or matrix.intercept)
+    for block in fitted.parameters.blocks:
+        if block.shift != 0:  # the spacings of thresholds do not depend on a baseline
+            aliased[block.indices] |= tied[block.part][1 - block.intercept :]
+        if block.shift:
+            aliased[block.positions.start] |= tied[MAIN][0]
+    return replace(fitted, estimates=fitted.estimates._replace(aliased=aliased))

@@ -1,0 +1,69 @@
+"""Comparisons of fits."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from panelglm._errors import ModelError
+from panelglm._fit import Fit
+from panelglm._inference import compare
+from panelglm._results.fitted import Fitted
+
+
+def _opened(name: str, *fits: Fit) -> list[Fitted]:
+    for fit in fits:
+        if not isinstance(fit, Fit):
+            raise ModelError(f"{name} takes fits, each as an argument; not {type(fit).__name__}.")
+    return [fit._fitted for fit in fits]
+
+
+def anova(*fits: Fit) -> pd.DataFrame:
+    """Test each of several nested fits against the one before.
+
+    The test is the likelihood ratio, or F where the dispersion is estimated and there is no random
+    term. If the smaller model has a parameter on the larger one's boundary (Poisson in negbin,
+    pooled in a random intercept), the p-value is the mean of those on `df` and `df` - 1 degrees of
+    freedom, which halves it for one parameter. Fits that cannot be nested get their criteria and no
+    test; that the terms of one lie within the other's is for the caller to ensure.
+
+    Returns
+    -------
+    DataFrame
+        A row a fit: parameters, loglik, aic, bic, statistic, df and p_value.
+
+    Examples
+    --------
+    >>> import panelglm as pg
+    >>> pooled = pg.fit("union ~ wage", pg.dataset("males"), "binomial")
+    >>> pg.anova(pooled, pooled.update(". ~ . + (1 | nr)"))["parameters"].tolist()
+    [2, 3]
+    """
+    if len(fits) < 2:
+        raise ModelError("pg.anova() compares two or more fits; for one, use fit.anova().")
+    return compare.anova(_opened("pg.anova()", *fits))
+
+
+def hausman(
+    consistent: Fit, efficient: Fit, *, slopes: str | Sequence[str] | None = None
+) -> pd.Series:
+    """Hausman's test that two fits estimate the same slopes: statistic, df and p_value.
+
+    It covers the finite slopes that both have, and raises if the difference of their covariances
+    is not positive definite, since the statistic then has no distribution.
+
+    Parameters
+    ----------
+    slopes : str or list of str, optional
+        Compare only these coefficients. Leave out terms that vary over time alone, such as year
+        dummies: both fits estimate them equally well, so the difference is nearly singular.
+
+    Examples
+    --------
+    >>> import panelglm as pg
+    >>> males = pg.dataset("males")
+    >>> within = pg.fit("union ~ wage + married + strata(nr)", males, "binomial")
+    >>> random = pg.fit("union ~ wage + married + (1 | nr)", males, "binomial")
+    >>> int(pg.hausman(within, random).df)
+    2
+    """
+    return compare.hausman(_opened("pg.hausman()", consistent, efficient), slopes)

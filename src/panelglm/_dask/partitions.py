@@ -1,0 +1,185 @@
+"""On the client: cut a Dask frame into whole units, and have each partition read."""
+
+import dataclasses
+import pickle
+from functools import partial
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from panelglm._dask.data import Partitioned
+from panelglm._dask.reading import (
+    ROW_BITS,
+    PartitionColumns,
+    Question,
+    Reading,
+    Report,
+    with_positions,
+)
+from panelglm._dask.tasks import gather, hold
+from panelglm._design import Ints, Mask
+from panelglm._errors import DataError, ModelError, NoRowsError, warn
+from panelglm._families import get_family
+from panelglm._families.base import Family
+from panelglm._formula import Recipe, plan
+from panelglm._formula.frame import BUILT_IN, Constants
+from panelglm._formula.groups import number_groups
+from panelglm._formula.recipe import plan_for
+from panelglm._formula.syntax import Name, name_node
+from panelglm._formula.table import open_table
+from panelglm._formula.values import Factor, factor_of_numbers
+from panelglm._options import Options
+from panelglm._rows import Outcome
+
+
+def read_partitions(
+    formula: str, frame: Any, family: str, options: Options
+) -> tuple[Family, Partitioned, Recipe, Mask]:
+    """The mask is of the input rows that are used."""
+    meta = getattr(frame, "_meta", None)
+    if not isinstance(meta, pd.DataFrame):
+        raise DataError(f"data must be a Dask DataFrame, not a Dask {type(frame).__name__}.")
+    asked: Any = get_family(family).formula_options | {"panel": options.panel}
+    given = plan.PlanOptions(**asked, nominal=options.nominal, weights=options.weights)
+    planned = plan_for(formula, open_table(meta), given)
+    unit = _unit(planned)
+    frame = _select(frame, planned.columns)
+    parts = _whole_units(frame, [] if unit is None else [node.name for node in unit.variables])
+    read = partial(Reading, planned.formula.text, family, options)
+    readings, reports = _read(read, hold(PartitionColumns, parts))
+    kept = [k for k, report in enumerate(reports) if report.recipe is not None]
+    if not kept:
+        raise NoRowsError(max(reports, key=lambda report: len(report.dropped)).why_empty)
+    for warning in next((report.warnings for report in reports if report.warnings), ()):
+        warn(warning)
+    recipes = [report.recipe for report in reports if report.recipe is not None]
+    if len({tuple(recipe.constants.levels) for recipe in recipes}) > 1:
+        raise _mixed_types("A column")
+    recipe, places = _merge_recipes(recipes, unit, frame._meta)
+    families, designs, outcomes = zip(*filter(None, (r.summary for r in reports)), strict=True)
+    groups = sum(own.count for design in designs for own in design.groupings)
+    design = dataclasses.replace(designs[0], rows=sum(design.rows for design in designs))
+    design = design.with_groupings(lambda own: dataclasses.replace(own, count=groups))
+    data = Partitioned([readings[k] for k in kept], design, Outcome.merge(outcomes), places)
+    return families[0], data, recipe, _used(reports, frame.npartitions)
+
+
+def _used(reports: list[Report], partitions: int) -> Mask:
+    counts = np.zeros(partitions, np.intp)
+    for report in reports:
+        counts[: len(report.counts)] += report.counts
+    used = np.broadcast_to(True, int(counts.sum()))  # which takes no memory
+    if len(dropped := np.concatenate([report.dropped for report in reports])):
+        used, starts = used.copy(), counts.cumsum() - counts
+        used[starts[dropped >> ROW_BITS] + dropped % 2**ROW_BITS] = False
+    return used
+
+
+def _unit(planned: plan.Plan) -> Any:
+    """The one group whose rows must be together, if there is any."""
+    units = planned.groups + planned.hybrid_groups
+    if planned.options.panel:
+        units += (plan.Group((name_node(planned.options.panel[0]),)),)
+    names = list(dict.fromkeys(unit.name for unit in units))
+    if len(names) > 1:
+        raise ModelError(
+            f"On a Dask frame a model may have one grouping factor, but this has "
+            f"{' and '.join(names)}; write a small one as factor(), or call .compute() first."
+        )
+    if units and not all(isinstance(node, Name) for node in units[0].variables):
+        raise ModelError(
+            f"On a Dask frame a group must be a column, not {names[0]}; assign it to one first."
+        )
+    return units[0] if units else None
+
+
+def _select(frame: Any, names: tuple[str, ...]) -> Any:
+    table = open_table(frame._meta)
+    for name in names:
+        if name not in table and name not in BUILT_IN:
+            raise table.unknown(name)
+    in_index = frame.index.name in names and frame.index.name not in table.names()
+    frame = frame[[label for label in frame.columns if str(label) in names]]
+    frame = (frame.reset_index() if in_index else frame).rename(columns=str)
+    return frame.map_partitions(with_positions, meta=with_positions(frame._meta))
+
+
+def _mixed_types(what: str) -> DataError:
+    return DataError(f"{what} has different types in different partitions; set one with .astype().")
+
+
+def _span(name: str, frame: pd.DataFrame) -> tuple[Any, Any] | None:
+    ids = frame[name].dropna()
+    if isinstance(ids.dtype, pd.CategoricalDtype):
+        ids = pd.Series(np.asarray(ids.unique()))
+    if ids.dtype == object:
+        ids = ids.astype(str)
+    return (ids.min(), ids.max()) if len(ids) else None
+
+
+def _whole_units(frame: Any, unit: list[str]) -> list[Any]:
+    """Rows move only if the partitions' ranges of ids overlap."""
+    if unit and frame.npartitions > 1:
+        frame = frame.persist()
+        spans = list(filter(None, gather(partial(_span, unit[0]), frame.to_delayed())))
+        if len({isinstance(least, str) for least, _ in spans}) > 1:
+            raise _mixed_types(repr(unit[0]))
+        spans.sort()
+        if any(before[1] >= after[0] for before, after in pairwise(spans)):
+            # This method keeps the order of the rows, and so the bits of the sums.
+            frame = frame.shuffle(on=unit, shuffle_method="tasks")
+    return list(frame.to_delayed())
+
+
+def _read(read: Any, columns: list[Any]) -> tuple[list[Any], list[Report]]:
+    answers: tuple[Any, ...] = ()
+    while True:
+        readings = hold(partial(read, answers), columns)
+        replies = gather(attrgetter("reply"), readings)
+        questions = [reply for reply in replies if isinstance(reply, Question)]
+        if not questions:
+            return readings, replies
+        try:
+            answers += (_answer(questions, replies),)
+        except (TypeError, ValueError):
+            raise _mixed_types("A column") from None
+
+
+def _answer(questions: list[Question], replies: list[Any]) -> Any:
+    """A ValueError unless all the partitions with rows have come to the same point."""
+    done = any(isinstance(reply, Report) and reply.recipe for reply in replies)
+    if done or len({pickle.dumps(question.merge) for question in questions}) > 1:
+        raise ValueError
+    return questions[0].merge([question.own for question in questions])
+
+
+def _merge_recipes(
+    recipes: list[Recipe], unit: Any, meta: pd.DataFrame
+) -> tuple[Recipe, Ints | None]:
+    """They differ only in their groups, and in those groups' means."""
+    first = recipes[0]
+    if unit is None or unit.name not in first.constants.groups:
+        return first, None
+    factors = []
+    for k, node in enumerate(unit.variables):
+        ids: Any = np.concatenate([recipe.constants.groups[unit.name][k] for recipe in recipes])
+        dtype = meta[node.name].dtype
+        if isinstance(dtype, pd.CategoricalDtype) and pd.Index(ids).isin(dtype.categories).all():
+            ids = pd.Categorical(ids, dtype=dtype)
+        value: Any = open_table({"ids": ids}).column("ids")
+        factors.append(value.compact() if isinstance(value, Factor) else factor_of_numbers(value))
+    places, keys = number_groups(factors)
+    if len(keys[0]) < len(places):
+        raise _mixed_types(repr(unit.name))
+    numbers = dict(first.constants.numbers)
+    for key in set(map(first.plan.means_key, first.plan.hybrids)):
+        means = [
+            own.numbers[key].reshape(-1, len(own.groups[unit.name][0]))
+            for own in map(attrgetter("constants"), recipes)
+        ]
+        numbers[key] = np.hstack(means)[:, places.argsort()].ravel()
+    constants = Constants(first.constants.levels, numbers, {unit.name: keys})
+    return dataclasses.replace(first, constants=constants), places

@@ -1,0 +1,351 @@
+"""What all models with random effects share: their variances, starts, checks and expectations."""
+
+import math
+from abc import abstractmethod
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+
+from panelglm._design import Design, Floats, RandomTerm, copied
+from panelglm._effects.pooled import POOLED
+from panelglm._effects.reml import restricted
+from panelglm._effects.rules import averaged_mean
+from panelglm._errors import DataError, ModelError, inapplicable
+from panelglm._estimation.basis import Basis, Scaling, merge_scalings, standard_basis
+from panelglm._estimation.data import Data
+from panelglm._estimation.effects import Effects, Found, Frames, Known
+from panelglm._estimation.layout import Bases, Layout, make_layout
+from panelglm._estimation.likelihood import Likelihood
+from panelglm._estimation.model import Model
+from panelglm._estimation.solve import LOOSE, Solution, least, some
+from panelglm._estimation.starts import mean_deviance, rough_estimates, without_slopes
+from panelglm._families.base import Family, Predictors
+from panelglm._families.continuous import LEAST_SQUARES
+from panelglm._kernels import CONVERGED, INVALID, core
+from panelglm._options import Options
+from panelglm._parameters import EffectCovariance, Parameters
+from panelglm._rows import ByFit, Rows
+
+MOST_EFFECTS = 30  # of one grouping factor
+ONLY_INTERCEPT = Basis(np.empty(0), np.empty(0), True, np.ones((1, 1)))
+
+
+class MixedLikelihood(Likelihood):
+    modes: Floats  # of u, from the last evaluation
+
+    def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
+        super().__init__(rows, family, layout, threads)
+        if layout.scale == 1.0:
+            return
+        main = rows.design.main
+        self.y = (rows.y if main.offset is None else rows.y - main.offset) / layout.scale
+        self.offsets = []
+        if main.intercept and abs(self.y[0]) > 1e3:
+            # Taken from both sides, so that it cancels the intercept before small terms are added.
+            self.offsets = [np.full(len(self.y), -self.y[0])]
+            self.y -= self.y[0]
+
+    def fork(self) -> Self:
+        other = copied(self)
+        vars(other).pop("bundles", None)
+        other.modes = self.modes.copy()
+        return other
+
+    def forget_modes(self) -> int:
+        self.modes = np.zeros_like(self.modes)
+        return 0
+
+
+_identity = lru_cache(maxsize=MOST_EFFECTS)(np.eye)
+
+
+@lru_cache(maxsize=64)
+def _triangle_cells(blocks: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    starts = np.cumsum((0, *blocks)).tolist()
+    return tuple(
+        (start + a, start + b)
+        for start, size in zip(starts, blocks, strict=False)
+        for a in range(size)
+        for b in range(a + 1)
+    )
+
+
+def _slope_scaling(rows: Rows, k: int) -> Scaling:
+    """Slopes are scaled, and centred where a free correlation with the intercept absorbs it."""
+    term = rows.design.random[k]
+    tied, columns = (term.blocks[0] - 1) * term.matrix.intercept, term.matrix.columns
+    if tied == len(columns):
+        return core.standardise(columns, True)
+    centred, rest = core.standardise(columns[:tied], True), core.standardise(columns[tied:], False)
+    return np.concatenate([centred[0], rest[0]]), np.concatenate([centred[1], rest[1]])
+
+
+def _effect_basis(data: Data, k: int, term: RandomTerm) -> Basis:
+    if not term.matrix.columns:
+        return ONLY_INTERCEPT
+    scaling = data.over_rows(_slope_scaling, k, merge=merge_scalings)
+    if not scaling[1].all():
+        raise DataError(
+            f"The random slope of {term.matrix.names[int(np.argmin(scaling[1]))]!r} in "
+            f"{term.group.name!r} is on a constant column; leave it out."
+        )
+    return standard_basis(scaling, term.matrix.intercept)
+
+
+def _effect_products(rows: Rows, k: int, basis: Basis) -> Floats:
+    columns = rows.design.random[k].matrix.columns
+    entries = [(0, j, -1) for j in range(-basis.intercept, len(columns))]
+    source = core.Source(LEAST_SQUARES.kernel, rows.y, None, columns, *basis[:2], (), entries)
+    kernel = core.PooledSum(source, rows.starts)
+    if rows.starts is None:
+        return kernel.evaluate(np.zeros(len(entries)))[2]
+    fits = np.arange(kernel.segments)
+    return kernel.evaluate_each(np.zeros((len(fits), len(entries))), fits)[2]
+
+
+def with_new_effects(
+    at: Predictors, design: Design, roots: list[Floats], rng: Generator
+) -> Predictors:
+    """Add normal effects of covariance root root' for each random term."""
+    for term, root in zip(design.random, roots, strict=True):
+        effects = root @ rng.standard_normal((len(root), term.group.count))
+        at = _shifted(at, effects[:, term.group.codes], term.matrix.dense(design.rows))
+    return at
+
+
+def _shifted(at: Predictors, effects: Floats, columns: Floats) -> Predictors:
+    """By effects of each predictor's columns in turn, in each row."""
+    moves = effects.reshape(len(at.eta), *columns.shape) * columns
+    return at._replace(eta=at.eta + moves.sum(axis=1))
+
+
+class Mixed(Effects):
+    name, title, short_title, typical = "random", "random effects", "random", "average"
+    independent_rows, drawn_around = False, "zero"
+    stall_advice = (
+        "A variance or coefficient may have no finite estimate, or the Laplace approximation may "
+        "be failing; try fewer random terms, or quadrature."
+    )
+
+    def check_design(self, family: Family, design: Design, options: Options) -> None:
+        if options.reml and not family.linear:
+            raise inapplicable("reml", "linear models with a random term")
+        super().check_design(family, design, options._replace(quadrature="auto", reml=False))
+
+    def parameters(self, family: Family, design: Design) -> Parameters:
+        parameters, covariances, first = super().parameters(family, design), [], 0
+        for term in design.random:
+            name, labels = term.group.name, parameters.effect_labels(term.matrix.labels)
+            own = len(labels) == len(term.matrix.labels)
+            if len(labels) > MOST_EFFECTS:
+                instead = f"for a factor f, (1 | {name}) + (1 | {name}:f) is the usual substitute"
+                raise ModelError(
+                    f"{name!r} has {len(labels)} random effects, and the limit is {MOST_EFFECTS}; "
+                    f"{instead if own else 'merge outcome levels, or use strata()'}."
+                )
+            cells, unit = (
+                _triangle_cells(term.blocks if own else (len(labels),)),
+                _identity(len(labels)),
+            )
+            covariances.append(
+                EffectCovariance(name, labels, cells, first, unit, term.matrix.intercept)
+            )
+            first += len(cells)
+        return parameters._replace(covariances=tuple(covariances))
+
+    def layout(
+        self, family: Family, data: Data, parameters: Parameters, bases: Bases, scale: float
+    ) -> Layout:
+        slopes = tuple(_effect_basis(data, k, term) for k, term in enumerate(data.design.random))
+        covariances = tuple(
+            own._replace(
+                transform=(basis.transform if len(basis.centre) else own.transform) * scale
+            )
+            for own, basis in zip(parameters.covariances, slopes, strict=True)
+        )
+        parameters = parameters._replace(covariances=covariances)
+        return make_layout(parameters, bases, family.predictor_count, slopes, scale)
+
+    def check(self, model: Model) -> None:
+        data, nobs = model.data, model.outcome.nobs
+        for k, own in enumerate(model.parameters.covariances):
+            count, name, basis = data.group_count(k), own.group, model.layout.effect_bases[k]
+            if data.singles_out(count < 2):
+                raise DataError(
+                    f"{name!r} has one level, so it has no variance to estimate; drop its random "
+                    "term."
+                )
+            if model.family.dispersed and data.singles_out(count * len(own.labels) >= nobs):
+                raise DataError(
+                    f"{name!r} has {count * len(own.labels)} random effects for {nobs} rows, so "
+                    "they cannot be told from the residuals; drop or simplify its random term."
+                )
+            if len(basis.centre):
+                products = data.over_rows(_effect_products, k, basis)
+                sizes = np.sqrt(products.diagonal(0, -2, -1)) + 1e-300
+                roots = np.linalg.eigvalsh(products / sizes[..., None] / sizes[..., None, :])
+                if data.singles_out(least(roots) < 1e-13):
+                    raise DataError(
+                        f"The random effects of {name!r} ({', '.join(own.labels)}) are collinear; "
+                        "leave one out."
+                    )
+
+    def _with_variances(self, model: Model, params: Floats, sd: ByFit) -> Floats:
+        """In place. They are neither small nor large."""
+        layout = model.layout
+        sd = sd / math.sqrt(len(layout.effect_bases))
+        for own, basis in zip(model.parameters.covariances, layout.effect_bases, strict=True):
+            for k, (a, b) in enumerate(own.cells, layout.fixed + own.first):
+                params[..., k] = sd * (a == b) * (0.6 if a and len(basis.centre) else 1.0)
+        return params
+
+    def neutral(self, model: Model) -> Floats:
+        params, layout = without_slopes(model) / model.layout.scale, model.layout
+        if model.family.dispersed and model.settings.origin is not None:
+            params[layout.coefficients] = model.settings.origin[layout.coefficients]
+        return self._with_variances(model, params, 0.7)
+
+    def sampling_start(self, model: Model) -> tuple[Model, Floats]:
+        """From the pooled estimates. A linear model's response is scaled to an sd near one."""
+        family, outcome, count = model.family, model.outcome, model.layout.coefficients
+        if pilot := family.mixed_pilot():
+            start = self._from_pilot(model.but(family=pilot[0]))
+            start[..., count] += model.data.over_rows(pilot[1]) / outcome.weight
+            return model.evaluated(origin=start), start
+        pooled = model.but(family=family.with_dispersion(False), effects=POOLED)
+        params, sd = rough_estimates(pooled), family.link.typical_sd
+        start = np.zeros((*params.shape[:-1], model.layout.size))
+        if family.dispersed:
+            dispersion, exact = mean_deviance(pooled, params)
+            _check_residual(model, exact | (outcome.low == outcome.high))
+            dispersion = dispersion / 2  # half of what the pooled fit leaves
+            if family.linear:
+                own = np.sqrt(dispersion * outcome.nobs / outcome.weight)
+                model = model.but(scale=(scale := model.data.common(own)))
+                params, dispersion, sd = params / scale, dispersion / scale**2, own / scale
+            start[..., count] = np.log(dispersion)
+        start[..., : params.shape[-1]] = family.mixed_start(params)
+        return model.evaluated(origin=self._with_variances(model, start, sd)), start
+
+    def _from_pilot(self, pilot: Model) -> Floats:
+        (pilot, start), fixed = self.sampling_start(pilot), pilot.layout.fixed
+        search = {"tolerance": LOOSE, "polish": False, "subsample": False}
+        found = pilot.maximise(pilot.objective(), start, **search)
+        params = start if pilot.data.singles_out(found.status == INVALID) else found.params
+        sds, begun = params[..., fixed:], start[..., fixed:]
+        sds[:] = np.where(np.abs(sds) < 0.1 * begun, 0.3 * begun, sds)
+        return params
+
+    @abstractmethod
+    def climb(self, model: Model, start: Floats) -> Found:
+        """One search, from that start."""
+
+    def search(self, model: Model) -> Found:
+        (model, start), fixed = self.sampling_start(model), model.layout.fixed
+        found, data = self.climb(model, start), model.data
+        if data.singles_out(found.solution.status != CONVERGED):
+            # Where an integrand is not log-concave, Laplace has spikes that small variances avoid.
+            model.total("forget_modes")
+            smaller = np.concatenate([start[:fixed], 0.3 * start[fixed:]])
+            second = self.climb(model, smaller) if found.model.settings.nodes == 1 else found
+            if second.solution.status == CONVERGED or found.solution.status == INVALID:
+                found = second
+            else:
+                model.total("forget_modes")
+        if data.singles_out(found.solution.status == INVALID):
+            return found
+        if model.family.dispersed:
+            _check_residual(model, (found.solution.params - start)[..., fixed - 1] <= -30)
+        if model.options.reml:
+            found = found._replace(solution=restricted(*found[:3], start))
+        return _on_boundary(found)
+
+    def inverse(self, model: Model, solution: Solution) -> Floats:
+        """In a linear model the coefficients' is given the variances, as lmer's is."""
+        if not model.family.linear:
+            return solution.inverse
+        count, inverse = model.layout.coefficients, solution.inverse.copy()
+        inverse[..., :count, :] = inverse[..., :count] = 0.0
+        inverse[..., :count, :count] = core.invert(solution.information[..., :count, :count])
+        return inverse
+
+    def method(self, model: Model) -> str:
+        nodes, dimensions = model.settings.nodes, len(model.parameters.covariances[0].labels)
+        if model.family.linear:
+            return f"{'REML' if model.options.reml else 'maximum likelihood'}, closed-form integral"
+        if nodes == 1:
+            return "maximum likelihood, Laplace approximation"
+        each = f" in each of {dimensions} dimensions" if dimensions > 1 else ""
+        return f"maximum likelihood, adaptive Gauss-Hermite quadrature with {nodes} nodes{each}"
+
+    def spent_df(self, coefficients: ByFit, parameters: ByFit) -> ByFit:
+        return parameters
+
+    def check_choice(self, effects: str) -> None:
+        """Any will do."""
+
+    def add(self, at: Predictors, design: Design, known: Known) -> Predictors:
+        if known.choice == "zero":
+            return at
+        variance, several = np.zeros(design.rows), len(at.eta) > 1
+        for term, root in zip(design.random, known.roots, strict=True):
+            codes, z = term.group.codes, term.matrix.dense(design.rows)
+            seen = (codes >= 0) & (known.choice == "estimated")
+            if seen.any():
+                at = _shifted(at, known.estimated()[term.group.name][codes].T * seen, z)
+            variance += ~seen * (1.0 if several else ((root.T @ z) ** 2).sum(axis=0))
+        return (
+            at._replace(variance=variance, root=root if several else None) if variance.any() else at
+        )
+
+    def expected(self, family: Family, design: Design, at: Predictors) -> Floats:
+        return averaged_mean(family, at)
+
+    def redrawn(
+        self, at: Predictors, design: Design, roots: list[Floats], rng: Generator
+    ) -> Predictors:
+        return with_new_effects(at, design, roots, rng)
+
+    def ranef(self, frames: Frames) -> dict[str, pd.DataFrame]:
+        return frames()
+
+    def contains(self, other: Effects) -> bool:
+        return isinstance(other, Mixed) or not other.has_unit_effects
+
+
+def _check_residual(model: Model, exact: ByFit) -> None:
+    if model.data.singles_out(exact):
+        raise DataError(
+            f"The model fits {model.outcome.target.name!r} exactly, which leaves no variance to "
+            "estimate; drop the random terms, or use fewer terms."
+        )
+
+
+def _on_boundary(found: Found) -> Found:
+    """Set to zero the cells that differ from it by less than the solver resolves."""
+    model, solution, notes = found.model, found.solution, []
+    params, first = solution.params.copy(), model.layout.fixed
+    cells = params[..., first:]
+    if not some(least(np.abs(cells)) < 1e-2):
+        return found
+    cost = cells**2 * np.abs(solution.information.diagonal(0, -2, -1)[..., first:])
+    tiny = (np.abs(cells) < 1e-2) & (1e-8 * model.unit > cost.T).T
+    if not model.data.singles_out(tiny.any(axis=-1)):
+        return found
+    cells[tiny] = 0.0
+    for own in model.parameters.covariances:
+        vanished, zero = own.factor(cells).diagonal() == 0, ~own.root(cells).any(axis=1)
+        if vanished.any():
+            labels = ", ".join(np.array(own.labels)[zero])
+            notes.append(
+                f"The variance of {labels} in {own.group} is on its boundary, zero."
+                if zero.sum() == vanished.sum()
+                else f"The covariance of {own.group} is on its boundary: it is singular, "
+                "as with a correlation of 1 or -1."
+            )
+    return found._replace(
+        solution=solution._replace(params=params), notices=(*found.notices, *notes)
+    )

@@ -1,0 +1,70 @@
+"""Independent rows."""
+
+import numpy as np
+
+from panelglm._design import Design, Floats, Grouping
+from panelglm._errors import ModelError
+from panelglm._estimation.effects import Effects, Found
+from panelglm._estimation.finish import SHORT_PANEL
+from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.model import Model
+from panelglm._estimation.starts import (
+    mean_deviance,
+    pooled_start,
+    regression_start,
+    rough_estimates,
+    without_slopes,
+)
+from panelglm._families.base import Family
+from panelglm._kernels import INVALID, core
+
+
+class PooledLikelihood(Likelihood):
+    def objective(self, settings: Settings) -> core.Objective:
+        source = self.source()
+        return self.assemble(lambda: core.PooledSum(source, self.rows.starts))
+
+    def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
+        return self.unit_scores(core.PooledSum(self.source()), params, len(self.y)), None
+
+
+class Pooled(Effects):
+    name = title = short_title = "pooled"
+    has_leverages, has_unit_effects = True, False
+
+    def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
+        return PooledLikelihood
+
+    def neutral(self, model: Model) -> Floats:
+        return without_slopes(model)
+
+    def search(self, model: Model) -> Found:
+        objective, (start, screen) = model.objective(), pooled_start(model)
+        solution = model.solve(objective, start, screen=screen)
+        # Under a link with a bounded range, an offset can put the first start outside it.
+        if model.family.has_deviance and model.data.singles_out(solution.status == INVALID):
+            solution = model.solve(objective, regression_start(model), screen=screen)
+        return Found(model, objective, solution)
+
+    def sampling_start(self, model: Model) -> tuple[Model, Floats]:
+        plain = model.but(family=model.family.with_dispersion(False))
+        params = rough_estimates(plain)
+        if not model.family.dispersed:
+            return model, params
+        dispersion, exact = mean_deviance(plain, params)
+        if exact and model.outcome.nobs > len(params):
+            raise ModelError(
+                f"The terms fit {model.outcome.target.name!r} exactly, so its dispersion has no "
+                "posterior; drop the term that repeats the response."
+            )
+        return model, np.append(params, np.log(plain.unit * 1e6 if exact else dispersion))
+
+    def many_intercepts(self, model: Model) -> tuple[str, int] | None:
+        main = model.design.main
+        if len(main.names) < SHORT_PANEL:
+            return None
+        name, span = max(main.terms.items(), key=lambda term: len(term[1]))
+        return (name, len(span)) if len(span) >= SHORT_PANEL else None
+
+
+POOLED = Pooled()

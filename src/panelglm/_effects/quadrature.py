@@ -1,0 +1,251 @@
+"""Random effects of one grouping factor, integrated out group by group."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from panelglm._design import MAIN, Design, Floats, Grouping
+from panelglm._effects.groups import arrange
+from panelglm._effects.mixed import Mixed, MixedLikelihood
+from panelglm._effects.rules import LADDERS, MOST_NODES, MOST_PER_AXIS, hermite_rule
+from panelglm._errors import ConvergenceWarning, DataError, ModelError
+from panelglm._estimation.effects import Found
+from panelglm._estimation.layout import Layout
+from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.model import Model
+from panelglm._estimation.solve import TIGHT, Solution, some
+from panelglm._families.base import Family, Predictors
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED, core
+from panelglm._options import Options
+from panelglm._parameters import Parameters
+from panelglm._rows import ByFit, Rows
+
+HUGE_SD = 60.0  # on the link scale; such a variance is on its way to infinity
+SETTLED = 2e-5  # the most that more nodes may move a standardised parameter
+STACKED_LINEAR_ROWS = 300  # from here one fit at a time is quicker, as it uses the closed form
+TAILS = 4.0  # degrees of freedom of the proposals for a group's effects
+
+
+class GroupedLikelihood(MixedLikelihood):
+    def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
+        super().__init__(rows, family, layout, threads)
+        self.groups = arrange(rows.design.random[0].group, rows.starts)
+        self.covariance = layout.parameters.covariances[0]
+        self.modes = np.zeros((self.groups.grouping.count, len(self.covariance.labels)))
+
+    def informative_groups(self) -> ByFit:
+        """Those with several levels of the response, or shares of successes."""
+        _, low, high = self.groups.summarise(self.y, self.weights)
+        return self.groups.total((low < high) | (low > np.floor(low)))
+
+    @cached_property
+    def bundles(self) -> core.Bundles:
+        matrix, first = self.rows.design.random[0].matrix, len(self.columns)
+        columns = [-1] * matrix.intercept + list(range(first, first + len(matrix.columns)))
+        predictors = range(len(self.layout.parameters.of(MAIN)))
+        effects = tuple([(k, column, -1) for k in predictors for column in columns])
+        source = self.source(effects=effects, slopes=matrix.columns)
+        size = source.entries + self.layout.variance_count
+        return self.groups.bundles(source, self.groups.by_size(), size, False)
+
+    def kernel(self, settings: Settings) -> core.GroupedSum:
+        nodes, _, log_weights = hermite_rule(settings.nodes, self.modes.shape[1])
+        # Rough modes leave noise in the value, which only a large fit's tolerance ignores.
+        rough, cells = settings.settled and settings.large, self.covariance.cells
+        kernel = core.GroupedSum(self.bundles, self.modes, cells, nodes, log_weights, rough)
+        kernel.remember = settings.remember
+        return kernel
+
+    def objective(self, settings: Settings) -> core.Objective:
+        variances = self.layout.variance_count
+        if self.family.linear and self.rows.starts is None:
+            assert settings.origin is not None
+            closed_form = core.LinearMixed(self.bundles, self.covariance.cells, settings.origin)
+            return self.mapped(closed_form, variances + 1)
+        # Louis's Hessian is that of the integral, and so of the rule once it has settled.
+        rough = variances + self.family.shaped if settings.nodes == 1 else -settings.settled
+        return self.assemble(lambda: self.kernel(settings), rough, heavy=True)
+
+    def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
+        kernel, grouping = self.kernel(settings._replace(settled=False)), self.groups.grouping
+        return self.unit_scores(kernel, params, grouping.count), grouping
+
+    def effects(self, params: Floats) -> dict[str, Floats]:
+        self.assemble(lambda: self.kernel(Settings())).evaluate(params, GRADIENT)
+        root = self.covariance.root(params[self.layout.fixed :])
+        return {self.covariance.group: self.modes @ root.T}
+
+    def draw_effects(self, draws: Iterable[tuple[Floats, Generator]]) -> Iterator[Floats]:
+        """Given each of these params, by a few Metropolis steps from the groups' modes."""
+        (groups, d), linear = self.modes.shape, self.family.linear
+        rule = hermite_rule(1, d)[::2]
+        kernel = core.EffectDraws(self.bundles, self.modes, self.covariance.cells, *rule)
+        kernel.remember = False
+        # The normal approximation is exact in a linear model. Elsewhere the pull of the start
+        # shrinks by a fixed share at each step, which is less where there can be two modes.
+        shape = (1 if linear else (8 + 4 * d) * (4 if self.family.rugged else 1), groups)
+        for params, rng in draws:
+            z = rng.standard_normal((*shape, d))
+            if linear:
+                log_density = -0.5 * (z**2).sum(axis=-1)
+            else:
+                z /= np.sqrt(rng.chisquare(TAILS, shape) / TAILS)[..., None]
+                log_density = -0.5 * (TAILS + d) * np.log1p((z**2).sum(axis=-1) / TAILS)
+            proposals = np.dstack([z, log_density, -rng.standard_exponential(shape)])
+            u = kernel.draw(self.layout.for_kernel(params), proposals)
+            yield u @ self.covariance.root(params[self.layout.fixed :]).T
+
+
+class Settling:
+    """Judges, rule by rule, whether more nodes would still move the estimates."""
+
+    def __init__(self, unit: ByFit) -> None:
+        self.unit = unit
+        self.value: ByFit = np.inf
+        self.in_errors: ByFit = np.inf  # the last move, in standard errors
+        self.flat: ByFit = False  # on a path to infinity, which only a full search ends
+        self.moves: list[ByFit] = []
+
+    def has_settled(self, before: Floats, solution: Solution) -> ByFit:
+        move = solution.params - before
+        longest = np.abs(move).max(axis=-1)
+        self.in_errors = np.sqrt(abs(solution.square(move)) / self.unit)
+        self.flat |= self.in_errors < 0.1 * longest
+        # From the fourth rule on the moves are the rules' own, and shrink at least geometrically.
+        shrinking = len(self.moves) >= 3 and longest**2 < 0.5 * SETTLED * self.moves[-1]
+        still = (longest < SETTLED) | (self.in_errors < 1e-4) | shrinking
+        level = abs(solution.value - self.value) < 1e-3 * self.unit + 1e-6 * abs(solution.value)
+        self.moves.append(longest)
+        self.value = solution.value
+        return (solution.status == CONVERGED) & still & level
+
+
+def _ladder(family: Family, options: Options, parameters: Parameters) -> tuple[int, ...]:
+    automatic = options.quadrature == "auto" and not family.linear  # where any rule is exact
+    return LADDERS.get(len(parameters.covariances[0].labels), ()) if automatic else ()
+
+
+class Quadrature(Mixed):
+    def check(self, model: Model) -> None:
+        super().check(model)
+        asked, own = model.options.quadrature, model.parameters.covariances[0]
+        many = not isinstance(asked, str) and not model.family.linear
+        if many and (int(asked) > MOST_PER_AXIS or int(asked) ** len(own.labels) > MOST_NODES):
+            raise ModelError(
+                f"quadrature={asked} in {len(own.labels)} dimension(s) is past the limit of "
+                f"{MOST_PER_AXIS} nodes a dimension and {MOST_NODES:,} in all; use fewer."
+            )
+        if model.family.has_classes and model.data.singles_out(
+            model.total("informative_groups") == 0
+        ):
+            raise DataError(
+                f"No group of {own.group!r} is informative: {model.outcome.target.name!r} never "
+                "varies within one, so the variance has no finite estimate. Fit a pooled model "
+                "with one row a group."
+            )
+
+    def check_sampled(self, model: Model) -> None:
+        own = model.parameters.covariances[0]
+        if not model.family.linear and model.options.quadrature == 1:
+            raise ModelError(
+                "quadrature=1 is the Laplace approximation, not the posterior; leave it out."
+            )
+        if not model.family.linear and len(own.labels) not in LADDERS:
+            raise ModelError(
+                f"{own.group!r} has {len(own.labels)} random effects, and only {max(LADDERS)} are "
+                "integrated exactly; use fewer, or fit() for a Laplace fit."
+            )
+
+    def stacked_rows(self, family: Family, design: Design) -> int:
+        return STACKED_LINEAR_ROWS if family.linear else super().stacked_rows(family, design)
+
+    def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
+        return GroupedLikelihood
+
+    def ladder(self, model: Model) -> tuple[int, ...]:
+        return _ladder(model.family, model.options._replace(quadrature="auto"), model.parameters)
+
+    def climb(self, model: Model, start: Floats) -> Found:
+        asked, linear = model.options.quadrature, model.family.linear
+        if ladder := _ladder(model.family, model.options, model.parameters):
+            return self._climb_ladder(model, start, ladder)
+        model = model.evaluated(
+            nodes=1 if linear or isinstance(asked, str) else int(asked), origin=start
+        )
+        objective, subsample = model.objective(), model.settings.large and not linear
+        return Found(model, objective, model.maximise(objective, start, subsample=subsample))
+
+    def _climb_ladder(self, model: Model, params: Floats, ladder: tuple[int, ...]) -> Found:
+        """Add nodes until the estimates settle."""
+        data, large, fixed = model.data, model.settings.large, model.layout.fixed
+        settling, iterations, notices = Settling(model.unit), 0, []
+        climbing: ByFit = True
+        solution: Solution | None = None
+        early = iter(data.early_tolerances[1:])
+        for nodes in ladder:
+            model, first = model.evaluated(nodes=nodes, settled=True), solution is None
+            objective = core.Objective()  # frees the last rule's scratch before this one takes more
+            objective = model.objective()
+            # In one dimension the later rules are cheap too, so a subsample's start will do. With
+            # many rows one step a rule is enough, as the next rule's step corrects it.
+            rough = first and ladder is LADDERS[1]
+            tolerance = next(early, 1e-4 if rough else 1e-6 if first or large else 1e-10)
+            solution = model.maximise(
+                objective,
+                params,
+                tolerance=TIGHT if data.singles_out(settling.flat) else tolerance,
+                polish=not rough,
+                most=8 if rough else 40,
+                subsample=large and first,
+                only=climbing,
+            ).where(climbing, solution)
+            iterations += solution.iterations * climbing
+            if data.singles_out(solution.status == INVALID):
+                break
+            climbing = climbing & ~settling.has_settled(params, solution) & data.pending
+            if not some(climbing):
+                break
+            params = solution.params
+            if nodes >= 7 and data.singles_out(np.abs(params[..., fixed:]).max(-1) > HUGE_SD):
+                solution = solution._replace(status=STALLED)
+                break
+        else:
+            if data.singles_out(climbing & ~(settling.in_errors < 1e-2)):
+                notices.append(
+                    ConvergenceWarning(
+                        f"The integral over {model.design.groupings[0].name!r} had not settled at "
+                        f"{nodes} nodes a dimension: the last ones moved the estimates by "
+                        f"{settling.in_errors:.2g} standard errors. Its variance may be too large "
+                        "to estimate; consider strata() or fewer random terms."
+                    )
+                )
+        assert solution is not None
+        if data.singles_out((solution.status == CONVERGED) & settling.flat):
+            solution = model.maximise(objective, solution.params, subsample=False)
+            iterations += solution.iterations
+        return Found(model, objective, solution._replace(iterations=iterations), 0, tuple(notices))
+
+    def sampled_method(self, model: Model) -> str:
+        rule = f"by adaptive quadrature, {model.settings.nodes} nodes a dimension"
+        return f"group effects integrated out {'in closed form' if model.family.linear else rule}"
+
+    def approximation(
+        self, family: Family, options: Options, parameters: Parameters
+    ) -> bool | None:
+        one_node = options.quadrature in ("auto", 1) and not _ladder(family, options, parameters)
+        return None if family.linear else one_node
+
+    def conditional_sds(
+        self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]
+    ) -> dict[str, Floats]:
+        """From the curvature at the modes, where a row has one predictor."""
+        if len(at.eta) > 1:
+            return {}
+        (term,), (root,) = rows.design.random, roots
+        curvature = -family.derivatives(rows.y, rows.weights, family.for_kernel(at, rows.y))[2][0]
+        z = root.T @ term.matrix.dense(len(curvature))
+        sums = [[np.bincount(term.group.codes, curvature * a * b) for a in z] for b in z]
+        unit = np.linalg.inv(np.eye(len(z)) + np.transpose(sums))
+        return {term.group.name: np.sqrt(np.einsum("ab,gbc,ac->ga", root, unit, root).clip(0))}

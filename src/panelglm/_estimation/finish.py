@@ -1,0 +1,219 @@
+"""From a model to its estimates: search, and then say what was found."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats, Mask
+from panelglm._errors import (
+    AliasWarning,
+    BiasWarning,
+    ConvergenceWarning,
+    ModelError,
+    SeparationWarning,
+    listed,
+    warn,
+)
+from panelglm._estimation.effects import Found
+from panelglm._estimation.model import Model
+from panelglm._estimation.sandwich import check_request, sandwich
+from panelglm._estimation.separation import Separation, find_separation, predicts_perfectly
+from panelglm._estimation.solve import Collinear, Solution, least
+from panelglm._families.base import Boundary, Family, Notice
+from panelglm._kernels import CONVERGED, INVALID, STALLED, core
+from panelglm._rows import ByFit
+
+SHORT_PANEL = 20  # rows a level; below this, an intercept for each biases binary slopes by over 5%
+
+
+class Covariance(NamedTuple):
+    """Of all the parameters, with the distribution that tests and intervals refer to."""
+
+    matrix: Floats
+    df: ByFit  # of Student's t; infinite for the normal
+    clusters: dict[str, int]
+    name: str = ""  # of a sandwich without clusters
+
+    @classmethod
+    def of(
+        cls, family: Family, matrix: Floats, df_resid: ByFit, clusters: dict[str, int], name: str
+    ) -> "Covariance":
+        df = min(clusters.values()) - 1 if clusters else df_resid
+        return cls(matrix, df if family.profiled else math.inf, clusters, name)
+
+    def describe(self, counted: bool = True) -> str | None:
+        """What the standard errors are, unless they come from the model's information."""
+        if not self.clusters:
+            return self.name or None
+        named = (name + f" ({n:,} clusters)" * counted for name, n in self.clusters.items())
+        return f"clustered by {' and '.join(named)}"
+
+
+class Estimates(NamedTuple):
+    """A fit's numbers. `values` are always finite: 0 if aliased, and large along `direction`."""
+
+    method: str
+    values: Floats  # of the parameters
+    covariance: Covariance
+    aliased: Mask | None  # over the coefficients
+    direction: Floats | None  # over the parameters; not zero for those that are infinite
+    loglik: ByFit
+    parameter_count: ByFit  # as AIC counts them
+    nobs: ByFit
+    df_resid: ByFit
+    dispersion: ByFit | None
+    converged: ByFit
+    iterations: ByFit
+    notes: tuple[str, ...]  # for the summary
+
+
+def estimate(model: Model) -> tuple[Model, Solution, Estimates]:
+    """The model may come back with other columns, if its own were collinear."""
+    if model.options.robust:
+        check_request(model)
+    try:
+        found = model.effects.search(model)
+    except Collinear:
+        found = model.effects.search(model.but(bases=model.screened_bases()))
+    return finish(found)
+
+
+def finish(found: Found) -> tuple[Model, Solution, Estimates]:
+    model = found.model.fork()  # with the modes at the solution, which `_settle` moves
+    solution, separation = _settle(found)
+    family, effects, data, layout = model.family, model.effects, model.data, model.layout
+    outcome, count, notices = model.outcome, model.parameters.count, list(found.notices)
+    values, aliased, direction = layout.values(solution.params), layout.aliased, None
+    if separation is not None and separation.unidentified[:count].any():
+        aliased = separation.unidentified[:count] | (False if aliased is None else aliased)
+    if aliased is not None and aliased.any():
+        lost = listed([model.parameters.names[j] for j in np.flatnonzero(aliased)])
+        notices.append(AliasWarning(f"No coefficient (NaN) for {lost}: {effects.alias_reason}."))
+    if separation is not None and separation.direction is not None:
+        values, direction, aliased = _explain(model, values, separation.direction, aliased, notices)
+    _add_problems(model, solution, values, notices)
+
+    rank = layout.coefficients + found.absorbed
+    parameter_count = rank + (family.shaped or family.dispersed) + layout.variance_count
+    df_resid = outcome.nobs - effects.spent_df(rank, parameter_count)
+    dispersion = _dispersion(model, solution, values, df_resid)
+    if model.options.robust:
+        matrix, name, clusters, doubts = sandwich(model.fork(), solution, df_resid)
+        notices += doubts
+    else:
+        matrix, name = (
+            core.congruent(layout.transform, effects.covariance(found.model, solution)),
+            "",
+        )
+        clusters = effects.own_clusters(family, model.design)
+        if family.profiled and dispersion is not None:
+            matrix.T[...] *= dispersion
+    if model.design.lagged_response and effects.has_unit_effects and data.warns(True):
+        notices.append(
+            BiasWarning(
+                "A lagged response beside strata(), fe() or a random effect is correlated with the "
+                "unit's effect, so the estimates are biased on short panels; read them with care "
+                "unless each unit has many periods."
+            )
+        )
+    for notice in notices:
+        if not isinstance(notice, str):
+            warn(notice)
+    loglik = math.nan * solution.value
+    if family.has_likelihood:
+        loglik = family.loglik(solution.value, outcome) + model.total("constant")
+        loglik -= outcome.nobs * math.log(layout.scale)
+    estimates = Estimates(
+        effects.method(model),
+        values,
+        Covariance.of(family, matrix, df_resid, clusters, name),
+        aliased,
+        direction,
+        loglik,
+        parameter_count,
+        outcome.nobs,
+        df_resid,
+        dispersion,
+        solution.status == CONVERGED,
+        solution.iterations,
+        tuple(map(str, notices)),
+    )
+    return model, solution, estimates
+
+
+def _settle(found: Found) -> tuple[Solution, Separation | None]:
+    """The solution, and the directions in which it is flat if it has any."""
+    model, objective, solution = found[:3]
+    data, link = model.data, model.family.link
+    if data.singles_out(solution.status == INVALID):
+        raise ModelError(
+            f"No coefficients were found that keep every mean of {model.outcome.target.name!r} in "
+            f"range under the {link.name} link; check any offset, or use another link."
+        )
+    separation = find_separation(model, objective, solution) if link.unbounded else None
+    if separation is not None:
+        status = CONVERGED if predicts_perfectly(model, solution) else solution.status
+        return solution._replace(status=status, inverse=separation.inverse), separation
+    variances = solution.inverse.diagonal(0, -2, -1)[..., : model.layout.fixed]
+    if data.singles_out(least(variances) == 0):
+        # The solver froze a direction that has no information, yet leads to no limit.
+        solution = solution._replace(status=STALLED, inverse=solution.inverse * np.nan)
+    return solution, None
+
+
+def _dispersion(model: Model, solution: Solution, values: Floats, df_resid: ByFit) -> ByFit | None:
+    family = model.family
+    if not family.profiled:
+        return np.exp(values.T[model.parameters.count]) if family.dispersed else None
+    pearson = -2 * solution.value if family.linear else model.total("pearson", solution.params)
+    if model.data.singles_out((df_resid <= 0) | (pearson <= 0)):
+        return 0.0 if df_resid > 0 else math.nan
+    return pearson / df_resid
+
+
+def _explain(
+    model: Model, values: Floats, direction: Floats, aliased: Mask | None, notices: list[Notice]
+) -> tuple[Floats, Floats, Mask | None]:
+    """Estimates at infinity are separation, unless the family knows them as a limiting model."""
+    names = model.parameters.names
+    lost = np.zeros(len(names), bool) if aliased is None else aliased.copy()
+    found = Boundary(values, direction, lost, direction[: len(names)] != 0)
+    found = model.family.boundary(found, model.parameters, model.data.over_rows)
+    notices += found.notes
+    if found.separated.any():
+        notices.append(
+            SeparationWarning(
+                f"Separation: {listed([names[j] for j in np.flatnonzero(found.separated)])} "
+                "predict some outcomes perfectly, so these coefficients are infinite and the "
+                "others are their limits. Merge or drop the levels or columns concerned if you "
+                "need finite ones."
+            )
+        )
+    return found.values, found.direction, found.aliased if found.aliased.any() else aliased
+
+
+def _add_problems(model: Model, solution: Solution, values: Floats, notices: list[Notice]) -> None:
+    family, data = model.family, model.data
+    bad, problem = family.bad_rows(model.parameters, values, data.over_rows)
+    if data.warns(bad > 0):
+        notices.append(ConvergenceWarning(problem.format(bad)))
+    if data.singles_out(solution.status != CONVERGED):
+        stalled = f"The fit did not converge in {solution.iterations} iterations."
+        notices.append(ConvergenceWarning(f"{stalled} {model.effects.stall_advice}"))
+    at_risk = family.has_theta and family.absorbs or family.biased_by_intercepts
+    if not (at_risk and family.has_likelihood and (many := model.effects.many_intercepts(model))):
+        return
+    name, each = many[0], model.outcome.trials / many[1]
+    if family.has_theta:
+        notices.append(
+            f"With an intercept for each level of {name}, theta is biased upwards on short panels."
+        )
+    elif not model.options.bias_correction and data.warns(each < SHORT_PANEL):
+        notices.append(
+            BiasWarning(
+                f"With an intercept for each level of {name} and {each:.1f} rows a level, the "
+                "slopes are biased away from zero (at two rows they double). Use strata() for a "
+                "logit, or fe() with bias_correction=True."
+            )
+        )

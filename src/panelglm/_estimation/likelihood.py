@@ -1,0 +1,130 @@
+"""A model's likelihood on rows in memory. Only this, and its kernels, pass over the rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from panelglm._design import MAIN, Floats, Grouping
+from panelglm._estimation.basis import Basis, Products
+from panelglm._estimation.layout import Entry, Layout
+from panelglm._estimation.solve import MANY_ROWS, shared_among
+from panelglm._families.base import Family
+from panelglm._kernels import EXPECTED, core
+from panelglm._options import thread_count
+from panelglm._rows import ByFit, Rows
+
+
+class Settings(NamedTuple):
+    """How the likelihood is evaluated."""
+
+    nodes: int = 1  # of a quadrature rule, in each dimension
+    settled: bool = False  # the rule is as good as the integral, whose Hessian then serves
+    origin: Floats | None = None  # where the search began
+    remember: bool = True  # each search for the groups' modes starts where the last one ended
+    large: bool = False  # all the data, of which these rows may be a partition
+
+
+class Likelihood(ABC):
+    """It keeps its kernels' scratch, so each search, and each thread, works on its own `fork`."""
+
+    def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
+        self.rows, self.family, self.layout, self.threads = rows, family, layout, threads
+        self.y, self.weights = rows.y, rows.weights
+        self.offsets = [rows.design.part(part).offset for part in layout.bases]
+        self.columns: tuple[Floats, ...] = ()
+        for part, basis in layout.bases.items():
+            self.columns += basis.columns(rows.design.part(part).columns)
+
+    def fork(self) -> Self:
+        return self
+
+    @abstractmethod
+    def objective(self, settings: Settings) -> core.Objective:
+        """The log-likelihood of the params, less `constant`."""
+
+    @abstractmethod
+    def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
+        """Each independent unit's gradient, and the grouping that gives the units (None: rows)."""
+
+    def constant(self) -> ByFit:
+        return self.family.constant(self.rows)
+
+    def effects(self, params: Floats) -> dict[str, Floats]:
+        """By grouping factor, the intercepts or conditional modes, as groups by effects."""
+        return {}
+
+    def uninformative(self) -> np.ndarray:
+        """By grouping factor, how many groups say nothing of the coefficients."""
+        return np.zeros(len(self.rows.design.groupings), np.intp)
+
+    def informative_weights(self) -> Floats | None:
+        """The weights, with zero for rows that say nothing of the main coefficients."""
+        return self.family.informative_weights(self.rows)
+
+    def within(self, x: Floats) -> Floats:
+        """Columns by rows, less what the groups' intercepts explain."""
+        return x
+
+    def predictors(self, params: Floats) -> Floats:
+        """The kernel's predictors by rows, with any absorbed intercepts."""
+        entries = self.layout.for_kernel(params)[..., : len(self.layout.entries)]
+        return core.PooledSum(self.source(), self.rows.starts).predictors(entries)
+
+    def pearson(self, params: Floats) -> ByFit:
+        """The sum of the squared Pearson residuals."""
+        weights, predictors = self.informative_weights(), self.predictors(params)
+        _, d1, d2 = self.family.derivatives(self.y, weights, predictors, EXPECTED)
+        counted = (d2[0] < 0) & np.isfinite(d2[0])
+        roots = np.where(counted, d1[0], 0.0) / np.sqrt(np.where(counted, -d2[0], 1.0))
+        return self.rows.reduce(roots**2)
+
+    def products(self, part: str, before: dict[str, Basis], unit: float) -> Products:
+        """Of a part's standardised columns, after its intercept and the columns `before`."""
+        design, basis = self.rows.design, self.layout.bases[part]
+        weights = self.informative_weights() if part == MAIN else self.rows.weights
+        root = np.ones(design.rows) if weights is None else np.sqrt(weights / unit)
+        x = basis.standardised(design.part(part).columns)
+        columns = [np.ones((int(basis.intercept), design.rows))]
+        columns += [own.standardised(design.part(name).columns) for name, own in before.items()]
+        weighted = np.concatenate([*columns, self.within(x) if part == MAIN else x]) * root
+        squares = np.einsum("ji,ji,i->j", x, x, root * root)
+        return Products(np.asarray(np.linalg.qr(weighted.T, "r")), squares, float(root @ root))
+
+    def source(
+        self,
+        family: Family | None = None,
+        entries: tuple[Entry, ...] | None = None,
+        effects: tuple[Entry, ...] = (),
+        keys: tuple[Floats, ...] = (),
+        slopes: tuple[Floats, ...] = (),
+    ) -> core.Source:
+        """The table that the kernels read. Random `slopes` follow the parts' columns."""
+        bases = [*self.layout.bases.values(), *self.layout.effect_bases[: bool(slopes)]]
+        centre, scale = bases[0][:2]
+        if len(bases) > 1:
+            centre = np.concatenate([basis.centre for basis in bases])
+            scale = np.concatenate([basis.scale for basis in bases])
+        table = self.y, self.weights, self.columns + slopes, centre, scale, self.offsets
+        kernel = (family or self.family).kernel
+        return core.Source(kernel, *table, entries or self.layout.entries, effects, keys)
+
+    def assemble(
+        self, make: Callable[[], core.Sum], rough: int = -1, heavy: bool = False
+    ) -> core.Objective:
+        """The objective from a maker of kernels. `heavy` kernels repay threads on fewer rows."""
+        worthwhile = len(self.y) >= (MANY_ROWS // 8 if heavy else MANY_ROWS)
+        objective = shared_among(thread_count(self.threads), make) if worthwhile else make()
+        return self.mapped(objective, rough)
+
+    def mapped(self, objective: core.Objective, rough: int) -> core.Objective:
+        """Of the params, from one of the kernel's own parameters."""
+        if self.layout.mapping is not None:
+            objective = core.Mapped(objective, self.layout.mapping)
+        objective.rough, objective.sd_count = rough, self.layout.variance_count
+        return objective
+
+    def unit_scores(self, kernel: core.Sum, params: Floats, units: int) -> Floats:
+        scores = kernel.unit_scores(self.layout.for_kernel(params), units)
+        return scores if self.layout.mapping is None else scores @ self.layout.mapping

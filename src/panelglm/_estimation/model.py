@@ -1,0 +1,154 @@
+"""A family under a kind of effects, on some data."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from panelglm._design import MAIN, Floats, copied
+from panelglm._errors import PanelGLMWarning, warn
+from panelglm._estimation.basis import Basis, Products, merge_scalings, screened_basis
+from panelglm._estimation.data import Data, InMemory, Merge, scaling_of
+from panelglm._estimation.layout import Bases
+from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.solve import Collinear, Search, Solution, least, some
+from panelglm._families.base import Family
+from panelglm._kernels import EXPECTED, INVALID, SINGULAR, core
+from panelglm._options import Options
+from panelglm._rows import ByFit, Rows
+
+if TYPE_CHECKING:
+    from panelglm._estimation.effects import Effects
+
+SMALL, LARGE = Settings(), Settings(large=True)
+
+
+class Model:
+    """It reads the rows only through `data`, and is not changed once it is made."""
+
+    def __init__(
+        self,
+        family: Family,
+        effects: "Effects",
+        data: Data,
+        options: Options,
+        bases: Bases | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        self.family, self.effects, self.data, self.options = family, effects, data, options
+        self.design, self.outcome = data.design, data.outcome
+        parameters = effects.parameters(family, data.design)
+        self.layout = effects.layout(
+            family, data, parameters, bases or data.bases(parameters), scale
+        )
+        self.parameters = self.layout.parameters
+        self.bound = data.bind(
+            effects.likelihood(family, data.design), family, self.layout, options.threads
+        )
+        self.settings = LARGE if data.large else SMALL
+        self.unit: ByFit = family.unit(data.outcome)
+        # The longest step that is safe, where the params have a natural scale.
+        self.reach = 4.0 if family.link.unbounded or family.free_dispersion else math.inf
+
+    def check(self) -> Self:
+        """Raise unless all the data has an estimator; each row has been checked already."""
+        family, data, outcome = self.family, self.data, self.outcome
+        if outcome.by_class is not None and data.singles_out(least(outcome.by_class) == 0):
+            raise family.lacks_a_class(outcome)
+        if data.warns(outcome.fractional > 0):
+            warn(
+                PanelGLMWarning(
+                    f"{outcome.target.name!r} gives {outcome.fractional} counts that are not whole "
+                    f"numbers, so the {family.name} likelihood is only a working one; consider a "
+                    "quasi family or robust standard errors."
+                )
+            )
+        self.effects.check(self)
+        return self
+
+    def but(self, **changes: Any) -> "Model":
+        """With other arguments. The bases stay, unless the data changes."""
+        own: Any = {"family": self.family, "effects": self.effects, "options": self.options}
+        kept = {} if "data" in changes else {"data": self.data, "bases": self.layout.bases}
+        return Model(**own | kept | changes)
+
+    def evaluated(self, **settings: Any) -> Self:
+        other = copied(self)
+        other.settings = self.settings._replace(**settings)
+        return other
+
+    def fork(self) -> Self:
+        """With scratch of its own, so that a search disturbs no other."""
+        if not self.design.groupings or not isinstance(self.bound, Likelihood):
+            return self
+        other = copied(self)
+        other.bound = self.bound.fork()
+        return other
+
+    @property
+    def likelihood(self) -> Any:
+        """For what needs all the rows in memory."""
+        assert isinstance(self.bound, Likelihood)
+        return self.bound
+
+    @property
+    def rows(self) -> Rows:
+        assert isinstance(self.data, InMemory)
+        return self.data.rows
+
+    def total(self, method: str, *arguments: Any, merge: Merge = sum) -> Any:
+        return self.data.total(self.bound, method, *arguments, merge=merge)
+
+    def objective(self) -> core.Objective:
+        return self.data.objective(self.bound, self.settings)
+
+    @property
+    def to_screen(self) -> int:
+        return self.layout.coefficients if self.layout.aliased is None else 0
+
+    def screened_bases(self) -> Bases:
+        """Nominal columns go first, since a main column that repeats one adds nothing."""
+        bases: Bases = {}
+        for part, plain in reversed(self.layout.bases.items()):
+            thresholds = {block.part for block in self.layout.blocks if block.shift is not None}
+            before = {name: own for name, own in bases.items() if name in thresholds}
+            before = {name: own for name, own in before.items() if len(own.centre)}
+            bases[part] = self._screened(part, plain, before if part == MAIN else {})
+        return dict(reversed(bases.items()))
+
+    def _screened(self, part: str, plain: Basis, before: Bases) -> Basis:
+        if not len(plain.centre):
+            return plain._replace(aliased=plain.transform.diagonal() == 0)
+        weight, centred = self.outcome.weight / self.outcome.nobs, self.design.part(part).intercept
+        products = self.total("products", part, before, weight, merge=Products.merge)
+        scaling = partial(self.data.over_rows, scaling_of, part, centred, merge=merge_scalings)
+        return screened_basis(plain, products, scaling)
+
+    def maximise(self, objective: core.Objective, start: Floats, **search: Any) -> Solution:
+        most = 200 + 20 * self.layout.variance_count  # singular covariances take many steps
+        own = Search(**{"subsample": self.settings.large, "most": most, **search})
+        solution = self.data.maximise(objective, start, self.unit, self.reach, own)
+        if self.data.singles_out(solution.status == SINGULAR):
+            raise Collinear
+        return solution
+
+    def solve(self, objective: core.Objective, start: Floats, **search: Any) -> Solution:
+        """The maximum, with the information from which the family takes its errors."""
+        if self.family.linear:
+            return self._least_squares(objective, start, search["screen"])
+        solution = self.maximise(objective, start, **search)
+        if not self.family.expected_errors or self.data.singles_out(solution.status == INVALID):
+            return solution
+        value, _, information = self.data.evaluate(objective, solution.params, EXPECTED)
+        if self.data.singles_out(value - value != 0):  # not finite
+            return solution
+        return solution._replace(information=information, inverse=core.invert(information))
+
+    def _least_squares(self, objective: core.Objective, start: Floats, screen: int) -> Solution:
+        """One pass, and a second only where the first would lose digits to cancellation."""
+        solution = self.maximise(objective, start, screen=screen, linear=True)
+        explained = solution.square(solution.params - start)
+        again = (solution.least_pivot < 1e-3) | (explained > -2e4 * solution.value)
+        if not some(again):
+            return solution
+        second = self.maximise(objective, solution.params, linear=True, only=again)
+        return second.where(again, solution)

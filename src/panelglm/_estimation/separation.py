@@ -1,0 +1,96 @@
+"""Optima at infinity: separation, and shape parameters on their boundary.
+
+The solver follows such a path until nothing is left to gain, by when the other parameters are at
+their limits. What remains is to find the directions in which the likelihood has gone flat.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats, Mask
+from panelglm._estimation.layout import block_diagonal
+from panelglm._estimation.model import Model
+from panelglm._estimation.solve import Solution, least
+from panelglm._kernels import EXPECTED, GRADIENT, core
+from panelglm._rows import Rows
+
+
+class Separation(NamedTuple):
+    direction: Floats | None  # of the path, in the user's parameters; zero for those with a limit
+    inverse: Floats  # of the information, in the directions that are not flat
+    unidentified: Mask  # the user's parameters on which the likelihood does not depend at all
+
+
+def _rows_as_light_as(rows: Rows, weight: float) -> int:
+    weights = rows.weights
+    return 0 if weights is None else int(((weights > 0) & (weights <= weight)).sum())
+
+
+def predicts_perfectly(model: Model, solution: Solution) -> bool:
+    """A single row on the wrong side would cost log 2."""
+    if not (
+        model.family.has_classes and model.data.singles_out(solution.value >= -1e-3 * model.unit)
+    ):
+        return False
+    return not model.data.over_rows(_rows_as_light_as, -10 * solution.value)
+
+
+def find_separation(
+    model: Model, objective: core.Objective, solution: Solution
+) -> Separation | None:
+    count, perfect = model.layout.fixed, predicts_perfectly(model, solution)
+    if not count:
+        return None
+    widest = -least(-solution.inverse.diagonal(0, -2, -1))
+    vague = (widest * model.unit > 10) | (widest * solution.value < -1e5)
+    if not (model.data.singles_out(vague | (solution.least_pivot <= 1e-10)) or perfect):
+        return None
+    negligible = 1e-2 * max(model.unit, -1e-4 * solution.value)  # curvature
+    neutral, information = model.effects.neutral(model), solution.information[:count, :count]
+    reference = objective.evaluate(neutral, EXPECTED)[2][:count, :count]
+    if not (np.isfinite(reference + information).all() and reference.any()):
+        return None
+    sizes, axes = np.linalg.eigh(reference)
+    # As for a multinomial level that occurs in no informative stratum.
+    empty = np.abs(sizes) + np.abs((information @ axes * axes).sum(axis=0)) < 1e-13 * sizes.max()
+    transform = model.layout.transform[:, :count]
+    noise = 1e-6 if objective.rough >= 0 else 1e-9  # differenced information is less exact
+    unidentified = _depends_on(transform @ axes, empty, noise)
+    roots, axes = np.sqrt(np.maximum(np.abs(sizes[~empty]), 1e-13 * sizes.max())), axes[:, ~empty]
+    ratios, turn = np.linalg.eigh((axes / roots).T @ information @ (axes / roots))
+    order = np.abs(ratios).argsort()
+    ratios, turn = np.abs(ratios[order]), turn[:, order]
+    directions = axes / roots @ turn
+    paths = directions * (turn.T @ (roots * (axes.T @ (solution.params - neutral)[:count])))
+    flat = (ratios < 1e-4) & (ratios < negligible * np.abs(directions).max(axis=0) ** 2)
+    k = len(ratios) if perfect else int(flat.cumprod().sum())
+    while k and not (perfect or _is_endless(model, objective, solution, paths[:, :k].sum(axis=1))):
+        k -= 1
+        while k and ratios[k] < 30 * ratios[k - 1]:  # directions so alike go together
+            k -= 1
+    if not (k or empty.any()):
+        return None
+    concerned = (
+        _depends_on(transform @ directions, np.arange(len(ratios)) < k, noise) & ~unidentified
+    )
+    direction = transform @ paths[:, :k].sum(axis=1)
+    direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
+    rest = block_diagonal([directions[:, k:], np.eye(model.layout.variance_count)])
+    inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
+    return Separation(direction if k else None, inverse, unidentified)
+
+
+def _depends_on(loadings: Floats, chosen: Mask, noise: float) -> Mask:
+    """Which rows have more than rounding in the chosen columns."""
+    return np.asarray((loadings[:, chosen] ** 2).sum(axis=1) > noise * (loadings**2).sum(axis=1))
+
+
+def _is_endless(model: Model, objective: core.Objective, solution: Solution, path: Floats) -> bool:
+    """A finite optimum, however flat, is worse at twice the distance."""
+    longest = np.abs(path).max()
+    further = solution.params.copy()
+    further[: len(path)] += np.where(np.abs(path) < 1e-9 * longest, 0.0, path)
+    # Differenced information tilts the path a little.
+    slack = (1e-3 if objective.rough >= 0 else 1e-6) * model.unit + 1e-10 * abs(solution.value)
+    return longest > 1 and objective.evaluate(further, GRADIENT)[0] >= solution.value - slack

@@ -1,0 +1,109 @@
+"""Running the native solver: on threads, and from a subsample's estimates when rows are many."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats
+from panelglm._kernels import CONVERGED, core
+from panelglm._rows import ByFit
+
+TIGHT = 1e-12  # the solver multiplies it by up to 10,000, for a last step of 1e-4 standard errors
+LOOSE = 1e-5  # enough for a starting value
+MANY_ROWS = 30_000  # from here threads, and a first fit to a subsample, repay their cost
+THINNING = 8
+
+
+class Solution(NamedTuple):
+    status: ByFit
+    iterations: ByFit
+    least_pivot: ByFit
+    params: Floats
+    value: ByFit
+    information: Floats
+    inverse: Floats
+
+    def square(self, move: Floats) -> ByFit:
+        """Of a move in the params, in the information's metric."""
+        if move.ndim == 1:
+            return float(move.dot(self.information).dot(move))
+        return core.congruent(move[:, None], self.information)[:, 0, 0]
+
+    def where(self, chosen: ByFit, other: "Solution | None") -> "Solution":
+        """For stacked fits: this in those that are chosen, and the other in the rest."""
+        if other is not None and isinstance(chosen, np.ndarray):
+            for own, kept in zip(self, other, strict=True):
+                own[~chosen] = kept[~chosen]
+        return self
+
+
+class Search(NamedTuple):
+    """How the solver is to run."""
+
+    tolerance: float = TIGHT
+    screen: int = 0  # this many first params are checked for collinearity at the start
+    polish: bool = True  # information that is only a guide is replaced at the end
+    linear: bool = False  # the objective is quadratic
+    most: int = 200  # steps
+    subsample: bool = False  # some of the data may be fitted first, for a start
+    only: ByFit = True  # which stacked fits to solve
+
+
+class Collinear(Exception):
+    """The columns must be screened for aliasing, and the fit begun again."""
+
+
+def some(condition: ByFit) -> bool:
+    """np.any, without its cost for one fit."""
+    return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
+
+
+def least(values: Floats) -> ByFit:
+    """Along the last axis, without NumPy's cost for one fit."""
+    return (
+        min(values.tolist(), default=np.inf) if values.ndim == 1 else values.min(-1, initial=np.inf)
+    )
+
+
+def run_side_by_side(task: Callable[[int], None], count: int) -> None:
+    """The threads end with the call, so nothing is left to break under fork."""
+    others = [threading.Thread(target=task, args=(k,)) for k in range(1, count)]
+    for thread in others:
+        thread.start()
+    try:
+        task(0)
+    finally:
+        for thread in others:
+            thread.join()
+
+
+def shared_among(threads: int, make: Callable[[], core.Sum]) -> core.Objective:
+    first = make()
+    count = min(threads, first.parts)
+    if count <= 1 or first.segments > 1:
+        return first
+    return core.Threaded([first, *(make() for _ in range(count - 1))], run_side_by_side)
+
+
+def maximise(
+    objective: core.Objective, start: Floats, unit: float, reach: float, search: Search
+) -> Solution:
+    """With `subsample`, an eighth of the partitions gives the start, or at LOOSE the answer."""
+    tolerance, screen, polish, linear, most, subsample, _ = search
+    solver = core.Newton(objective, unit, reach, linear)
+    if subsample and not linear:
+        solver.most = 12
+        objective.select(0, THINNING)
+        rough = Solution(*solver.maximise(start, LOOSE, screen, False))
+        objective.select(0, 1)
+        if rough.status == CONVERGED:
+            if tolerance >= LOOSE and not polish:
+                return rough
+            solver.most = most
+            solution = Solution(*solver.maximise(rough.params, tolerance, 0, polish))
+            if solution.status == CONVERGED or most < 200:
+                return solution
+    solver.most = most
+    return Solution(*solver.maximise(start, tolerance, screen, polish))

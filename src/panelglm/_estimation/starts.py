@@ -1,0 +1,110 @@
+"""Starting values, from the response's summary and from simpler models."""
+
+from functools import partial
+
+import numpy as np
+
+from panelglm._design import MAIN, Floats, Parts
+from panelglm._estimation.model import Model
+from panelglm._estimation.solve import LOOSE
+from panelglm._families.base import Family, Pilot
+from panelglm._families.continuous import LEAST_SQUARES
+from panelglm._kernels import GRADIENT, INVALID
+from panelglm._rows import ByFit, Rows
+
+
+def _offsets(rows: Rows, by: np.ufunc) -> ByFit:
+    return rows.reduce(rows.design.main.offset, by)  # type: ignore[arg-type]
+
+
+def _exposure(rows: Rows, top: ByFit) -> ByFit:
+    return rows.reduce(np.exp(rows.design.main.offset - rows.by_row(np.asarray(top)[..., None])[0]))
+
+
+def _offset_level(model: Model) -> ByFit:
+    """What the offsets add to the intercept; the least, where a mean could leave its range."""
+    data, link = model.data, model.family.link
+    if model.design.main.offset is None:
+        return 0.0
+    if link.multiplicative:
+        top = data.over_rows(_offsets, np.maximum, merge=max)
+        return top + np.log(data.over_rows(_exposure, top) / model.outcome.rows)
+    if link.distribution:
+        return data.over_rows(_offsets, np.add) / model.outcome.rows
+    return data.over_rows(_offsets, np.minimum, merge=min)
+
+
+def without_slopes(model: Model) -> Floats:
+    """Valid params, with the intercepts or thresholds alone."""
+    layout, outcome = model.layout, model.outcome
+    params = np.zeros((*getattr(outcome.rows, "shape", ()), layout.size))
+    if layout.bases[MAIN].intercept:
+        for k, value in model.family.baselines(outcome, _offset_level(model)).items():
+            params[..., layout.blocks[k].positions.start] = value
+    return params
+
+
+def pooled_start(model: Model) -> tuple[Floats, int]:
+    """A start, and how many params remain to be screened at it."""
+    if pilots := model.family.pilots(model.parameters):
+        return _from_pilots(model, pilots), 0
+    if model.layout.bases[MAIN].intercept or model.family.link.distribution:
+        return without_slopes(model), model.to_screen
+    return regression_start(model), model.to_screen
+
+
+def regression_start(model: Model) -> Floats:
+    """Least squares on the link of the responses, much as R's first step is."""
+    family = model.family
+    if family.linear:
+        return np.zeros_like(without_slopes(model))
+    respond = partial(_working_rows, family, model.outcome.mean)
+    return _from_pilots(model, (Pilot(LEAST_SQUARES, MAIN, respond),))
+
+
+def _working_rows(family: Family, mean: ByFit, rows: Rows) -> Rows:
+    means = family.inside_range(rows.y, rows.by_row(np.asarray(mean)[..., None])[0])
+    return rows._replace(y=np.ascontiguousarray(family.link.near(means)))
+
+
+def _as_main(part: str, parts: Parts) -> Parts:
+    return {MAIN: parts[part]}
+
+
+def _from_pilots(model: Model, pilots: tuple[Pilot, ...]) -> Floats:
+    layout = model.layout
+    params = np.zeros((*np.shape(model.outcome.rows), layout.size))
+    for pilot in pilots:
+        if pilot.part is None:
+            return rough_estimates(model.but(family=pilot.family))
+        data = model.data.derived(partial(_as_main, pilot.part), pilot.respond)
+        simpler = model.but(family=pilot.family, data=data, bases={MAIN: layout.bases[pilot.part]})
+        [block] = (block for block in layout.blocks if block.part == pilot.part)
+        params[..., block.indices] = rough_estimates(simpler)[..., : len(block.positions)]
+        if block.intercept:
+            params[..., block.positions.start] -= pilot.lowered
+    if model.family.has_theta:
+        params[..., layout.coefficients] = model.family.start_shape(model.outcome)
+    return params
+
+
+def rough_estimates(model: Model) -> Floats:
+    """Of a pooled model, near enough to start another from. The columns are screened on the way."""
+    (start, screen), linear = pooled_start(model), model.family.linear
+    solution = model.maximise(
+        model.objective(),
+        start,
+        screen=screen,
+        tolerance=max(LOOSE, model.data.early_tolerances[0]),
+        polish=False,
+        most=8,
+        linear=linear,
+    )
+    return start if model.data.singles_out(solution.status == INVALID) else solution.params
+
+
+def mean_deviance(model: Model, params: Floats) -> tuple[ByFit, ByFit]:
+    """Of a pooled model, as a start for its dispersion; and whether it is only rounding."""
+    value = model.data.evaluate(model.objective(), params, GRADIENT)[0]
+    mean = -2 * value / model.family.replicates(model.outcome)
+    return mean, np.logical_not(mean > 1e-18 * model.unit)

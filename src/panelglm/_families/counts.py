@@ -1,0 +1,101 @@
+"""Counts: Poisson and negative binomial."""
+
+import math
+
+import numpy as np
+from numpy.random import Generator
+
+from panelglm._design import Floats, Mask
+from panelglm._families.base import Boundary, Family, OverRows, Predictors, not_whole
+from panelglm._families.glm import GLM, WithExpectedInformation
+from panelglm._families.links import IDENTITY, INVERSE, LOG, SQRT
+from panelglm._kernels import core
+from panelglm._parameters import Block, Parameters
+from panelglm._rows import ByFit, Rows
+
+
+class Counts(Family):
+    """Its kernel leaves out -log(y!). With `has_theta`, the Poisson rate is gamma distributed."""
+
+    support = (0.0, math.inf)
+    counts = True
+    instead_of_strata = 'fe(), or "poisson" with cluster='
+
+    def check_range(self, rows: Rows, low: float, high: float, limit: float = 1e100) -> None:
+        super().check_range(rows, low, high, 2.0**53 if self.has_likelihood else limit)
+
+    def fractional(self, rows: Rows) -> Mask | None:
+        return not_whole(rows.y) if self.has_likelihood else None
+
+    def constant(self, rows: Rows) -> ByFit:
+        return -rows.weighted_sum(core.log_factorial(rows.y))
+
+    def saturated(self, rows: Rows, log_shape: float) -> Floats:
+        counts, index = np.unique(rows.y, return_inverse=True)
+        predictors = np.full((self.predictor_count, len(counts)), log_shape)
+        predictors[0] = np.log(np.maximum(counts, 1e-100))
+        values = self.but(link=LOG).at_own_means(counts, predictors)[index]
+        return values if rows.weights is None else values * rows.weights
+
+    def at_own_means(self, counts: Floats, predictors: Floats) -> Floats:
+        return self.derivatives(counts, None, predictors)[0]
+
+    def chances(self, count: float, at: Predictors) -> Floats:
+        y = np.full(at.eta.shape[1], count)
+        values = self.derivatives(y, None, self.for_kernel(at, y))[0]
+        return np.exp(values - core.log_factorial(y[:1]))
+
+    def infinite_intercepts(self, low: Floats, high: Floats) -> Floats:
+        return np.where(high == 0, -1.0 if self.link.unbounded else np.nan, 0.0)
+
+    def pins_effect(self, low: Floats, high: Floats) -> Mask:
+        return high > 0
+
+    def boundary(self, found: Boundary, parameters: Parameters, over: OverRows) -> Boundary:
+        step = found.direction[parameters.count] if self.has_theta else 0
+        if step > 0:
+            note = "theta is on its boundary, infinity: the counts are Poisson."
+        elif step < 0:
+            note = "theta is on its boundary, zero: the counts follow a log series."
+        return found._replace(notes=(*found.notes, note)) if step else found
+
+    def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
+        return self.draw_counts(at, False, rng)
+
+    def draw_counts(self, at: Predictors, positive: bool, rng: Generator) -> Floats:
+        """The events of a unit of time, at a rate that is gamma if theta is finite.
+
+        A positive count is a first event, drawn given that there is one, and those that follow it.
+        """
+        theta = math.exp(min(at.log_shape, 700)) if self.has_theta else math.inf
+        mixed, first = theta < 1e12, np.zeros(1)
+        mean = np.maximum(self.mean_to_draw(at, 1e15), 1e-100)
+        if positive:
+            hazard = theta * np.log1p(mean / theta) if mixed else mean
+            passed = -np.log1p(rng.random(len(mean)) * np.expm1(-hazard))
+            first = np.minimum((theta * np.expm1(passed / theta) if mixed else passed) / mean, 1.0)
+        if mixed:
+            mean = rng.gamma(theta + positive, 1 / (theta / mean + first))
+        return rng.poisson(mean * (1 - first)).astype(float) + positive
+
+    def ratio_of(self, block: Block) -> str | None:
+        return "rate" if self.link.multiplicative else self.link.ratio
+
+
+class Poisson(Counts, GLM):
+    """mu^y exp(-mu) / y!"""
+
+    variance_kernel, variance_name, power, canonical = "MU", "mu", 1, LOG
+    links = (LOG, IDENTITY, SQRT, INVERSE)
+    conditioning = ("count", LOG)
+
+
+class NegativeBinomial(Counts, WithExpectedInformation):
+    """With variance mu + mu^2 / theta."""
+
+    likelihood_kernel = "NEGBIN"
+    links = (LOG, SQRT, IDENTITY)
+    has_theta, bounded_parameters = True, 1
+
+    def has_on_boundary(self, other: Family) -> bool:
+        return other.same_as(Poisson(other.name, self.link))

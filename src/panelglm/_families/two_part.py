@@ -1,0 +1,200 @@
+"""Counts with a logit of their own for the zeros: zero-inflated and hurdle families."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from panelglm._design import MAIN, ZERO, Design, Floats, Ints, Mask
+from panelglm._errors import DataError
+from panelglm._families.base import (
+    FAR,
+    AddUp,
+    Boundary,
+    Family,
+    OverRows,
+    Pilot,
+    Predictors,
+    pushed,
+)
+from panelglm._families.binary import LOGISTIC
+from panelglm._families.counts import Counts, NegativeBinomial, Poisson
+from panelglm._families.links import LOG, LOGIT
+from panelglm._parameters import Block, Parameters
+from panelglm._rows import ByFit, Outcome, Rows, Target
+
+_BLOCKS = Block(MAIN, "count_"), Block(ZERO, "zero_", feeds=((1, -1, 1.0),))
+
+
+class TwoPart(Counts):
+    links = (LOG,)
+    formula_options = {"two_part": True}
+    absorbs = False
+    summary_residuals = "pearson"
+    instead_of_strata = '(1 | id), or "poisson" with cluster='
+    sign: int  # of the zero part's predictor, in the log odds of a draw from the count part
+    lowered = 0.0
+
+    @property
+    def predictor_count(self) -> int:
+        return 2 + self.has_theta
+
+    @cached_property
+    def count_part(self) -> Counts:
+        return (NegativeBinomial if self.has_theta else Poisson)(self.name, LOG)
+
+    def blocks(self, own_intercept: bool) -> tuple[Block, ...]:
+        return _BLOCKS
+
+    def read(
+        self, design: Design, starts: Ints | None = None, add_up: AddUp = np.asarray
+    ) -> tuple[Rows, Outcome]:
+        rows, outcome = super().read(design, starts, add_up)
+        return rows, outcome._replace(by_class=rows.weight_by_class(rows.y > 0, 2))
+
+    def fractional(self, rows: Rows) -> None:
+        bad = super().fractional(rows)
+        if bad is not None and bad.any():
+            self.refuse(rows.design, "counts", bad, "values that are not whole numbers")
+
+    def lacks_a_class(self, outcome: Outcome) -> DataError:
+        assert outcome.by_class is not None
+        lacking = "positive counts" if outcome.by_class[0] else "zeros"
+        return DataError(
+            f'family="{self.name}" needs both zeros and positive counts, but '
+            f'{outcome.target.name!r} has no {lacking}; use "poisson" or "negbin".'
+        )
+
+    def pilots(self, parameters: Parameters) -> tuple[Pilot, ...]:
+        gate = Pilot(LOGISTIC, ZERO, self._gate_rows, self.lowered)
+        return Pilot(self.count_part, MAIN, self._count_rows), gate
+
+    def _count_rows(self, rows: Rows) -> Rows:
+        return rows._replace(weights=self.informative_weights(rows))
+
+    def _gate_rows(self, rows: Rows) -> Rows:
+        return rows._replace(y=(rows.y > 0 if self.sign > 0 else rows.y == 0).astype(float))
+
+    def at_own_means(self, counts: Floats, predictors: Floats) -> Floats:
+        predictors[1] = self.sign * np.where(counts > 0, 50.0, -50.0)
+        return super().at_own_means(counts, predictors)
+
+    def boundary(self, found: Boundary, parameters: Parameters, over: OverRows) -> Boundary:
+        counts = parameters.blocks[0]
+        if self.has_theta and found.direction[parameters.count] < 0 and counts.intercept:
+            found.separated[counts.positions.start] = False  # it falls with theta
+        return super().boundary(found, parameters, over)
+
+    def limiting(self, at: Predictors, drift: Predictors) -> Predictors:
+        assert at.second is not None and drift.second is not None
+        return at._replace(second=pushed(at.second, drift.second, FAR))
+
+    @abstractmethod
+    def count_mean(self, at: Predictors) -> Floats: ...
+
+    def mean(self, at: Predictors) -> Floats:
+        assert at.second is not None
+        counted = LOGIT.inverse(self.sign * at.second)[0]
+        # A certain zero outweighs an infinite count.
+        return np.where(counted > 0, self.count_mean(at), 0.0) * counted
+
+    def is_direct(self, at: Predictors) -> bool:
+        return False
+
+    def mean_slopes(self, at: Predictors, mean: Callable[[Predictors], Floats]) -> list[Floats]:
+        return [self.difference(at, mean, of, 0) for of in ("eta", "second")]
+
+    def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
+        rate, mean = LOG.inverse(np.minimum(at.eta, 200))[0], mean.clip(0, 1e90)
+        square_over_mean = 1 + rate * (1 + (np.exp(-at.log_shape) if self.has_theta else 0))
+        return np.abs(y - mean) / np.sqrt(np.maximum(mean * (square_over_mean - mean), 1e-300))
+
+    def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
+        assert at.second is not None
+        counts = self.draw_counts(at, self.sign > 0, rng)
+        event = rng.random(len(counts)) < LOGIT.inverse(at.second[0])[0]
+        return counts * (event == (self.sign > 0))
+
+    def modelled(self, target: Target, two_columns: bool) -> str:
+        event = f"{target.name} > 0" if self.sign > 0 else "excess zero"
+        return f"count part: log mean; zero part: logit of P({event})"
+
+    def ratio_of(self, block: Block) -> str:
+        return "odds" if block.part == ZERO else "rate"
+
+
+class ZeroInflatedPoisson(TwoPart):
+    """p [y = 0] + (1 - p) f(y), where logit(p) is the zero part."""
+
+    likelihood_kernel, sign = "INFLATED", -1
+    lowered = 1.0  # the counts explain some of the zeros
+    plateaus, bounded_parameters = (ZERO,), 1
+
+    @property
+    def rugged(self) -> bool:
+        return True
+
+    def has_on_boundary(self, other: Family) -> bool:
+        simpler = (Poisson, NegativeBinomial, ZeroInflatedPoisson)[: 3 if self.has_theta else 1]
+        return any(other.same_as(kind(other.name, LOG)) for kind in simpler)
+
+    def is_idle(self, block: Block, coefficients: Floats) -> bool:
+        own = coefficients[block.indices]
+        return block.part == ZERO and own[0] == -np.inf and bool(np.isnan(own[1:]).all())
+
+    def count_mean(self, at: Predictors) -> Floats:
+        return LOG.inverse(at.eta)[0]
+
+    def boundary(self, found: Boundary, parameters: Parameters, over: OverRows) -> Boundary:
+        found, zero = super().boundary(found, parameters, over), parameters.blocks[1]
+        if over(_rows_with_excess_zeros, found.values[zero.indices]):
+            return found
+        found.separated[zero.indices] = False
+        if zero.intercept:  # its slopes then have no meaning
+            found.aliased[zero.slopes] = True
+            found.values[zero.indices] = found.direction[zero.indices] = 0
+            found.values[zero.positions.start], found.direction[zero.positions.start] = -100.0, -1.0
+        note = "The zero part is on its boundary: there are no excess zeros."
+        return found._replace(notes=(*found.notes, note))
+
+
+def _rows_with_excess_zeros(rows: Rows, coefficients: Floats) -> ByFit:
+    return (rows.design.parts[ZERO].linear(coefficients, len(rows.y)) >= -12).sum()
+
+
+class ZeroInflatedNegativeBinomial(ZeroInflatedPoisson):
+    has_theta, bounded_parameters = True, 2
+
+
+class HurdlePoisson(TwoPart):
+    """1 - p if y = 0, else p f(y) / (1 - f(0)), where logit(p) is the zero part."""
+
+    likelihood_kernel, sign = "HURDLE", 1
+
+    def has_on_boundary(self, other: Family) -> bool:
+        return self.has_theta and other.same_as(HurdlePoisson(other.name, LOG))
+
+    def informative_weights(self, rows: Rows) -> Floats:
+        return rows.weights_within(rows.y > 0)
+
+    def pins_effect(self, low: Floats, high: Floats) -> Mask:
+        return high > 1
+
+    def at_own_means(self, counts: Floats, predictors: Floats) -> Floats:
+        predictors[1] = np.where(counts > 0, 50.0, -50.0)
+        return self.best_means(counts, predictors)  # truncation moves them below the counts
+
+    def count_mean(self, at: Predictors) -> Floats:
+        zeros, counts = np.zeros(at.eta.shape[1]), self.count_part
+        predictors = counts.for_kernel(at._replace(second=None), zeros)
+        positive = -np.expm1(counts.derivatives(zeros, None, predictors)[0])
+        return np.where(positive > 1e-70, LOG.inverse(at.eta)[0] / np.maximum(positive, 1e-70), 1.0)
+
+    def averaged_mean(self, at: Predictors) -> None:
+        return None
+
+
+class HurdleNegativeBinomial(HurdlePoisson):
+    has_theta, bounded_parameters, shape_moves_mean = True, 1, True

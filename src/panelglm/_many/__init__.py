@@ -1,0 +1,1 @@
+"""The calls that make many fits, and their result."""

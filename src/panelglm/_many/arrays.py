@@ -1,0 +1,227 @@
+"""Fits to bare arrays: one, or a batch along a leading axis."""
+
+import math
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from panelglm._batch.run import Slab, check_fits, cut, run
+from panelglm._batch.spec import Columns, Spec
+from panelglm._batch.stack import Piece
+from panelglm._design import MAIN, Design, Floats, Matrix, Response
+from panelglm._errors import DataError, ModelError, choose
+from panelglm._families import get_family
+from panelglm._fit import Fit
+from panelglm._formula import Recipe, build_design
+from panelglm._formula.syntax import name_node
+from panelglm._kernels import core
+from panelglm._many.fits import Fits
+from panelglm._options import Options, read_options
+from panelglm._results.fitted import Fitted
+from panelglm._results.pipeline import fit_formula, make_model, solve
+
+EFFECTS = {"strata": "strata(group)", "fe": "fe(group)", "random": "(1 | group)"}
+ROLES = ("y", "group", "offset", "weights", "cluster")
+SIMPLE = {"link", "variance", "vcov", "threads"}  # options that leave the design as it is
+
+
+def fit_arrays(
+    x: Any,
+    y: Any,
+    family: str = "gaussian",
+    *,
+    groups: Any = None,
+    effects: str | None = None,
+    offset: Any = None,
+    weights: Any = None,
+    **options: Any,
+) -> Fit | Fits:
+    """Fit without a formula.
+
+    Parameters
+    ----------
+    x : array of shape (rows, columns), or (fits, rows, columns)
+        The design, with any intercept. A first column of ones is named ``(Intercept)``, and
+        column j otherwise ``xj``; a frame's columns keep their names.
+    y : array of shape (rows,), or (fits, rows)
+    groups, offset, weights : arrays shaped as `y` may be, optional
+    effects : {"strata", "fe", "random"}, optional
+        How the `groups` are treated.
+    **options
+        Those of :func:`panelglm.fit`. `cluster` is an array, like `groups`.
+
+    Returns
+    -------
+    Fit, or Fits if `x` or `y` has a leading axis of fits
+
+    Examples
+    --------
+    >>> import numpy as np, panelglm as pg
+    >>> x = np.column_stack([np.ones(4), [0, 0, 1, 1]])
+    >>> pg.fit_arrays(x, [[1, 3, 4, 4], [2, 2, 9, 7]], "poisson").coef["x1"].round(3).tolist()
+    [0.693, 1.386]
+    """
+    if (groups is None) != (effects is None):
+        raise ModelError('groups= and effects= ("strata", "fe" or "random") go together.')
+    matrix = _array("x", x, float)
+    if matrix.ndim not in (2, 3) or not all(matrix.shape[:-1]):
+        raise DataError(
+            "x must be rows by columns, or fits by rows by columns, and not empty; "
+            f"its shape is {matrix.shape}."
+        )
+    rows, width = matrix.shape[-2:]
+    given = zip(ROLES, (y, groups, offset, weights, options.get("cluster")), strict=True)
+    columns = {name: _per_row(name, a, rows) for name, a in given if a is not None or name == "y"}
+    batched = matrix.ndim == 3 or columns["y"].ndim == 2
+    counts = {len(a) for a in columns.values() if a.ndim == 2} | set(matrix.shape[:-2])
+    if len(counts) != batched or 0 in counts:
+        raise DataError(
+            "The arrays must agree on the number of fits, which x or y sets by a leading axis; "
+            f"they give {sorted(counts)}."
+        )
+    count = check_fits(max(counts, default=1))
+    by_column = matrix.T.copy() if matrix.ndim == 2 else np.moveaxis(matrix, -1, 0)
+    intercept = bool(width) and _has_intercept(by_column)
+    names = _column_names(x, width)[intercept:]
+    columns.update(zip(names, by_column[intercept:], strict=True))
+    settings = read_options(options | {name: name for name in ROLES[3:] if name in columns})
+    if effects is not None:
+        choose("effects", effects, EFFECTS)
+    asked = get_family(family).formula_options  # what the family needs of a formula
+    formula = _formula(names, intercept, effects, offset is not None, asked.get("two_part", False))
+    if batched:
+        return _fit_batch(formula, columns, family, settings, count, rows)
+    if effects is None and not asked and options.keys() <= SIMPLE:
+        fitted = _fit_directly(formula, columns, by_column, family, settings)
+        if fitted is not None:
+            return Fit(fitted)
+    return Fit(fit_formula(formula, columns, family, settings))
+
+
+def _has_intercept(by_column: np.ndarray) -> bool:
+    """Whether the first column is ones, except in rows that are missing anyway."""
+    first = by_column[0]
+    if first.ndim == 1 and core.describe(first)[:3] == (1, 1, len(first)):
+        return True
+    others = first != 1
+    return not others.any() or bool(len(by_column) > 1 and np.isnan(by_column[:2, others]).all())
+
+
+@lru_cache(maxsize=64)
+def _template(formula: str, names: tuple[str, ...], weights: str | None) -> tuple[Matrix, Recipe]:
+    design, recipe = build_design(formula, dict.fromkeys(names, np.ones(1)), weights=weights)
+    return design.main, recipe
+
+
+def _fit_directly(
+    formula: str, columns: dict[str, Any], x: Floats, family: str, options: Options
+) -> Fitted | None:
+    """Finite numbers are already a design, and reading a formula would cost more than the fit."""
+    if not (x.size and math.isfinite(core.describe(x.ravel())[2])):
+        return None
+    for name in ROLES:
+        if name in columns:
+            if columns[name].dtype.kind not in "fiu":
+                return None
+            columns[name] = columns[name].astype(float)  # a copy, which later edits cannot reach
+            low, high, total, _ = core.describe(columns[name])
+            if not math.isfinite(total) or (name == "weights" and (low < 0 or high == 0)):
+                return None
+    if not (isinstance(options.link, str | None) and isinstance(options.variance, str | None)):
+        return None
+    like, recipe = _template(formula, tuple(columns), options.weights)
+    own = tuple(x[like.intercept :])
+    main = Matrix(like.names, own, like.intercept, like.terms, columns.get("offset"))
+    response = Response("y", columns["y"], None, True)
+    design = Design(x.shape[1], response, {MAIN: main}, weights=columns.get("weights"))
+    model = make_model(get_family(family, options.link, options.variance), design, options)
+    return solve(model, recipe, columns)
+
+
+def _array(name: str, values: Any, kind: type | None = None) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "c":
+            raise TypeError("it has complex numbers")
+        if isinstance(values, np.ma.MaskedArray):
+            return np.asarray(np.ma.filled(values.astype(float), np.nan))
+        return array if kind is None else array.astype(kind, copy=False)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def _per_row(name: str, values: Any, rows: int) -> Any:
+    categorical = isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
+    array = pd.Categorical(values) if categorical else _array(name, values)
+    if array.ndim not in (1, 2) or array.shape[-1] != rows:
+        raise DataError(
+            f"x has {rows:,} rows, so {name} must have the shape ({rows},) or (fits, {rows}), "
+            f"not {array.shape}."
+        )
+    return array
+
+
+@lru_cache(maxsize=64)
+def _numbered(width: int) -> tuple[str, ...]:
+    return tuple(f"x{j}" for j in range(width))
+
+
+def _column_names(x: Any, width: int) -> tuple[str, ...]:
+    names = tuple(getattr(x, "columns", ()))
+    if not (names and all(isinstance(name, str) for name in names)):
+        return _numbered(width)
+    if len({*names, *ROLES}) < width + len(ROLES):
+        raise DataError(f"The columns of x need different names, and none of {', '.join(ROLES)}.")
+    return names
+
+
+@lru_cache(maxsize=64)
+def _formula(
+    names: tuple[str, ...], intercept: bool, effects: str | None, offset: bool, two_part: bool
+) -> str:
+    fixed = [str(int(intercept)), *(name_node(name).label for name in names)]
+    if intercept and names:
+        del fixed[0]
+    main = fixed + ["offset(offset)"] * offset + ([EFFECTS[effects]] if effects else [])
+    return f"y ~ {' + '.join(main)}" + f" | {' + '.join(fixed)}" * two_part
+
+
+def _select(columns: Columns, fits: range) -> Columns:
+    return {name: a[fits.start : fits.stop] if a.ndim == 2 else a for name, a in columns.items()}
+
+
+def _end_to_end(columns: Columns, fits: int) -> Columns:
+    return {
+        name: a.ravel() if a.ndim == 2 else a.take(np.tile(np.arange(len(a)), fits))
+        for name, a in columns.items()
+    }
+
+
+def _slab(spec: Spec, columns: Columns, fits: int, rows: int) -> list[Piece]:
+    return spec.pieces(_end_to_end(columns, fits), rows * np.arange(fits + 1))
+
+
+def _reopen(spec: Spec, columns: Columns, k: int) -> Fitted:
+    return spec.fit(_end_to_end(_select(columns, range(k, k + 1)), 1))
+
+
+def _fit_batch(
+    formula: str, columns: Columns, family: str, options: Options, count: int, rows: int
+) -> Fits:
+    # Stand-ins with every level of the response, so that no fit's own fault stops the others.
+    y = columns["y"]
+    has_levels = y.dtype.kind not in "fiu" or get_family(family).has_levels
+    levels = pd.unique(y.ravel() if y.ndim == 2 else y) if has_levels else np.ones(1)
+    if levels.dtype.kind == "f":
+        levels = levels[np.isfinite(levels)]
+    stand_ins = {**dict.fromkeys(columns, np.ones(len(levels))), "y": levels}
+    spec, design = Spec.learn(formula, stand_ins, family, options)
+    slabs = [
+        Slab(len(fits), partial(_slab, spec, _select(columns, fits), len(fits), rows))
+        for fits in cut(spec, design, np.full(count, rows))
+    ]
+    table = run(spec, slabs, spec.names(design))
+    fits = Fits(pd.RangeIndex(count, name="fit"), table, partial(_reopen, spec, columns))
+    return fits._pass_on_warnings()

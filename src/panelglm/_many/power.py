@@ -1,0 +1,300 @@
+"""Power, bias and coverage, by simulation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator, SeedSequence
+
+from panelglm._batch.run import Slab, cut, run
+from panelglm._batch.spec import Columns, Spec, take_columns
+from panelglm._batch.stack import Piece, Stack, split_by_runs, stack_up, starts_of, take
+from panelglm._design import Design, Ints
+from panelglm._errors import DataError, ModelError
+from panelglm._families import get_family
+from panelglm._formula import parse
+from panelglm._formula.syntax import column_names, is_call
+from panelglm._formula.table import open_table
+from panelglm._many.fits import Fits
+from panelglm._options import read_options
+from panelglm._report import figure
+from panelglm._results.fitted import Fitted
+from panelglm._simulate.replicates import check_replicates, seed_sequence
+from panelglm._simulate.responses import check_distribution
+from panelglm._simulate.true_parameters import TrueParameters, outcome_levels
+
+PILOTS = 20  # draws of a random design, from which the factors' levels are learnt
+
+
+class Power:
+    """The result of :func:`panelglm.power`.
+
+    Attributes
+    ----------
+    table : frame
+        By term: `power`, the share of Wald tests that reject zero; its Monte Carlo standard error
+        `mc_se`; `bias`; and the `coverage` of the 1 - alpha interval. All are over the replicates
+        that converged with a finite estimate of that term.
+    failed : int
+        The replicates that are left out for some term.
+    fits : Fits
+    """
+
+    def __init__(self, fits: Fits, coef: Mapping[str, float], alpha: float) -> None:
+        self.fits, self.alpha = fits, alpha
+        usable = fits.p_value.notna() & fits.converged.to_numpy()[:, None]
+        self._p_values = fits.p_value.where(usable)
+        count = usable.sum().where(usable.any())
+        error = (fits.coef - [coef[name] for name in fits.coef]).where(usable)
+        share = (self._p_values < alpha).sum() / count
+        columns = {
+            "power": share,
+            "mc_se": np.sqrt(share * (1 - share) / count),
+            "bias": error.mean(),
+            "coverage": (error.abs() <= fits._margin(1 - alpha)).sum() / count,
+        }
+        self.table = pd.DataFrame(columns).rename_axis("term")
+        self.failed = int((~usable.all(axis=1)).sum())
+
+    def plot(self, ax: Any = None) -> Any:
+        """A histogram of each term's p-values, which is flat where the term has no effect."""
+        canvas, axes = figure.panels(ax, len(self.table), (4.0, 3.0))
+        for panel, (term, values) in zip(axes, self._p_values.items(), strict=True):
+            panel.hist(values.dropna(), np.linspace(0, 1, 21), edgecolor="white")
+            figure.reference_line(panel, x=self.alpha)
+            title = f"{term}: power {self.table.loc[term, 'power']:.1%}"
+            figure.label(panel, "p-value", "Replicates", title)
+        return canvas
+
+    def __repr__(self) -> str:
+        return (
+            f"Power at alpha = {self.alpha:g}, from {len(self.fits):,} replicates, "
+            f"{self.failed:,} failed\n{self.table!r}"
+        )
+
+
+def _read(data: Any, names: Any = None) -> tuple[Columns, int]:
+    """A replicate's columns and its number of rows."""
+    if type(data) is dict and names:  # the usual case, which a Table would slow severalfold
+        arrays = [data.get(name) for name in names]
+        plain = all(type(a) is np.ndarray and a.ndim == 1 for a in arrays)
+        if plain and len(sizes := set(map(len, arrays))) == 1:  # type: ignore[arg-type]
+            return dict(zip(names, arrays, strict=True)), sizes.pop()
+    table = open_table(data)
+    columns = {name: table.array(name) for name in (table.names() if names is None else names)}
+    for name, column in columns.items():
+        if column is None:
+            raise table.unknown(name)
+    return columns, table.rows
+
+
+def _end_to_end(replicates: list[tuple[Columns, int]]) -> tuple[dict[str, Any], Ints]:
+    columns = {}
+    for name, first in replicates[0][0].items():
+        parts = [own[name] for own, _ in replicates]
+        if isinstance(first, np.ndarray) and first.dtype.kind in "fiub":
+            columns[name] = np.concatenate(parts)
+        else:
+            columns[name] = pd.concat(map(pd.Series, parts), ignore_index=True).array
+    return columns, starts_of([rows for _, rows in replicates])
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Values for the response's columns, until the responses are drawn."""
+
+    names: tuple[str, ...]
+    values: Any
+
+    def added_to(self, columns: Columns, rows: int) -> Columns:
+        count = len(self.values)  # levels are shuffled, so that a lag cannot drop all of one
+        order = np.random.default_rng(0).permutation(rows) if count > 1 else np.arange(rows)
+        values = self.values.take(order % count)
+        return {**columns, **dict.fromkeys(self.names, values)}
+
+
+def _stand_in(formula: str, columns: Columns, family: Any, coef: Any, reference: Any) -> StandIn:
+    left = parse(formula).left
+    named = column_names(left) if left else ()
+    absent = tuple(name for name in named if name not in columns)
+    kind = get_family(family) if isinstance(family, str) else None
+    if left and is_call(left, "cbind"):
+        if len(absent) > 1:
+            raise ModelError(
+                f"The design must give the trials of {left.label}: write cbind(s, n - s), with a "
+                "column n."
+            )
+        return StandIn(absent, np.zeros(1))
+    if not (kind and kind.has_levels):
+        return StandIn(named if len(named) == 1 else absent, np.ones(1))
+    if not absent:
+        return StandIn((), np.ones(1))
+    levels = outcome_levels(kind, coef, reference)
+    return StandIn(absent, pd.Categorical(levels, levels, ordered=True))
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Makes the replicates of a slab from its seed."""
+
+    spec: Spec
+    truth: TrueParameters
+    stand_in: StandIn
+    make: Callable[[Generator], Any] | None
+    fixed: tuple[Columns, Design] | None
+
+    def _columns(self, fits: int, rng: Generator) -> tuple[Columns, Ints]:
+        assert self.make is not None
+        names = [name for name in self.spec.recipe.columns if name not in self.stand_in.names]
+        columns, starts = _end_to_end([_read(self.make(rng), names) for _ in range(fits)])
+        return self.stand_in.added_to(columns, starts[-1]), starts
+
+    def pieces(self, fits: int, seed: SeedSequence) -> list[Piece]:
+        rng = np.random.default_rng(seed)
+        if self.fixed is None:
+            pieces = self.spec.pieces(*self._columns(fits, rng))
+        else:
+            design = self.fixed[1]
+            rows = np.tile(np.arange(design.rows), fits)
+            pieces = [Stack(take(design, rows), design.rows * np.arange(fits + 1))]
+        return [drawn for piece in pieces for drawn in self._respond(piece, rng)]
+
+    def _respond(self, piece: Piece, rng: Generator) -> list[Piece]:
+        """A replicate whose means are out of range fails alone."""
+        if not isinstance(piece, Stack):
+            return [piece]
+        try:
+            own = piece.design.with_groupings(lambda group: split_by_runs(group, piece.starts))
+            response = self.truth.draw(own, rng)
+            return [piece._replace(design=replace(piece.design, response=response))]
+        except DataError as error:
+            if piece.fits == 1:
+                return [error.with_traceback(None)]
+        members = (stack_up([piece.member(k)])[0] for k in range(piece.fits))
+        return [drawn for member in members for drawn in self._respond(member, rng)]
+
+    def reopen(self, cuts: list[range], seeds: list[SeedSequence], k: int) -> Fitted:
+        fits, seed = next((f, s) for f, s in zip(cuts, seeds, strict=True) if k in f)
+        k -= fits.start
+        if self.fixed is None:
+            columns, starts = self._columns(len(fits), np.random.default_rng(seed))
+            data = take_columns(columns, slice(starts[k], starts[k + 1]))
+        else:
+            data = dict(self.fixed[0])
+        for piece in self.pieces(len(fits), seed):
+            count = piece.fits if isinstance(piece, Stack) else 1
+            if k < count:
+                break
+            k -= count
+        if not isinstance(piece, Stack):
+            raise piece
+        (design, recipe), response = self.spec.read(data), piece.member(k).response
+        assert response is not None
+        for name in column_names(*recipe.plan.response):
+            del data[name]
+        if response.name in recipe.columns:  # a plain column, so the fit can be updated
+            y = np.full(len(design.used) if design.used is not None else design.rows, np.nan)
+            y[slice(None) if design.used is None else design.used] = response.values
+            data[response.name] = y
+            if response.classes is not None:
+                codes = np.nan_to_num(y, nan=-1).astype(np.intp)
+                data[response.name] = pd.Categorical.from_codes(codes, response.classes, True)
+        return self.spec.solve(replace(design, response=response), recipe, data)
+
+
+def power(
+    formula: str,
+    design: Any,
+    family: str = "gaussian",
+    *,
+    coef: Any,
+    theta: float | None = None,
+    dispersion: float | None = None,
+    re_cov: Any = None,
+    reps: int = 10_000,
+    alpha: float = 0.05,
+    seed: Any = None,
+    executor: Any = None,
+    **options: Any,
+) -> Power:
+    """Draw responses from a known model, fit each, and count how often each term is detected.
+
+    Parameters
+    ----------
+    design : frame, or function
+        The predictors. A function takes a NumPy generator and returns the columns of one
+        replicate; it may be called from several threads at once.
+    coef : mapping or sequence
+        The true coefficients, under the names that a fit gives them, or in their order.
+    theta, dispersion : float
+        For the negative binomial families; and for gaussian (the residual variance), gamma and
+        inverse_gaussian.
+    re_cov : mapping
+        By grouping factor, the variances or covariance matrix of its effects. With ``strata()`` or
+        ``fe()`` it is that of the groups' intercepts, whose mean may be given in `coef`.
+    reps : int
+        At most 1,000,000.
+    seed : int or numpy.random.Generator, optional
+        It gives the same results for any number of threads or workers.
+    executor : dask.distributed.Client or concurrent.futures.Executor, optional
+    **options
+        Those of :func:`panelglm.fit`.
+
+    Returns
+    -------
+    Power
+        With `table`, `failed`, `fits` and `plot()`.
+
+    Examples
+    --------
+    >>> import panelglm as pg
+    >>> design = lambda rng: {"x": rng.uniform(0, 30, 30)}
+    >>> result = pg.power("y ~ x", design, "poisson", coef=[0.5, 0.05], seed=1)
+    >>> round(float(result.table.loc["x", "power"]), 1)
+    1.0
+    """
+    settings, reps, seeds = (
+        read_options(options),
+        check_replicates("reps", reps),
+        seed_sequence(seed),
+    )
+    if not (isinstance(alpha, Real) and 1e-15 < alpha < 1):
+        raise ModelError(f"alpha lies between 0 and 1, such as 0.05; not {alpha!r}.")
+    make = design if callable(design) else None
+    pilot = np.random.default_rng(seeds.spawn(1)[0])
+    columns, rows = first = _read(make(pilot) if make else design)
+    stand_in = _stand_in(formula, columns, family, coef, settings.reference)
+
+    def learn(columns: Columns, rows: int) -> tuple[Spec, Design]:
+        return Spec.learn(formula, stand_in.added_to(columns, rows), family, settings)
+
+    if make is not None and settings.panel is None:
+        others = [
+            _read(make(pilot), list(columns)) for _ in range(min(PILOTS, 2**20 // (rows + 1)))
+        ]
+        pooled, starts = _end_to_end([first, *others])
+        spec, sample = learn(pooled, starts[-1])
+    else:
+        spec, sample = learn(columns, rows)
+    check_distribution(spec.family, sample)
+    truth = TrueParameters(spec.family, settings, sample, coef, theta, dispersion, re_cov)
+    fixed = None if make else (stand_in.added_to(columns, rows), take(sample, slice(None)))
+    experiment = Experiment(spec, truth, stand_in, make, fixed)
+    cuts = cut(spec, sample, np.full(reps, rows))
+    streams = seeds.spawn(len(cuts))
+    slabs = [
+        Slab(len(fits), partial(experiment.pieces, len(fits), stream))
+        for fits, stream in zip(cuts, streams, strict=True)
+    ]
+    table = run(spec, slabs, truth.fitted_names, executor)
+    if len(table.errors) == reps:
+        raise table.errors[0]
+    keys = pd.RangeIndex(reps, name="replicate")
+    fits = Fits(keys, table, partial(experiment.reopen, cuts, streams))
+    result = Power(fits, truth.coef, float(alpha))
+    table.warn_of_failures(result.failed, "test of some term, and do not enter its row")
+    return result

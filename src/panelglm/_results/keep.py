@@ -1,0 +1,18 @@
+"""What a fit works out before it gives up its rows."""
+
+from contextlib import suppress
+
+from panelglm._errors import ModelError
+from panelglm._results import null
+from panelglm._results.fitted import Fitted
+from panelglm._results.residuals import residual_quantiles
+
+WITH_NULL_MODEL = (null.deviance, null.null_deviance, null.df_null, null.tests)
+EVERYTHING = (*WITH_NULL_MODEL, residual_quantiles)
+
+
+def without_rows(fitted: Fitted, statistics: tuple = EVERYTHING) -> Fitted:
+    for statistic in statistics:
+        with suppress(ModelError):  # no slopes to test, or no rows even now
+            statistic(fitted)
+    return fitted.without_rows()

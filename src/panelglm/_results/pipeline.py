@@ -1,0 +1,67 @@
+"""From a formula and data in memory to a `Fitted`."""
+
+from typing import Any
+
+import pandas as pd
+
+from panelglm._design import Design, Mask
+from panelglm._effects import effects_of
+from panelglm._estimation.data import InMemory
+from panelglm._estimation.effects import Effects
+from panelglm._estimation.finish import estimate
+from panelglm._estimation.model import Model
+from panelglm._families import get_family
+from panelglm._families.base import Family
+from panelglm._formula import Recipe, build_design
+from panelglm._options import Options, check_values
+from panelglm._results.fitted import Fitted
+
+
+def read_design(
+    formula: str, data: Any, family: str, options: Options, subset: Mask | None = None
+) -> tuple[Family, Design, Recipe]:
+    """`subset` masks the input rows."""
+    design, recipe = build_design(
+        formula,
+        data,
+        **get_family(family).formula_options,
+        nominal=options.nominal,
+        weights=options.weights,
+        clusters=() if options.cluster is None else options.cluster,
+        panel=options.panel,
+        subset=subset,
+    )
+    return get_family(family, options.link, options.variance, bool(design.random)), design, recipe
+
+
+def checked_effects(family: Family, design: Design, options: Options) -> Effects:
+    """Raises for a model without an estimator, and for any option or term that it would ignore."""
+    effects = effects_of(design)
+    check_values(options)
+    family.check_design(design, options)
+    effects.check_design(family, design, options)
+    return effects
+
+
+def make_model(family: Family, design: Design, options: Options) -> Model:
+    effects, family = checked_effects(family, design, options), family.on_levels(design, options)
+    return Model(family, effects, InMemory(*family.read(design)), options).check()
+
+
+def solve(model: Model, recipe: Recipe, data: Any) -> Fitted:
+    model, solution, estimates = estimate(model)
+    return Fitted(*Fitted.parts_of(model, recipe), model, data, {}, estimates, solution)
+
+
+def fit_formula(
+    formula: str, data: Any, family: str, options: Options, subset: Mask | None = None
+) -> Fitted:
+    chosen, design, recipe = read_design(formula, data, family, options, subset)
+    return solve(make_model(chosen, design, options), recipe, snapshot(data))
+
+
+def snapshot(data: Any) -> Any:
+    """The columns as they were at the fit. pandas 3 then also copies any that the caller edits."""
+    if isinstance(data, pd.DataFrame):
+        return data.copy(deep=False)
+    return dict(data) if isinstance(data, dict) else data

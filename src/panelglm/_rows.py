@@ -1,0 +1,96 @@
+"""Rows with their response as a family codes it, and the summary that stands for them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import Design, Floats, Ints, Mask
+from panelglm._kernels import core
+
+ByFit = Any  # a number or an array, with a leading axis of fits if they are stacked
+
+
+class Target(NamedTuple):
+    """The response, without its values."""
+
+    name: str
+    levels: tuple[str, ...] | None = None  # in their own order, whatever the base
+    classes: pd.Index | None = None  # `levels` as the caller's own values
+
+
+class Outcome(NamedTuple):
+    """All that checks and starting values know of the response."""
+
+    target: Target
+    rows: ByFit
+    nobs: ByFit  # rows of positive weight
+    weight: ByFit
+    total: ByFit  # of the weighted responses
+    low: ByFit
+    high: ByFit
+    trials: ByFit  # of a binomial; else the rows
+    fractional: ByFit = 0  # counts that are not whole
+    by_class: Floats | None = None  # the weight of each level, or of zeros and positive counts
+
+    @property
+    def mean(self) -> ByFit:
+        return self.total / self.weight
+
+    @classmethod
+    def merge(cls, parts: Sequence["Outcome"]) -> "Outcome":
+        """Of all the partitions."""
+        target, *columns = zip(*parts, strict=True)
+        sums: list[Any] = [None if own[0] is None else sum(own) for own in columns]
+        whole = cls(target[0], *sums)
+        return whole._replace(low=min(p.low for p in parts), high=max(p.high for p in parts))
+
+
+class Rows(NamedTuple):
+    """Rows in memory: those of one fit, of one partition, or of many fits laid end to end."""
+
+    design: Design
+    y: Floats  # numbers, shares of successes, or level codes with the base level as 0
+    weights: Floats | None  # for binomial shares, times the trials
+    trials: Floats | None = None
+    starts: Ints | None = None  # each stacked fit's first row, and then the number of rows
+
+    def reduce(self, values: np.ndarray, by: np.ufunc = np.add) -> ByFit:
+        """Over each fit's rows."""
+        return by.reduce(values) if self.starts is None else by.reduceat(values, self.starts[:-1])
+
+    def weighted_sum(self, values: Floats) -> ByFit:
+        if self.weights is not None and self.starts is None:
+            return np.einsum("i,i", values, self.weights)  # without a temporary
+        return self.reduce(values if self.weights is None else values * self.weights)
+
+    def by_row(self, values: Floats) -> Floats:
+        """Parameters, as an array for each where stacked fits have their own."""
+        return values if self.starts is None else values.T.repeat(np.diff(self.starts), axis=1)
+
+    def weights_within(self, kept: Mask) -> Floats:
+        """The weights, with zero outside these rows."""
+        return np.where(kept, 1.0 if self.weights is None else self.weights, 0.0)
+
+    def weight_by_class(self, classes: np.ndarray, count: int) -> Floats:
+        codes = classes.astype(np.intp)
+        if self.starts is None:
+            return np.bincount(codes, self.weights, count).astype(float)
+        fits = len(self.starts) - 1
+        codes += np.repeat(count * np.arange(fits), np.diff(self.starts))
+        return np.bincount(codes, self.weights, count * fits).reshape(fits, count).astype(float)
+
+    def summarise(self, target: Target) -> tuple[Outcome, bool]:
+        """And whether all the responses are whole numbers."""
+        low, high, total, whole = core.describe(self.y)
+        rows: ByFit = len(self.y)
+        if self.starts is not None:
+            rows = np.diff(self.starts)
+            total, low, high = core.group_sums(self.y, None, None, self.starts)
+        nobs, weight = rows, 1.0 * rows
+        if self.weights is not None:
+            nobs, weight = self.reduce(self.weights > 0), self.reduce(self.weights)
+            nobs, total = int(nobs) if self.starts is None else nobs, self.weighted_sum(self.y)
+        trials = rows if self.trials is None else self.reduce(self.trials)
+        return Outcome(target, rows, nobs, weight, total, low, high, trials), whole

@@ -1,0 +1,1 @@
+"""Responses drawn from a fit, or from parameters that the user gives."""

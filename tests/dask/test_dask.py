@@ -1,0 +1,202 @@
+"""Fits over a Dask frame, against the same fits in memory."""
+
+import os
+import warnings
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+from pipeline_models import MODELS, make_panel
+
+import panelglm as pg
+from panelglm._dask import data as partitioned
+
+PANEL = make_panel()
+SHUFFLED = PANEL.sample(frac=1, random_state=1)
+MORE = {
+    "gamma": ("size ~ x + I(z - mean(z)) + I(x > max(z) / 2)", "gamma", {"link": "log"}),
+    "no-intercept": ("count ~ 0 + w + size", "quasipoisson", {}),
+    "trials": ("cbind(count, w) ~ x + relevel(factor(g), 'b') + fe(unit)", "binomial", {}),
+    "cauchit": ("grade ~ x", "ordinal", {"link": "cauchit", "thresholds": "equidistant"}),
+    "conditional-poisson": ("sparse ~ x + strata(unit)", "poisson", {}),
+    "conditional-multinomial": ("grade ~ x + strata(unit)", "multinomial", {}),
+    "corrected": ("yes ~ x + fe(unit)", "binomial", {"bias_correction": True}),
+    "within": ("y ~ x + fe(h:t)", "gaussian", {}),
+    "laplace": ("count ~ x + (1 | unit)", "negbin", {"quadrature": 1}),
+    "random-ordinal": ("grade ~ x + (1 | unit)", "ordinal", {"quadrature": 9}),
+    "zero-variance": ("z ~ x + offset(x) + (1 | t)", "gaussian", {}),
+    "aliased": ("y ~ x + I(2 * x) + I(1e9 + t) + I(0 * z + 0.1)", "gaussian", {}),
+    "collinear": ("yes ~ x + I(x + 1e-5 * z) + (1 | unit)", "binomial", {}),
+    "constant-within": ("yes ~ I(unit / 7) + x + strata(unit)", "binomial", {}),
+    "absorbed-column": ("y ~ I(unit / 7) + x + fe(unit)", "gaussian", {}),
+    "aliased-zero": ("sparse ~ x + I(-x) | z + I(-z)", "hurdle_poisson", {}),
+    "aliased-nominal": ("grade ~ x + z", "ordinal", {"nominal": "~ z"}),
+    "separated": ("yes ~ x + I(yes & t == 0)", "binomial", {}),
+    "no-excess-zeros": ("grade ~ x | z", "zip", {}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _without_a_cluster():
+    with dask.config.set(scheduler="synchronous"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def client():
+    settings = {"host": "127.0.0.1", "processes": True, "dashboard_address": None}
+    cluster = LocalCluster(n_workers=2, threads_per_worker=1, **settings)
+    with cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+        client.wait_for_workers(2, timeout=60)  # closing can hang while a killed one restarts
+
+
+def spread(frame, count=3):
+    return dd.from_pandas(frame, npartitions=count, sort=False)
+
+
+def fit_noting_warnings(formula, data, family, options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", pg.PanelGLMWarning)
+        return pg.fit(formula, data, family, **options), [str(w.message) for w in caught]
+
+
+def compare(formula, family, options, frame=PANEL, count=3):
+    expected, expected_warnings = fit_noting_warnings(formula, frame, family, options)
+    fit, found_warnings = fit_noting_warnings(formula, spread(frame, count), family, options)
+    assert found_warnings == expected_warnings
+    # The solver's last step, at which the errors are not renewed, is up to 1e-4 errors long.
+    pd.testing.assert_series_equal(fit.coef, expected.coef, rtol=1e-5, atol=1e-6)
+    pd.testing.assert_series_equal(fit.se, expected.se, rtol=1e-4)
+    np.testing.assert_allclose(fit.loglik, expected.loglik, rtol=1e-8)
+    np.testing.assert_allclose(fit.deviance, expected.deviance, rtol=1e-6)
+    assert (fit.nobs, fit.df_resid, fit.converged) == (expected.nobs, expected.df_resid, True)
+    assert fit._fitted.estimates.notes == expected._fitted.estimates.notes
+    assert fit.sample[1:] == expected.sample[1:]
+    np.testing.assert_array_equal(fit.sample.used, expected.sample.used)
+    np.testing.assert_allclose(
+        fit.predict(frame, type="link").clip(-12, 12),
+        expected.predict(frame, type="link").clip(-12, 12),
+        atol=1e-4,
+    )
+    if not fit.re_cov:
+        pd.testing.assert_frame_equal(fit.tests(), expected.tests(), rtol=1e-3, atol=1e-9)
+    assert formula.split()[0] in fit.summary()
+    return fit, expected
+
+
+@pytest.mark.parametrize("name", MODELS | MORE)
+def test_matches_the_fit_in_memory(name):
+    compare(*(MODELS | MORE)[name])
+
+
+@pytest.mark.parametrize("name", ["conditional", "absorbed", "hybrid"])
+def test_scattered_units_are_brought_together(name):
+    compare(*MODELS[name], SHUFFLED)
+
+
+@pytest.mark.parametrize(
+    ("name", "by"), [("multinomial", "grade"), ("ordinal", "grade"), ("hurdle", "sparse")]
+)
+def test_partitions_may_lack_outcomes(name, by):
+    compare(*MODELS[name], PANEL.sort_values(by), 4)
+
+
+@pytest.mark.parametrize("term", ["strata(unit)", "fe(unit)", "(1 | unit)"])
+def test_partitions_may_be_uninformative(term):
+    frame = PANEL.assign(yes=PANEL["yes"] & (PANEL["unit"] >= 10))
+    compare(f"yes ~ x + {term}", "binomial", {"quadrature": 25} if "|" in term else {}, frame, 4)
+    with pytest.raises(pg.PanelGLMError, match="informative"):
+        pg.fit(f"yes ~ x + {term}", spread(frame.assign(yes=frame["unit"] > 9)), "binomial")
+
+
+@pytest.mark.parametrize("name", ["linear", "ordinal", "zip", "probit", "slopes"])
+def test_partitions_may_have_no_weight(name):
+    formula, family, options = MODELS[name]
+    frame = PANEL.assign(w=PANEL["w"] * ~PANEL["unit"].between(10, 19))
+    compare(formula, family, options | {"weights": "w"}, frame, 4)
+
+
+def test_partitions_of_different_types():
+    def joined(**types):
+        parts = [SHUFFLED[:100], SHUFFLED[:0], SHUFFLED[100:].astype(types)]
+        return dd.from_delayed(list(map(dask.delayed, parts)), parts[1], verify_meta=False)
+
+    formula = "y ~ yes + factor(t) + fe(unit)"
+    fit = pg.fit(formula, joined(unit=float, t=float))
+    pd.testing.assert_series_equal(fit.coef, pg.fit(formula, PANEL).coef)
+    for name, kind, term in [
+        ("unit", str, "fe(unit)"),
+        ("t", str, "factor(t)"),
+        ("yes", int, "yes"),
+    ]:
+        with pytest.raises(pg.PanelGLMError, match="different types"):
+            pg.fit(f"y ~ {term}", joined(**{name: kind}))
+
+
+def test_missing_values_and_categories():
+    frame = PANEL.assign(
+        h=PANEL["h"].where(PANEL["unit"] >= 10),
+        g=pd.Categorical(PANEL["g"], ["unused", "b", "None", "a"]),
+        id=pd.Categorical(PANEL["id"], PANEL["id"].unique()[::-1]),
+    )
+    fit, expected = compare("y ~ scale(x) + g + h + (1 | id)", "gaussian", {}, frame, 4)
+    pd.testing.assert_frame_equal(fit.ranef()["id"], expected.ranef()["id"], atol=1e-5)
+
+
+def test_the_index_may_be_the_group():
+    compare("yes ~ . + strata(unit)", "binomial", {}, PANEL[["yes", "x", "unit"]].set_index("unit"))
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ x + fe(id) + fe(t)", {}, "one grouping factor"),
+        ("y ~ x + (1 | g/id)", {}, "one grouping factor"),
+        ("y ~ within(x, t) + (1 | id)", {}, "one grouping factor"),
+        ("y ~ x + fe(floor(unit / 2))", {}, "must be a column"),
+        ("y ~ x", {"cluster": "id"}, "cluster= is not available"),
+        ("y ~ x", {"reml": True}, "reml= applies only"),
+        ("y ~ I(x - median(x))", {}, "median"),
+        ("y ~ sise", {}, "did you mean 'size'"),
+        ("y ~ log(count)", {}, "infinite"),
+        ("y ~ id", {}, "text column"),
+        ("y ~ I(x + NA)", {}, "No rows"),
+        ("grade ~ offset(x)", {"family": "multinomial"}, "no offset"),
+    ],
+)
+def test_refusals(formula, options, message):
+    with pytest.raises(pg.PanelGLMError, match=message):
+        pg.fit(formula, spread(PANEL), **options)
+
+
+def test_the_fit_holds_no_rows(tmp_path):
+    fit = pg.fit("yes ~ x + (1 | id)", spread(PANEL), "binomial")
+    with pytest.raises(pg.PanelGLMError, match="needs the rows"):
+        fit.residuals()
+    fit.save(tmp_path / "fit")
+    assert pg.load(tmp_path / "fit").predict(PANEL).equals(fit.predict(PANEL))
+
+
+def test_a_killed_worker_costs_no_results(client, monkeypatch):
+    formula = "yes ~ x + g + (1 | id)"
+    calls, gather = [], partitioned.gather
+
+    def gather_and_kill(function, parts):
+        calls.append(None)
+        if len(calls) == 9:
+            holder = max(client.has_what().items(), key=lambda item: len(item[1]))[0]
+            killed.append(client.run(os.getpid, workers=[holder])[holder])
+            os.kill(killed[0], 9)
+        return gather(function, parts)
+
+    killed = []
+    monkeypatch.setattr(partitioned, "gather", gather_and_kill)
+    with client.as_current(), dask.config.set(scheduler="distributed"):
+        fit = pg.fit(formula, spread(SHUFFLED, 4), "binomial", quadrature=15)
+    assert killed and len(calls) > 9
+    expected = pg.fit(formula, SHUFFLED, "binomial", quadrature=15)
+    pd.testing.assert_series_equal(fit.coef, expected.coef, rtol=1e-6)
