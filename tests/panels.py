@@ -24,6 +24,7 @@ LINKS = {
     "gamma": ("log", "inverse", "identity", "sqrt"),
     "inverse_gaussian": ("log", "1/mu^2", "inverse", "identity", "sqrt"),
     "negbin": ("log", "sqrt", "identity"),
+    "beta": tuple(CDFS),
     "quasibinomial": ("logit", "probit"),
     "quasipoisson": ("log", "sqrt"),
     "quasi": ("identity", "log"),
@@ -115,6 +116,9 @@ def draw(family, link, eta, rng, levels=4):
     if family == "multinomial":
         utility = np.array([0 * eta, eta, 0.3 - 0.7 * eta])
         return (utility + rng.gumbel(size=(3, n))).argmax(axis=0)
+    if family == "beta":
+        mean = CDFS[link](0.5 * eta).clip(0.03, 0.97)
+        return rng.beta(12 * mean, 12 * (1 - mean)).clip(1e-6, 1 - 1e-6)
     if family.endswith("binomial"):
         chance = CDFS[link](eta) if link in CDFS else 0.4 + 0.1 * np.tanh(eta)
         return (rng.random(n) < chance).astype(int)

@@ -40,6 +40,9 @@ def log_density(fit, data, shift=0.0, y=None):
         return stats.norm.logpdf(y, mean, np.sqrt(spread))
     if family == "binomial":
         return stats.bernoulli.logpmf(y, mean).clip(-700)
+    if family == "beta":
+        mean = mean.clip(1e-12, 1 - 1e-12)
+        return stats.beta.logpdf(y, mean * fit.theta, (1 - mean) * fit.theta)
     if family == "gamma":
         return stats.gamma.logpdf(y, 1 / spread, scale=mean * spread)
     if family == "inverse_gaussian":

@@ -122,7 +122,7 @@ KERNELS = [
         if link == "log" and name in ("gaussian", "gamma", "inverse_gaussian")
         else [False]
     )
-    if not name.startswith("quasi")
+    if not name.startswith("quasi") and name != "beta"  # test_beta_kernel.py has beta
 ]
 
 

@@ -68,6 +68,9 @@ def test_predictions_and_residuals_follow_from_the_estimates(cell):
         mean = twins.MEANS[cell.link](twins.predictor(fit.coef, rows) + shift)
         power = {"gamma": 2, "inverse_gaussian": 3, "quasipoisson": 1}.get(cell.family, 0)
         variance = mean * (1 - mean) if cell.family == "quasibinomial" else mean**power
+    elif cell.family == "beta":
+        mean = twins.MEANS[cell.link](twins.predictor(fit.coef, rows) + shift)
+        variance = stats.beta.var(mean * fit.theta, (1 - mean) * fit.theta)
     else:
         mean, variance = moments(fit, rows, shift)
     observed = np.eye(mean.shape[1])[rows.y] if mean.ndim > 1 else rows.y.to_numpy()
@@ -76,7 +79,7 @@ def test_predictions_and_residuals_follow_from_the_estimates(cell):
     pearson = (observed - mean) / np.sqrt(np.maximum(variance, 1e-300))
     assert_allclose(fit.residuals("pearson"), pearson, atol=1e-4)
     assert fit.predict().index.equals(rows.index) and fit.residuals().index.equals(rows.index)
-    if not cell.random and cell.family not in TWO_PART:
+    if not cell.random and cell.family not in (*TWO_PART, "beta"):
         assert (fit.residuals() ** 2).sum() == pytest.approx(fit.deviance)
 
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from panelglm._errors import ModelError, choose
-from panelglm._families import binary, continuous, counts, multinomial, ordinal, two_part
+from panelglm._families import beta, binary, continuous, counts, multinomial, ordinal, two_part
 from panelglm._families.base import Family
 from panelglm._families.glm import GLM
 from panelglm._families.links import IDENTITY, LINKS, LOG, LOGIT
@@ -19,6 +19,7 @@ _ALL: list[Family] = [
     counts.Poisson("quasipoisson", LOG, has_likelihood=False),
     continuous.Gaussian("quasi", IDENTITY, has_likelihood=False, chosen_variance=True),
     counts.NegativeBinomial("negbin", LOG),
+    beta.Beta("beta", LOGIT),
     ordinal.Ordinal("ordinal", LOGIT),
     multinomial.Multinomial("multinomial", LOGIT),
     two_part.ZeroInflatedPoisson("zip", LOG),

@@ -1,12 +1,13 @@
 # The list of likelihoods. A new one needs a file of its own, and a case in each function here.
 
 cpdef enum _Likelihood:
-    GLM, NEGBIN, INFLATED, HURDLE, ORDINAL, MULTINOMIAL
+    GLM, NEGBIN, INFLATED, HURDLE, ORDINAL, MULTINOMIAL, BETA
 
 include "glm.pxi"
 include "counts.pxi"
 include "ordinal.pxi"
 include "multinomial.pxi"
+include "beta.pxi"
 
 
 cdef bint is_implemented(const KernelFamily* f) noexcept:
@@ -24,6 +25,8 @@ cdef bint is_implemented(const KernelFamily* f) noexcept:
         return is_distribution(f.link) and f.predictors == 3 and f.levels > 1 and not f.shaped
     if f.likelihood == MULTINOMIAL:
         return f.link == LOGIT and f.predictors == f.levels - 1 > 0 and not f.shaped
+    if f.likelihood == BETA:
+        return is_distribution(f.link) and f.shaped and f.predictors == 2
     return False
 
 
@@ -45,6 +48,8 @@ cdef void family_rows(const KernelFamily* f, RowBlock* r, bint expected) noexcep
         ordinal_rows(f, r[0])
     elif f.likelihood == MULTINOMIAL:
         multinomial_rows(f, r[0])
+    elif f.likelihood == BETA:
+        beta_rows(f, r[0])
     else:
         fill(r.value, r.n, NAN)
 
@@ -57,3 +62,5 @@ cdef void add_eta_free_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
         add_theta_terms(f, r)
     elif f.likelihood == ORDINAL and f.link == LOGIT:
         add_logit_gaps(f, r)
+    elif f.likelihood == BETA:
+        add_precision_terms(f, r)
