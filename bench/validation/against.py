@@ -3,21 +3,19 @@
 import argparse
 import hashlib
 import json
+import os
 import subprocess
-import sys
 import tempfile
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
-from harness import RSCRIPT
+from models import TERM, TWO_PART, Cell
 
 import panelglm as pg
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from panels import CELLS, EFFECTS, TWO_PART, Cell, panel  # noqa: E402, F401
-
+RSCRIPT = os.environ.get("RSCRIPT", "Rscript")
 GLM_FAMILIES = {"gamma": "Gamma", "inverse_gaussian": "inverse.gaussian"}
 TMB_FAMILIES = {
     "gamma": "Gamma",
@@ -37,20 +35,25 @@ class Case(NamedTuple):
     options: dict
 
     def __str__(self) -> str:
-        return (
-            f"{self.seed:4} {self.cell} {self.terms} {self.options or ''} ({len(self.data)} rows)"
-        )
+        model = f"{'-'.join(self.cell)} {self.terms} {self.options or ''}"
+        return f"{self.seed:4} {model} ({len(self.data)} rows)"
 
     def fit(self) -> pg.Fit:
+        """With the options that ask for R's estimator."""
+        family, link, effects = self.cell
+        right = " + ".join(filter(None, [self.terms, TERM[effects]]))
+        formula, options = f"y ~ {right}" + " | z" * (family in TWO_PART), {"link": link}
+        if self.cell.random and effects != "exact":
+            options["quadrature"] = 1
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pg.PanelGLMWarning)
-            return self.cell.fit(self.data, self.terms, **self.options)
+            return pg.fit(formula, self.data, family, **options | self.options)
 
 
 def r_call(cell: Cell, terms: str, options: dict) -> str | None:
     """On the frame `d`, with tight tolerances. None if R's packages lack the model."""
     family, link, effects = cell
-    term = EFFECTS[effects][0].replace("fe(", "factor(")
+    term = TERM[effects].replace("fe(", "factor(")
     right = " + ".join(filter(None, [terms, term]))
     rest = "data = d" + (", weights = w" if "weights" in options else "")
     if family == "ordinal" and effects != "strata":
@@ -58,7 +61,7 @@ def r_call(cell: Cell, terms: str, options: dict) -> str | None:
         if effects == "pooled":
             nominal = f", nominal = {options['nominal']}" if "nominal" in options else ""
             return f"clm(factor(y) ~ {right}, {rest}{nominal})"
-        if effects in ("slope", "diagonal") or link == "cauchit":
+        if effects == "diagonal" or link == "cauchit":
             return None
         right = right.replace("(1 | top/id)", "(1 | top) + (1 | id)")  # clmm fails on the first
         return f"clmm(factor(y) ~ {right}, {rest}, nAGQ = {25 if effects == 'exact' else 1})"
@@ -87,11 +90,7 @@ def _mixed_call(cell: Cell, right: str, rest: str, reml: bool) -> str | None:
     if effects == "exact" and family in ("binomial", "poisson"):
         exact = "nAGQ = 25, control = glmerControl(tolPwrss = 1e-12)"
         return f'glmer(y ~ {right}, {rest}, family = {family}("{link}"), {exact})'
-    if (
-        effects in ("exact", "slope")
-        or family in ("multinomial", "inverse_gaussian")
-        or link == "cauchit"
-    ):
+    if effects == "exact" or family in ("multinomial", "inverse_gaussian") or link == "cauchit":
         return None
     return tmb_call(cell, right, rest)
 

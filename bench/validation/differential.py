@@ -4,7 +4,8 @@ import sys
 from collections import Counter
 
 import numpy as np
-from against import CELLS, Case, arguments, panel, r_answers, r_call, r_failed_to_converge
+from against import Case, arguments, r_answers, r_call, r_failed_to_converge
+from models import cells, panel
 from scipy.stats import poisson
 
 import panelglm as pg
@@ -12,7 +13,7 @@ import panelglm as pg
 LOGLIK = 1e-4  # a smaller difference is agreement
 ERRORS = 1e-2  # likewise, in coefficients and standard errors, as a share of the latter
 TERMS = ("x", "x + z", "x * z", "x + f", "x + I(x^2)", "x + z + offset(o)")
-KNOWN_TO_R = [cell for cell in CELLS if r_call(cell, "x", {})]
+KNOWN_TO_R = [cell for cell in cells() if r_call(cell, "x", {})]
 
 
 def random_case(seed: int) -> Case:
@@ -22,11 +23,11 @@ def random_case(seed: int) -> Case:
         return choices[rng.integers(len(choices))]
 
     family = pick(sorted({cell.family for cell in KNOWN_TO_R}) + ["binomial", "ordinal", "poisson"])
-    cells = [cell for cell in KNOWN_TO_R if cell.family == family]
-    effects = pick(["pooled", *sorted({cell.effects for cell in cells})])
-    cell = pick([cell for cell in cells if cell.effects == effects])
+    own = [cell for cell in KNOWN_TO_R if cell.family == family]
+    effects = pick(["pooled", *sorted({cell.effects for cell in own})])
+    cell = pick([cell for cell in own if cell.effects == effects])
     sizes = rng.integers(2, rng.integers(7, 13), rng.integers(12, 30))
-    data = panel(cell, sizes, seed, pick([0.4, 0.8]))
+    data = panel(cell, sizes, pick([0.4, 0.8]), rng)
     data["f"], data["w"] = rng.choice(list("abc"), len(data)), rng.integers(1, 4, len(data))
     data["o"] = rng.uniform(0, 0.3, len(data))
     bounded = cell.link in ("inverse", "1/mu^2") or family == "multinomial"
@@ -110,7 +111,7 @@ def verdict(case: Case, answer: dict) -> tuple[str, str]:
     if not moved < ERRORS:
         return "FAULT: coefficients differ", figures
     if not widened < ERRORS:
-        edge = any("boundary" in note for note in fit._fitted.estimates.notes)
+        edge = "boundary" in str(fit.summary())
         return (
             "same estimates on a boundary, where the standard errors differ"
             if edge

@@ -6,7 +6,8 @@ Every fit must converge, with a Laplace log-likelihood never below glmmTMB's by 
 import sys
 
 import numpy as np
-from against import EFFECTS, Case, Cell, arguments, panel, r_answers, r_failed_to_converge, tmb_call
+from against import Case, arguments, r_answers, r_failed_to_converge, tmb_call
+from models import TERM, Cell, panel
 
 MARGIN = 1e-4
 FAMILIES = [
@@ -19,20 +20,20 @@ FAMILIES = [
     ("zip", "log"),
     ("hurdle_poisson", "log"),
 ]
-STRUCTURES = ["laplace", "slope-laplace", "diagonal", "nested", "crossed"]
+STRUCTURES = ["laplace", "slope", "diagonal", "nested", "crossed"]
 
 
 def design(seed: int) -> Case:
     rng = np.random.default_rng([1, seed])
     cell = Cell(*FAMILIES[seed % len(FAMILIES)], STRUCTURES[seed % len(STRUCTURES)])
     sizes = rng.integers(1, rng.integers(8, 16), rng.integers(10, 30))
-    return Case(seed, cell, "x + z", panel(cell, sizes, seed, rng.choice([0, 0.3, 0.7, 1.2])), {})
+    return Case(seed, cell, "x + z", panel(cell, sizes, rng.choice([0, 0.3, 0.7, 1.2]), rng), {})
 
 
 def main() -> int:
     given = arguments(__doc__, 200)
     cases = [design(seed) for seed in range(given.count)]
-    calls = [(tmb_call(c.cell, f"{c.terms} + {EFFECTS[c.cell.effects][0]}"), c.data) for c in cases]
+    calls = [(tmb_call(c.cell, f"{c.terms} + {TERM[c.cell.effects]}"), c.data) for c in cases]
     converged, gaps = 0, []
     for case, answer in zip(cases, r_answers(calls, given.cache), strict=True):
         fit = case.fit()
