@@ -91,9 +91,8 @@ class _Estimator(BaseEstimator):
     def _predict(self, X: Any) -> Any:
         check_is_fitted(self, "fit_")
         predicted = self.fit_.predict(self._columns(X, False), effects=self.effects)
-        if (
-            missing := np.isnan(predicted.to_numpy()).reshape(len(predicted), -1).any(axis=1)
-        ).any():
+        missing = np.isnan(predicted.to_numpy()).reshape(len(predicted), -1).any(axis=1)
+        if missing.any():
             raise DataError(
                 f"X has NaN in {missing.sum()} rows (first at row {missing.argmax()}), which "
                 "cannot be predicted; impute or drop them."
@@ -195,11 +194,8 @@ class Classifier(ClassifierMixin, _Estimator):
         if predicted.ndim == 1:
             return np.column_stack([1 - predicted, predicted])
         # A class whose rows all have weight zero, or are incomplete, is not in the model.
-        chances = np.zeros((len(predicted), len(self.classes_)))
-        chances[:, pd.Index(self.classes_).get_indexer(self.fit_._fitted.target.classes)] = (
-            predicted
-        )
-        return chances
+        chances = pd.DataFrame(predicted, columns=self.fit_._fitted.target.classes)
+        return chances.reindex(columns=self.classes_, fill_value=0.0).to_numpy(copy=True)
 
     def predict(self, X: Any) -> Any:
         """The likeliest class of each row."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -74,7 +75,7 @@ class _Reader:
             sides.append(self._sum(0))
         if token != "":
             self.fail("an operator is missing or a bracket is unmatched; write products as 2 * x")
-        rows = [a - b for a, b in zip(sides, sides[1:], strict=False)] or sides
+        rows = [a - b for a, b in pairwise(sides)] or sides
         if not np.isfinite(rows).all():
             self.fail("it divides by zero, or its numbers are too large")
         if not all(row[:-1].any() for row in rows):
@@ -119,10 +120,8 @@ class _Reader:
 
 
 def _read(hypotheses: str | Sequence[str], names: tuple[str, ...]) -> Floats:
-    texts: list[Any] = (
-        list(hypotheses) if isinstance(hypotheses, list | tuple | pd.Index) else [hypotheses]
-    )
-    if not texts or not all(isinstance(text, str) for text in texts):
+    texts: Any = hypotheses if isinstance(hypotheses, list | tuple | pd.Index) else [hypotheses]
+    if not len(texts) or not all(isinstance(text, str) for text in texts):
         raise ModelError('wald() takes a hypothesis such as "a = b", or a list of them.')
     if max(map(len, texts)) > MOST_CHARACTERS or (
         sum(max(text.count("="), 1) for text in texts) > MOST_HYPOTHESES

@@ -57,11 +57,7 @@ class Meaning(NamedTuple):
 
 
 def ratio_meanings(fitted: Specification) -> dict[str, Meaning]:
-    family, parameters, (response, *_) = (
-        fitted.family,
-        fitted.parameters,
-        fitted.recipe.plan.response,
-    )
+    family, parameters, response = fitted.family, fitted.parameters, fitted.recipe.plan.response[0]
     natural_log = is_call(response, "log") and len(response.children) == 1
     logged = "geometric mean" if family.link.additive and natural_log else None
     meanings, baselines = dict[int, Meaning](), parameters.baselines.tolist()

@@ -89,9 +89,8 @@ class Profiler:
                 guess = distance + (z - root) * (distance - last[0]) / (root - last[1])
             if abs(root - z) < 2e-6 or high - low < 1e-9 * low:
                 found = guess if low <= guess <= high else distance
-                return (
-                    centre + side * found if self.converged and abs(root - z) < 1e-3 else math.nan
-                )
+                reached = self.converged and abs(root - z) < 1e-3
+                return centre + side * found if reached else math.nan
             last, drift = (distance, root), (where - params) / distance
             crawling = step > 5 and step % 2 and math.isfinite(high)
             if crawling or not low < guess < min(high, 4 * distance):

@@ -47,10 +47,6 @@ def _keeping(fitted: Fitted, kept: list[TermBlock]) -> Fitted:
     return _with_parts(fitted, parts)
 
 
-def _terms(fitted: Fitted, purpose: str = "This") -> list[TermBlock]:
-    return fitted.parameters.terms(fitted.model(purpose).design)
-
-
 def _by_wald(fitted: Fitted, test: str | None) -> bool:
     objection = likelihood_objection(fitted)
     if test is not None and choose("test", test, ("lr", "wald")) == "lr" and objection:
@@ -58,18 +54,17 @@ def _by_wald(fitted: Fitted, test: str | None) -> bool:
     return test == "wald" or bool(objection)
 
 
-def _all_terms(fitted: Fitted, purpose: str) -> list[TermBlock]:
-    found = _terms(fitted, purpose)
+def _terms(fitted: Fitted, purpose: str = "This") -> list[TermBlock]:
+    found = fitted.parameters.terms(fitted.model(purpose).design)
     if not found:
         raise ModelError(f"{purpose} tests terms, and the model has none; add one.")
     return found
 
 
 def _ratio(small: Fitted, large: Fitted) -> Test:
-    low, high = height(small), height(large)
     df = large.estimates.parameter_count - small.estimates.parameter_count
     converged = small.estimates.converged and large.estimates.converged
-    return Test(df, max(2 * (high - low), 0.0), converged)
+    return Test(df, max(2 * (height(large) - height(small)), 0.0), converged)
 
 
 def _wald(fitted: Fitted, term: TermBlock, contrasts: Floats | None = None) -> Test:
@@ -100,10 +95,10 @@ def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFram
         if linear:
             statistic = statistic / df
             p_value = f_tail(statistic, df, fitted.df)
+        elif by_wald:
+            p_value = wald_tail(fitted, statistic, df)
         else:
-            p_value = (
-                wald_tail(fitted, statistic, df) if by_wald else chi_squared_tail(statistic, df)
-            )
+            p_value = chi_squared_tail(statistic, df)
     table = pd.DataFrame(
         columns | {"statistic": statistic, "p_value": p_value},
         pd.Index(list(tests), dtype=object, name="term"),
@@ -123,7 +118,7 @@ def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFram
 
 
 def anova(fitted: Fitted, test: str | None) -> pd.DataFrame:
-    by_wald, found = _by_wald(fitted, test), _all_terms(fitted, "anova()")
+    by_wald, found = _by_wald(fitted, test), _terms(fitted, "anova()")
     tests, before = {}, None if by_wald else _keeping(fitted, [])
     for k, term in enumerate(found, 1):
         fit = fitted if k == len(found) else _keeping(fitted, found[:k])
@@ -158,7 +153,7 @@ def _outermost(fitted: Fitted, found: list[TermBlock]) -> list[TermBlock]:
 
 
 def drop1(fitted: Fitted, test: str | None) -> pd.DataFrame:
-    by_wald, found = _by_wald(fitted, test), _all_terms(fitted, "drop1()")
+    by_wald, found = _by_wald(fitted, test), _terms(fitted, "drop1()")
     tests = {
         term.label: _wald(fitted, term)
         if by_wald
