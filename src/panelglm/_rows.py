@@ -65,9 +65,9 @@ class Rows(NamedTuple):
             return np.einsum("i,i", values, self.weights)  # without a temporary
         return self.reduce(values if self.weights is None else values * self.weights)
 
-    def by_row(self, values: Floats) -> Floats:
-        """Parameters, as an array for each where stacked fits have their own."""
-        return values if self.starts is None else values.T.repeat(np.diff(self.starts), axis=1)
+    def by_row(self, values: ByFit) -> Floats:
+        """A number or parameters, with a last axis of rows where stacked fits have their own."""
+        return values if self.starts is None else values.T.repeat(np.diff(self.starts), axis=-1)
 
     def weights_within(self, kept: Mask) -> Floats:
         """The weights, with zero outside these rows."""

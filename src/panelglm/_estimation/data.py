@@ -101,7 +101,7 @@ def scaling_of(rows: Rows, part: str, centred: bool, basis: Basis | None = None)
 
 
 def derive(rows: Rows, select: Select, respond: Respond | None) -> Rows:
-    rows = Rows(rows.design.with_parts(select(rows.design.parts)), *rows[1:])
+    rows = rows._replace(design=rows.design.with_parts(select(rows.design.parts)))
     return rows if respond is None else respond(rows)
 
 

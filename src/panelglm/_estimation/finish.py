@@ -102,11 +102,8 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
         matrix, name, clusters, doubts = sandwich(model.fork(), solution, df_resid)
         notices += doubts
     else:
-        matrix, name = (
-            core.congruent(layout.transform, effects.covariance(found.model, solution)),
-            "",
-        )
-        clusters = effects.own_clusters(family, model.design)
+        matrix = core.congruent(layout.transform, effects.covariance(found.model, solution))
+        name, clusters = "", effects.own_clusters(family, model.design)
         if family.profiled and dispersion is not None:
             matrix.T[...] *= dispersion
     if model.design.lagged_response and effects.has_unit_effects and data.warns(True):

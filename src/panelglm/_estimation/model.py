@@ -108,10 +108,9 @@ class Model:
     def screened_bases(self) -> Bases:
         """Nominal columns go first, since a main column that repeats one adds nothing."""
         bases: Bases = {}
+        thresholds = {block.part for block in self.layout.blocks if block.shift is not None}
         for part, plain in reversed(self.layout.bases.items()):
-            thresholds = {block.part for block in self.layout.blocks if block.shift is not None}
-            before = {name: own for name, own in bases.items() if name in thresholds}
-            before = {name: own for name, own in before.items() if len(own.centre)}
+            before = {k: own for k, own in bases.items() if k in thresholds and len(own.centre)}
             bases[part] = self._screened(part, plain, before if part == MAIN else {})
         return dict(reversed(bases.items()))
 

@@ -29,9 +29,8 @@ def _rows_as_light_as(rows: Rows, weight: float) -> int:
 
 def predicts_perfectly(model: Model, solution: Solution) -> bool:
     """A single row on the wrong side would cost log 2."""
-    if not (
-        model.family.has_classes and model.data.singles_out(solution.value >= -1e-3 * model.unit)
-    ):
+    costless = model.family.has_classes and solution.value >= -1e-3 * model.unit
+    if not model.data.singles_out(costless):
         return False
     return not model.data.over_rows(_rows_as_light_as, -10 * solution.value)
 
@@ -71,9 +70,8 @@ def find_separation(
             k -= 1
     if not (k or empty.any()):
         return None
-    concerned = (
-        _depends_on(transform @ directions, np.arange(len(ratios)) < k, noise) & ~unidentified
-    )
+    endless = np.arange(len(ratios)) < k
+    concerned = _depends_on(transform @ directions, endless, noise) & ~unidentified
     direction = transform @ paths[:, :k].sum(axis=1)
     direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
     rest = block_diagonal([directions[:, k:], np.eye(model.layout.variance_count)])

@@ -62,9 +62,9 @@ def some(condition: ByFit) -> bool:
 
 def least(values: Floats) -> ByFit:
     """Along the last axis, without NumPy's cost for one fit."""
-    return (
-        min(values.tolist(), default=np.inf) if values.ndim == 1 else values.min(-1, initial=np.inf)
-    )
+    if values.ndim == 1:
+        return min(values.tolist(), default=np.inf)
+    return values.min(-1, initial=np.inf)
 
 
 def run_side_by_side(task: Callable[[int], None], count: int) -> None:

@@ -18,7 +18,7 @@ def _offsets(rows: Rows, by: np.ufunc) -> ByFit:
 
 
 def _exposure(rows: Rows, top: ByFit) -> ByFit:
-    return rows.reduce(np.exp(rows.design.main.offset - rows.by_row(np.asarray(top)[..., None])[0]))
+    return rows.reduce(np.exp(rows.design.main.offset - rows.by_row(top)))  # type: ignore[operator]
 
 
 def _offset_level(model: Model) -> ByFit:
@@ -63,7 +63,7 @@ def regression_start(model: Model) -> Floats:
 
 
 def _working_rows(family: Family, mean: ByFit, rows: Rows) -> Rows:
-    means = family.inside_range(rows.y, rows.by_row(np.asarray(mean)[..., None])[0])
+    means = family.inside_range(rows.y, rows.by_row(mean))
     return rows._replace(y=np.ascontiguousarray(family.link.near(means)))
 
 

@@ -1,7 +1,5 @@
 """Deviances, and the comparison with the model that has no slopes."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 
@@ -53,13 +51,13 @@ def deviance(fitted: Fitted) -> float:
     return _deviance_at(fitted, fitted.solved()[1].value)
 
 
-def _saturated(family: Family, log_shape: float, rows: Rows) -> float:
+def _saturated(rows: Rows, family: Family, log_shape: float) -> float:
     return float(family.saturated(rows, log_shape).sum())
 
 
 def _deviance_at(fitted: Fitted, value: float) -> float:
     log_shape = fitted.parameters.log_shape(fitted.estimates.values)
-    best = fitted.model().data.over_rows(partial(_saturated, fitted.family, log_shape))
+    best = fitted.model().data.over_rows(_saturated, fitted.family, log_shape)
     return max(2 * float(best - value), 0.0)
 
 
@@ -129,10 +127,8 @@ def _score(fitted: Fitted, null: Fitted) -> float:
     point[count + fitted.family.shaped :] *= null.model().layout.scale / layout.scale
     point -= layout.values(np.zeros(layout.size))
     present = layout.transform.any(axis=1)
-    params, objective = (
-        np.linalg.solve(layout.transform[present], point[present]),
-        model.objective(),
-    )
+    params = np.linalg.solve(layout.transform[present], point[present])
+    objective = model.objective()
     _, gradient, information = objective.evaluate(params, EXPECTED if fitted.is_glm else OBSERVED)
     if objective.rough >= 0:  # only a guide, but sound for the coefficients given the rest
         size = layout.coefficients

@@ -93,6 +93,5 @@ def predict(fitted: Fitted, newdata: Any, type: str, effects: str, threshold: fl
     if type == "response":
         return by_level(fitted, design, mean, every_row)
     codes = mean.argmax(axis=0) if family.levels else (mean[0] > threshold).astype(np.intp)
-    return labelled(
-        design, codes if classes is None else classes.take(codes).array, None, every_row
-    )
+    labels = codes if classes is None else classes.take(codes).array
+    return labelled(design, labels, None, every_row)
