@@ -85,7 +85,7 @@ class Population:
         copies = starts_of(sizes)
         rows = np.arange(copies[-1]) + np.repeat(self.starts[units] - copies[:-1], sizes)
         design = take(self.design, rows).with_groupings(
-            lambda g: split_by_runs(g, copies) if g.name in self.nested else g,
+            lambda g: split_by_runs(g, copies) if g.name in self.nested else g
         )
         return [Stack(design, copies[firsts])]
 
@@ -122,9 +122,8 @@ class Bootstrap:
             _usable(table), pd.RangeIndex(len(table.coef), name="replicate"), coef.index
         )
         finite = np.isfinite(self.draws)
-        self.failed = int(
-            (~finite.loc[:, np.isfinite(coef)].all(axis=1) | ~finite.any(axis=1)).sum()
-        )
+        complete = finite.loc[:, np.isfinite(coef)].all(axis=1) & finite.any(axis=1)
+        self.failed = int((~complete).sum())
         self.bias = (self.draws.where(finite).mean() - coef).where(np.isfinite(coef))
         self.se = self.draws.where(finite).std().where(np.isfinite(coef))
 

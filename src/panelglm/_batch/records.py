@@ -76,25 +76,23 @@ def join(tables: Sequence[Records], names: tuple[str, ...] | None = None) -> Rec
         whole.paste(first, table)
         first += len(table.coef)
     if names is not None:
-        whole.names, whole.coef, whole.se = (
-            names,
-            whole.coef[:, : len(names)],
-            whole.se[:, : len(names)],
-        )
+        kept = np.s_[:, : len(names)]
+        return replace(whole, names=names, coef=whole.coef[kept], se=whole.se[kept])
     return whole
 
 
+def _failed(error: PanelGLMError) -> Records:
+    return replace(Records.blank(1), errors={0: error})
+
+
 def _fit_alone(spec: Spec, stack: Stack, k: int) -> Records:
-    table = Records.blank(1)
     with collecting_warnings() as found:
         try:
             fitted = spec.solve(stack.member(k))
         except PanelGLMError as error:
-            table.errors[0] = error.with_traceback(None)
-            return table
+            return _failed(error.with_traceback(None))
         except (ArithmeticError, np.linalg.LinAlgError) as error:
-            table.errors[0] = DataError(f"The arithmetic failed ({error}); rescale these rows.")
-            return table
+            return _failed(DataError(f"The arithmetic failed ({error}); rescale these rows."))
     estimates = fitted.estimates
     facts = [estimates.loglik, fitted.df, estimates.nobs, estimates.converged]
     return Records(
@@ -128,7 +126,7 @@ def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Records | None:
 def fit_piece(spec: Spec, piece: Piece, pulse: Pulse) -> Records:
     if not isinstance(piece, Stack):
         pulse(1)
-        return replace(Records.blank(1), errors={0: piece})
+        return _failed(piece)
     table = None
     if piece.fits > 1 and piece.design.rows < piece.fits * spec.stacked_rows(piece.design):
         # Fits that are set aside hold anything, and alone each says whether an error is its own.

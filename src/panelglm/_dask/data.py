@@ -36,11 +36,8 @@ class Shard:
         return vars(self) | {"latest": {}}  # kernels do not pickle, and are made again
 
     def __sizeof__(self) -> int:
-        return (
-            8
-            * len(self.rows.y)
-            * (2 + sum(len(m.columns) for m in self.rows.design.parts.values()))
-        )
+        columns = sum(len(matrix.columns) for matrix in self.rows.design.parts.values())
+        return 8 * len(self.rows.y) * (2 + columns)
 
     def over_rows(
         self, derivations: Derivations, function: Callable[..., Any], *arguments: Any

@@ -24,6 +24,7 @@ from panelglm._results.pipeline import fit_formula, make_model, solve
 
 EFFECTS = {"strata": "strata(group)", "fe": "fe(group)", "random": "(1 | group)"}
 ROLES = ("y", "group", "offset", "weights", "cluster")
+DEFAULTS = Options()
 SIMPLE = {"link", "variance", "vcov", "threads"}  # options that leave the design as it is
 
 
@@ -75,24 +76,24 @@ def fit_arrays(
     given = zip(ROLES, (y, groups, offset, weights, options.get("cluster")), strict=True)
     columns = {name: _per_row(name, a, rows) for name, a in given if a is not None or name == "y"}
     batched = matrix.ndim == 3 or columns["y"].ndim == 2
-    counts = {len(a) for a in columns.values() if a.ndim == 2} | set(matrix.shape[:-2])
+    counts = {*matrix.shape[:-2], *[len(a) for a in columns.values() if a.ndim == 2]}
     if len(counts) != batched or 0 in counts:
         raise DataError(
             "The arrays must agree on the number of fits, which x or y sets by a leading axis; "
             f"they give {sorted(counts)}."
         )
-    count = check_fits(max(counts, default=1))
     by_column = matrix.T.copy() if matrix.ndim == 2 else np.moveaxis(matrix, -1, 0)
     intercept = bool(width) and _has_intercept(by_column)
     names = _column_names(x, width)[intercept:]
     columns.update(zip(names, by_column[intercept:], strict=True))
-    settings = read_options(options | {name: name for name in ROLES[3:] if name in columns})
+    named = {name: name for name in ROLES[3:] if name in columns}
+    settings = read_options(options | named) if options or named else DEFAULTS
     if effects is not None:
         choose("effects", effects, EFFECTS)
     asked = get_family(family).formula_options  # what the family needs of a formula
     formula = _formula(names, intercept, effects, offset is not None, asked.get("two_part", False))
     if batched:
-        return _fit_batch(formula, columns, family, settings, count, rows)
+        return _fit_batch(formula, columns, family, settings, check_fits(*counts), rows)
     if effects is None and not asked and options.keys() <= SIMPLE:
         fitted = _fit_directly(formula, columns, by_column, family, settings)
         if fitted is not None:
@@ -153,7 +154,8 @@ def _array(name: str, values: Any, kind: type | None = None) -> np.ndarray:
 
 
 def _per_row(name: str, values: Any, rows: int) -> Any:
-    categorical = isinstance(getattr(values, "dtype", None), pd.CategoricalDtype)
+    # pandas' dtypes make isinstance slow.
+    categorical = type(getattr(values, "dtype", None)) is pd.CategoricalDtype
     array = pd.Categorical(values) if categorical else _array(name, values)
     if array.ndim not in (1, 2) or array.shape[-1] != rows:
         raise DataError(

@@ -257,11 +257,8 @@ def power(
     >>> round(float(result.table.loc["x", "power"]), 1)
     1.0
     """
-    settings, reps, seeds = (
-        read_options(options),
-        check_replicates("reps", reps),
-        seed_sequence(seed),
-    )
+    settings, reps = read_options(options), check_replicates("reps", reps)
+    seeds = seed_sequence(seed)
     if not (isinstance(alpha, Real) and 1e-15 < alpha < 1):
         raise ModelError(f"alpha lies between 0 and 1, such as 0.05; not {alpha!r}.")
     make = design if callable(design) else None
