@@ -8,11 +8,7 @@ import numpy as np
 from panelglm._bayes.choice import Choice
 from panelglm._bayes.likelihood import SampledLikelihood
 from panelglm._bayes.ordering import FREE, POSITIVE, threshold_order, unordered
-from panelglm._bayes.parameters import (
-    Form,
-    Quantity,
-    predictor_unit,
-)
+from panelglm._bayes.parameters import Form, Quantity, predictor_unit
 from panelglm._bayes.priors import FLAT
 from panelglm._design import Floats
 from panelglm._errors import ModelError
@@ -58,9 +54,8 @@ class PosteriorDensity:
                 self.spans.append((last - (a - start), last))
                 power = sizes[start] + 2 * (choice.eta - 1)
                 sd_powers.append(-power)
-                terms.append(
-                    (np.eye(1, size, last), Form.POSITIVE_SUM, 1.0, power - (a - start), FLAT)
-                )
+                diagonal = np.eye(1, size, last)
+                terms.append((diagonal, Form.POSITIVE_SUM, 1.0, power - (a - start), FLAT))
         for p in parameters:
             sums = p.centred if p.centred is not None and p.name in choice.centred else p.sums
             power = sd_powers.pop(0) if p.form == Form.LENGTH else float(p.form != Form.SUM)
@@ -88,10 +83,9 @@ class PosteriorDensity:
     def expand(self, points: Floats) -> tuple[Floats, Floats]:
         """For each row of v, params and the user's parameters."""
         params_drawn, values = self._native().expand(points, self.count)
-        return (
-            params_drawn if self.order.basis is None else params_drawn @ self.order.basis.T,
-            values,
-        )
+        if self.order.basis is not None:
+            params_drawn = params_drawn @ self.order.basis.T
+        return params_drawn, values
 
     def coordinates(self, params: Floats) -> Floats:
         """v, for a start whose effects are uncorrelated."""

@@ -49,9 +49,8 @@ class Posterior:
         self, run: Run, columns: dict[str, Any], priors: dict[str, str], notes: list[str]
     ) -> None:
         settings = run.settings
-        index = pd.MultiIndex.from_product(
-            [range(settings.chains), range(settings.draws)], names=["chain", "draw"]
-        )
+        axes = {"chain": range(settings.chains), "draw": range(settings.draws)}
+        index = pd.MultiIndex.from_product(axes.values(), names=list(axes))
         self._run, self._priors = run, priors
         self._draws = pd.DataFrame(columns, index).rename_axis(columns="term")
         self._table = summarise(self._draws, settings.chains)
@@ -96,10 +95,8 @@ class Posterior:
         0.7
         """
         run, summary = self._run, PosteriorSummary(self._table.copy())
-        column, (chains, draws, tune) = (
-            describe(run.specification, self.nobs, self._table),
-            run.settings[:3],
-        )
+        column = describe(run.specification, self.nobs, self._table)
+        chains, draws, tune = run.settings[:3]
         facts = column.description | {name: f"{n:,}" for name, n in column.counts.items()}
         facts["Likelihood"] = run.method
         facts["NUTS"] = (

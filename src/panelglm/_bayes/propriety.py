@@ -19,11 +19,8 @@ def check_proper(likelihood: SampledLikelihood, parameters: list[Quantity], choi
     model = likelihood.model
     flat = [p for p in parameters if choice.priors.get(p.name) == FLAT]
     coefficients = [p for p in flat if p.form == Form.SUM]
-    positions = {
-        j
-        for j, p in enumerate(parameters)
-        if p.form == Form.SUM and choice.priors.get(p.name) == FLAT
-    }
+    names = {p.name for p in coefficients}
+    positions = {j for j, p in enumerate(parameters) if p.name in names}
     if coefficients and model.family.link.unbounded:
         _check_separation(likelihood, parameters, coefficients, choice)
     for parameter in flat:

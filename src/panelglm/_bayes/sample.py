@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from panelglm._errors import ConvergenceWarning, ModelError, choose, warn
 from panelglm._options import Options, is_count, thread_count
 from panelglm._results.fitted import Specification
 from panelglm._results.pipeline import make_model, read_design
+from panelglm._simulate.replicates import check_seed
 
 MOST_CHAINS = 256
 MOST_NUMBERS = 10**8  # chains * (tune + draws) * (parameters + the sampler's own statistics)
@@ -88,9 +89,8 @@ def sample(
     check_proper(likelihood, named, choice)
     bayes_module("arviz_stats.base")  # a missing extra is better found before the chains than after
     seeds = np.random.default_rng(seed).integers(2**63, size=2).tolist()
-    params_drawn, values, statistics, notes = _draw(
-        PosteriorDensity(likelihood, named, choice), settings, seeds[0]
-    )
+    target = PosteriorDensity(likelihood, named, choice)
+    params_drawn, values, statistics, notes = _draw(target, settings, seeds[0])
     columns = {
         p.name: column if p.sums.any() else np.full(len(column), math.nan)
         for p, column in zip(named, values.T, strict=True)
@@ -110,9 +110,7 @@ def _check_run(chains: Any, draws: Any, tune: Any, seed: Any, target_accept: Any
             raise ModelError(f"{name} must be a whole number, {least} or more; not {value!r}.")
     if chains > MOST_CHAINS:
         raise ModelError(f"chains is limited to {MOST_CHAINS}; run fewer, and longer.")
-    whole = isinstance(seed, Integral) and not isinstance(seed, bool) and int(seed) >= 0
-    if not (whole or seed is None or isinstance(seed, np.random.Generator)):
-        raise ModelError(f"seed must be a whole number from zero up, or a Generator; not {seed!r}.")
+    check_seed(seed)
     if not (isinstance(target_accept, Real) and 0 < float(target_accept) < 1):
         raise ModelError(
             f"target_accept lies between 0 and 1, as 0.95 does; not {target_accept!r}."
@@ -123,11 +121,9 @@ def _draw(
     target: PosteriorDensity, settings: ChainSettings, seed: int
 ) -> tuple[Floats, Floats, dict[str, Any], list[str]]:
     """The nodes are chosen on the normal approximation's tails, then checked on the draws' own."""
-    likelihood = target.likelihood
+    likelihood, variances = target.likelihood, target.likelihood.model.layout.variance_count
     whitening = target.whiten()
-    if likelihood.settle(
-        target.expand(_probes(whitening, likelihood.model.layout.variance_count))[0]
-    ):
+    if likelihood.settle(target.expand(_probes(whitening, variances))[0]):
         whitening = target.whiten(whitening.centre)
     size = len(whitening.centre)
     while True:
@@ -135,7 +131,7 @@ def _draw(
         params_drawn, values = target.expand(whitening.points(z.reshape(-1, size)))
         if not likelihood.ladder:
             return params_drawn, values, statistics, []
-        checks = _among_draws(params_drawn, likelihood.model.layout.variance_count)
+        checks = _among_draws(params_drawn, variances)
         error = likelihood.error(likelihood.nodes, checks)
         if error < TOLERATED:
             return params_drawn, values, statistics, []

@@ -105,7 +105,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     fit.add_argument("file", metavar="FILE", help=formats)
     fit.add_argument("formula", metavar="FORMULA", help="as in R, with strata(), fe() or (1 | id)")
-    fit.add_argument("--family", default="gaussian", help=f"{', '.join(FAMILIES)}")
+    fit.add_argument("--family", default="gaussian", help=", ".join(FAMILIES))
     fit.add_argument("--format", choices=("text", "json", "csv"), default="text")
     one_or_many = fit.add_mutually_exclusive_group()
     one_or_many.add_argument("--by", metavar="COL", help="one fit for each level of this column")

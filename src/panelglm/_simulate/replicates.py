@@ -18,11 +18,16 @@ def check_replicates(name: str, count: Any, least: int = 1) -> int:
     return int(count)
 
 
-def seed_sequence(seed: Any) -> np.random.SeedSequence:
-    if isinstance(seed, np.random.Generator):
-        seed = seed.integers(2**63)
-    if not (seed is None or (isinstance(seed, int | np.integer) and seed >= 0)):
+def check_seed(seed: Any) -> None:
+    whole = isinstance(seed, int | np.integer) and seed >= 0
+    if not (whole or seed is None or isinstance(seed, np.random.Generator)):
         raise ModelError(
             f"seed must be a whole number of zero or more, or a NumPy generator; not {seed!r}."
         )
+
+
+def seed_sequence(seed: Any) -> np.random.SeedSequence:
+    check_seed(seed)
+    if isinstance(seed, np.random.Generator):
+        seed = seed.integers(2**63)
     return np.random.SeedSequence(None if seed is None else int(seed))

@@ -71,7 +71,8 @@ def _coefficients(coef: Any, parameters: Parameters, fitted: tuple[str, ...]) ->
     return values
 
 
-def _root(group: str, given: Any, labels: tuple[str, ...], size: int) -> Floats:
+def _root(group: str, given: Any, labels: tuple[str, ...]) -> Floats:
+    size = len(labels)
     if isinstance(given, pd.DataFrame) and set(given.index) == set(given.columns) == set(labels):
         given = given.loc[list(labels), list(labels)]
     try:
@@ -126,7 +127,7 @@ class TrueParameters:
         roots = []
         for name, term in zip(groups, design.random, strict=True):
             labels = self.parameters.effect_labels(term.matrix.labels)
-            roots.append(_root(name, re_cov.get(name, np.zeros(len(labels))), labels, len(labels)))
+            roots.append(_root(name, re_cov.get(name, np.zeros(len(labels))), labels))
         return roots
 
     def draw(self, design: Design, rng: Generator) -> Response:

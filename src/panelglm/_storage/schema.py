@@ -113,15 +113,8 @@ _KNOWN = {
 def encode(fitted: Fitted) -> dict[str, Any]:
     fitted = without_rows(fitted)
     family, estimates, parameters = fitted.family, fitted.estimates, fitted.parameters
-    errors = SimpleNamespace(
-        note=estimates.covariance.describe(), clusters=estimates.covariance.clusters
-    )
-    named = {
-        "kind": fitted.effects.name,
-        "names": parameters.names,
-        "covariances": parameters.covariances,
-    }
-    numbers = {"parameters": estimates.values, "covariance": estimates.covariance.matrix}
+    covariance = estimates.covariance
+    errors = SimpleNamespace(note=covariance.describe(), clusters=covariance.clusters)
     # A reference may have been given as any kind of value.
     reference = None if fitted.options.reference is None else family.levels[family.base]
     stored = SimpleNamespace(
@@ -129,7 +122,12 @@ def encode(fitted: Fitted) -> dict[str, Any]:
         options=fitted.options._replace(reference=reference),
         recipe=fitted.recipe,
         estimates=SimpleNamespace(
-            **estimates._asdict() | named | numbers, count=estimates.parameter_count
+            **estimates._asdict() | {"covariance": covariance.matrix},
+            kind=fitted.effects.name,
+            names=parameters.names,
+            covariances=parameters.covariances,
+            parameters=estimates.values,
+            count=estimates.parameter_count,
         ),
         robust=errors if fitted.options.robust else None,
         target=SimpleNamespace(**fitted.target._asdict(), base=family.base, events=fitted.events),
@@ -165,25 +163,15 @@ def decode(content: Any) -> Fitted:
     name, clusters = "", {n: found.sample.groups[n] for n in effects.own_clusters(family, design)}
     if found.robust is not None:
         name, clusters = found.robust.note, found.robust.clusters
-    covariance = Covariance.of(family, stored.covariance, stored.df_resid, clusters, name)
-    renamed = {
-        "values": stored.parameters,
-        "covariance": covariance,
-        "parameter_count": stored.count,
-    }
-    estimates = Estimates(*((vars(stored) | renamed)[field] for field in Estimates._fields))
+    stored.covariance = Covariance.of(family, stored.covariance, stored.df_resid, clusters, name)
+    stored.values, stored.parameter_count = stored.parameters, stored.count
+    estimates = Estimates._make(getattr(stored, field) for field in Estimates._fields)
     known = {name: own.read(statistics[name]) for name, own in _KNOWN.items() if name in statistics}
     check(len(known.get("residual_quantiles", ())) in (0, 5), "there are not five quantiles")
     known["group_effects"] = {name: own.values for name, own in found.effects.items()}
     known |= {"sample": found.sample, "events": target.events}
-    described = (
-        family,
-        effects,
-        options,
-        recipe,
-        parameters,
-        Target(target.name, target.levels, target.classes),
-    )
+    target = Target(target.name, target.levels, target.classes)
+    described = family, effects, options, recipe, parameters, target
     return Fitted(*described, None, None, known, estimates, None)
 
 
@@ -193,10 +181,8 @@ def _parameters(expected: Parameters, stored: Any) -> Parameters:
     covariances = []
     for own, kept in zip(expected.covariances, stored.covariances, strict=True):
         same = own[:4] == (kept.group, kept.labels, kept.cells, kept.first)
-        check(
-            same and kept.transform.shape == own.transform.shape,
-            "the formula gives other random effects",
-        )
+        same &= kept.transform.shape == own.transform.shape
+        check(same, "the formula gives other random effects")
         covariances.append(own._replace(transform=kept.transform))
     size = expected.count + expected.shaped + sum(len(own.cells) for own in covariances)
     check(
@@ -213,16 +199,10 @@ def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> No
     sample, names = found.sample, {group.name for group in found.recipe.plan.groups}
     check(0 < found.estimates.nobs <= len(sample.used) - sample.missing, "the rows do not add up")
     check(names == set(sample.groups) == set(sample.uninformative), "the groups do not match")
-    columns = {own.group: own.labels for own in parameters.covariances} | {
-        n: (n,) for n in absorbed
-    }
-    check(
-        columns == {name: own.columns for name, own in found.effects.items()},
-        "effects are misnamed",
-    )
+    columns = {own.group: own.labels for own in parameters.covariances}
+    columns |= {name: (name,) for name in absorbed}
+    check(columns == {n: own.columns for n, own in found.effects.items()}, "effects are misnamed")
     counts = {own.name: own.count for own in found.recipe.groupings()}
     for name, own in found.effects.items():
-        check(
-            own.values.shape == (counts[name], len(own.columns)),
-            "effects do not match their groups",
-        )
+        shape = counts[name], len(own.columns)
+        check(own.values.shape == shape, "effects do not match their groups")
