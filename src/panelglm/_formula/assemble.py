@@ -1,7 +1,7 @@
 """A plan and a table to a Design: drop rows, code the variables, make the columns."""
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._design import NO_TERMS, Design, Floats, Grouping, Mask, Matrix, Parts, R
 from .._errors import DataError, FormulaError, NoRowsError, RowError
 from .evaluate import evaluate, find_groups, find_weights
 from .frame import Frame, Result
-from .groups import group_labels, match_groups
+from .groups import make_grouping, match_groups
 from .matrix import MAX_BYTES, TermCodings, check_codings, code_terms, make_matrix
 from .plan import Group, RandomSide
 from .syntax import Node, column_names
@@ -64,8 +64,7 @@ def new_design(frame: Frame, with_groups: bool) -> Design:
         if group in read:
             own, keys = find_groups(frame, group)
             codes = match_groups(keys, known)[own]
-        labels = partial(group_labels, group.name, known)
-        groupings.append(Grouping(group.name, codes, len(known[0]), labels))
+        groupings.append(make_grouping(group.name, codes, known))
     return _design(frame, _response(frame) if with_response else None, groupings, used, None, ())
 
 
@@ -120,8 +119,7 @@ def _complete(frame: Frame, node: Node) -> Result:
 
 
 def _own_grouping(frame: Frame, group: Group) -> Grouping:
-    codes, keys = find_groups(frame, group)
-    return Grouping(group.name, codes, len(keys[0]), partial(group_labels, group.name, keys))
+    return make_grouping(group.name, *find_groups(frame, group))
 
 
 def _response(frame: Frame) -> Response:

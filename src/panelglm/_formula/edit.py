@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from .._errors import FormulaError
 from .parser import MAX_LENGTH, parse
 from .syntax import Chain, Formula, Node, Unary, is_dot, name_node, walk
-from .terms import expand, split_parts
+from .terms import Term, expand, split_parts
 
 
 class FixedTerm(NamedTuple):
@@ -19,9 +19,7 @@ def fixed_terms(formula: str, *, two_part: bool = False) -> tuple[FixedTerm, ...
     """The fixed terms in R's order. With `two_part`, a formula without a bar has them twice."""
     parsed = parse(formula)
     return tuple(
-        FixedTerm(
-            term.label, frozenset(v.label for v in term.variables), "zero" if number else "main"
-        )
+        FixedTerm(term.label, _variables(term), "zero" if number else "main")
         for number, part in enumerate(_parts(parsed, two_part))
         for term in expand(parsed, part).terms
     )
@@ -32,17 +30,11 @@ def keep_terms(formula: str, kept: Collection[FixedTerm], *, two_part: bool = Fa
     parsed = parse(formula)
     wanted = {(term.part == "zero", term.variables) for term in kept}
     sides = [expand(parsed, part) for part in _parts(parsed, two_part)]
-    return _join(
-        _left(parsed),
-        (
-            side.text(
-                term
-                for term in side.terms
-                if (bool(number), frozenset(v.label for v in term.variables)) in wanted
-            )
-            for number, side in enumerate(sides)
-        ),
-    )
+    parts = [
+        side.text(t for t in side.terms if (bool(number), _variables(t)) in wanted)
+        for number, side in enumerate(sides)
+    ]
+    return _join(_left(parsed), parts)
 
 
 def update_formula(old: str, change: str) -> str:
@@ -72,6 +64,10 @@ def expand_dot(formula: Formula, columns: Iterable[str]) -> Formula:
     simple = parse(_simplify(literal.text))
     # Writing the terms out can turn b:a into a:b, and so rename coefficients.
     return simple if fixed_terms(simple.text) == fixed_terms(literal.text) else literal
+
+
+def _variables(term: Term) -> frozenset[str]:
+    return frozenset(node.label for node in term.variables)
 
 
 def _parts(formula: Formula, two_part: bool) -> tuple[Node, ...]:

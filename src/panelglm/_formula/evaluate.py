@@ -12,12 +12,7 @@ from .operators import Operand, binary, unary
 from .plan import Group
 from .signatures import HYBRIDS, bind
 from .syntax import Call, Chain, Constant, Node, Unary
-from .values import (
-    ColumnSet,
-    Factor,
-    Numbers,
-    level_names,
-)
+from .values import ColumnSet, Factor, Numbers, level_names
 
 
 def evaluate(frame: Frame, node: Node) -> Result:

@@ -12,7 +12,7 @@ from .._design import Floats, Ints, Mask
 from .._errors import DataError, FormulaError, RowError
 from .groups import Keys, PanelIndex
 from .plan import Plan
-from .syntax import Literal, Name, Node, name_node
+from .syntax import Literal, Name, Node, is_call, name_node, walk
 from .table import Table
 from .values import (
     Array,
@@ -32,6 +32,7 @@ from .values import (
 
 Result = Value | Literal | tuple[Literal, ...]  # a tuple comes from c() or 1:5
 BUILT_IN: dict[str, Literal] = {"pi": math.pi, "T": True, "F": False}  # unless they are columns
+LOGARITHMS = ("log", "log1p", "log2", "log10")
 
 
 @dataclass
@@ -144,8 +145,6 @@ class Frame:
         return self.table.combine(own, sum)
 
     def own_factor(self, node: Node, value: Result) -> Factor:
-        if isinstance(value, Factor):
-            return value
         value = self.spread(node, value)
         if isinstance(value, Factor):
             return value
@@ -161,15 +160,18 @@ class Frame:
 
     def require_finite(self, node: Node, numbers: Numbers) -> None:
         if not numbers.finite:
-            self.check_finite(node.label, numbers.floats, numbers.missing)
+            self.check_finite(node.label, numbers.floats, numbers.missing, node)
 
-    def check_finite(self, label: str, values: Floats, missing: Mask | None = None) -> None:
+    def check_finite(
+        self, label: str, values: Floats, missing: Mask | None = None, source: Node | None = None
+    ) -> None:
         if np.isfinite(values).all():
             return
         self.check_defined(label, values, missing)
         infinite = np.isinf(values) if missing is None else np.isinf(values) & ~missing
         if infinite.any():
-            cause = " (the log of 0 is infinite)" if "log" in label and "(" in label else ""
+            logged = source and any(is_call(part, *LOGARITHMS) for part in walk(source))
+            cause = " (the log of 0 is infinite)" if logged else ""
             raise RowError(
                 f"{label} is infinite in {self.describe(infinite)}; "
                 f"correct or drop those rows{cause}."

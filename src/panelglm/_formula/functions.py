@@ -54,10 +54,9 @@ def _combine(frame: Frame, call: Call, given: Arguments) -> Result:
 
 def _elementwise(frame: Frame, call: Call, given: Arguments) -> Result:
     function = getattr(np, _NUMPY_NAMES.get(call.function, call.function))
-    operands = given.values()
     if function.nin == 1:
-        return apply_numeric(frame, function, *operands)
-    return apply_numeric(frame, lambda *arrays: reduce(function, arrays), *operands)
+        return apply_numeric(frame, function, given["x"])
+    return apply_numeric(frame, lambda *arrays: reduce(function, arrays), *given.values())
 
 
 def _log(frame: Frame, call: Call, given: Arguments) -> Result:

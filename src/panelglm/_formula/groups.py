@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from .._design import Floats, Ints
+from .._design import Floats, Grouping, Ints
 from .._errors import DataError
 from .values import Array, Factor, level_name, level_names, match, parse_numbers, rank
 
@@ -35,6 +36,10 @@ def match_groups(keys: Keys, known: Keys) -> Ints:
         old.append(codes)
     found = pd.MultiIndex.from_arrays(old).get_indexer(pd.MultiIndex.from_arrays(new))
     return np.asarray(found, dtype=np.intp)
+
+
+def make_grouping(name: str, codes: Ints, keys: Keys) -> Grouping:
+    return Grouping(name, codes, len(keys[0]), partial(group_labels, name, keys))
 
 
 def group_labels(name: str, keys: Keys) -> pd.Index:

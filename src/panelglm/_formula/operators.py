@@ -11,16 +11,7 @@ from .._design import Mask
 from .._errors import DataError, FormulaError
 from .frame import Frame, Result
 from .syntax import Literal, Node, chain_node
-from .values import (
-    Factor,
-    Numbers,
-    Value,
-    logical,
-    mask_or_none,
-    match,
-    objects,
-    union,
-)
+from .values import Factor, Numbers, Value, logical, mask_or_none, match, objects, union
 
 _MAX_RANGE = 100_000
 _Function = Callable[..., Any]
@@ -116,11 +107,9 @@ def _compare(frame: Frame, symbol: str, left: Operand, right: Operand) -> Factor
     key = chain_node([left[0], right[0]], [symbol]).label + " ranks"
     categories = [v for v in values if isinstance(v, Factor) and v.kind != "logical"]
     if not categories and key not in frame.constants.levels:
-        first, second = (
-            _defined(frame, (left[0], values[0])),
-            _defined(frame, (right[0], values[1])),
+        return logical(
+            compare(_defined(frame, left).values, _defined(frame, right).values), missing
         )
-        return logical(compare(first.values, second.values), missing)
     factors = [frame.factor(left[0], values[0]), frame.factor(right[0], values[1])]
     if symbol in ("==", "!="):
         codes = np.append(match(factors[1].levels, factors[0].levels), -1)[factors[1].codes]

@@ -84,12 +84,8 @@ class Plan:
         return {name: side for name, side in sides.items() if side}
 
     @cached_property
-    def fixed_sides(self) -> tuple[Side, ...]:
-        return tuple(self.parts.values())
-
-    @cached_property
     def sides(self) -> tuple[Side, ...]:
-        return self.fixed_sides + tuple(e.side for _, terms in self.random for e in terms)
+        return (*self.parts.values(), *(e.side for _, terms in self.random for e in terms))
 
     @cached_property
     def predictors(self) -> tuple[Node, ...]:
@@ -97,11 +93,11 @@ class Plan:
 
     @cached_property
     def fixed_predictors(self) -> tuple[Node, ...]:
-        return _variables(self.fixed_sides)
+        return _variables(self.parts.values())
 
     @cached_property
     def offsets(self) -> tuple[Node, ...]:
-        return tuple(node.children[0] for side in self.fixed_sides for node in side.offsets)
+        return tuple(node.children[0] for side in self.parts.values() for node in side.offsets)
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
@@ -320,10 +316,9 @@ def _crossed(node: Node) -> tuple[Node, ...]:
 
 def _check(plan: Plan) -> None:
     formula = plan.formula
-    for side in plan.fixed_sides:
-        for offset in side.offsets:
-            if len(offset.children) != 1:
-                raise formula.error(offset, "offset() takes one value, as in offset(log(n)).")
+    for offset in (node for side in plan.parts.values() for node in side.offsets):
+        if len(offset.children) != 1:
+            raise formula.error(offset, "offset() takes one value, as in offset(log(n)).")
     groups = tuple(node for group in plan.groups for node in group.variables)
     for variable in plan.response + plan.predictors + plan.offsets + groups:
         check_calls(formula, variable)

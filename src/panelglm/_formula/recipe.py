@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from . import storage
 from .assemble import RESPONSE, fitting_design, new_design
 from .evaluate import evaluate
 from .frame import Constants, Frame
-from .groups import group_labels
+from .groups import make_grouping
 from .parser import parse
 from .plan import Plan, PlanOptions, make_plan
 from .signatures import FACTORS, HYBRIDS, bind
@@ -66,10 +65,9 @@ class Recipe:
 
     def groupings(self) -> tuple[Grouping, ...]:
         """The fit's, with their labels and no rows."""
-        known, none = self.constants.groups, np.empty(0, np.intp)
+        none = np.empty(0, np.intp)
         return tuple(
-            Grouping(name, none, len(keys[0]), partial(group_labels, name, keys))
-            for name, keys in known.items()
+            make_grouping(name, none, keys) for name, keys in self.constants.groups.items()
         )
 
     @staticmethod

@@ -1,21 +1,9 @@
 """What summaries, tables and plots all say of a fit, in words. None of it needs the rows."""
 
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
-import numpy as np
-
+from panelglm._inference.intervals import Meaning
 from panelglm._results.fitted import Fitted
-
-
-class Spread(NamedTuple):
-    """One grouping factor's random effects."""
-
-    group: str
-    labels: tuple[str, ...]
-    sd: list[float]
-    correlations: dict[tuple[int, int], float]  # the free ones, below the diagonal
 
 
 def covariance_name(fitted: Fitted, counted: bool = True) -> str:
@@ -27,13 +15,13 @@ def likelihood_name(fitted: Fitted) -> str:
     return "REML log-likelihood" if reml else fitted.effects.likelihood_name(fitted.family)
 
 
-def spreads(fitted: Fitted) -> Iterator[Spread]:
-    for own in fitted.parameters.covariances:
-        matrix = own.matrix(fitted.parameters.variances(fitted.estimates.values))
-        sd = np.sqrt(matrix.diagonal()).tolist()
-        correlations = {
-            (a, b): matrix[a, b] / sd[a] / sd[b] if sd[a] and sd[b] else math.nan
-            for a, b in own.cells
-            if a != b
-        }
-        yield Spread(own.group, own.labels, sd, correlations)
+def scale_name(meanings: Mapping[str, Meaning]) -> str:
+    ratios = [meaning for meaning in meanings.values() if meaning.is_ratio]
+    return " or ".join(dict.fromkeys(map(str, ratios or meanings.values())))
+
+
+def term_label(term: str, fits: Iterable[Mapping[str, Meaning]]) -> str:
+    """Of an exponentiated coefficient. Intercepts and thresholds are not ratios."""
+    found = dict.fromkeys(meanings[term] for meanings in fits if term in meanings)
+    baselines = [meaning.quantity for meaning in found if not meaning.is_ratio]
+    return f"{term}: baseline {' or '.join(baselines)}" if baselines else term

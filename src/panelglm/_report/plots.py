@@ -9,7 +9,7 @@ import numpy as np
 from panelglm._errors import ModelError, choose
 from panelglm._extras import require
 from panelglm._inference.intervals import ratio_meanings, tidy
-from panelglm._report import diagnostics, ratios
+from panelglm._report import diagnostics, facts
 from panelglm._report.effect import effect
 from panelglm._report.figure import PANEL, label, name_ticks, panels, reference_line
 from panelglm._report.likelihood import likelihood
@@ -51,12 +51,12 @@ def coef(
     ax.plot(estimate[rows], rows, "o")
     if exponentiate:
         _ratio_axis(ax)
-    labels = [ratios.term_label(name, [meanings]) for name in names]
+    labels = [facts.term_label(name, [meanings]) for name in names]
     for k in np.flatnonzero(~drawn):
         labels[k] += f" ({'0' if estimate[k] == 0 else not_finite(estimate[k])})"
     name_ticks(ax.yaxis, labels)
     ax.set_ylim(len(names) - 0.5, -0.5)
-    scale = ratios.scale_name({n: meanings[n] for n in names}) if exponentiate else "coefficient"
+    scale = facts.scale_name({n: meanings[n] for n in names}) if exponentiate else "coefficient"
     scale = f"{'standardised ' * standardize}{scale}".capitalize()
     label(ax, f"{scale}, with {100 * level:g}% interval", "Term", fitted.target.name)
     return figure

@@ -100,7 +100,8 @@ def _heading(fitted: Fitted) -> Lines:
 def _residuals(fitted: Fitted) -> Lines:
     if fitted.knows(residual_quantiles) and (quantiles := residual_quantiles(fitted)):
         yield f"{fitted.family.summary_residuals} residuals:".capitalize()
-        rounded = numbers(_without_noise(quantiles), 3)
+        noise = 1e-5 * max(map(abs, quantiles))
+        rounded = numbers([value if abs(value) > noise else 0.0 for value in quantiles], 3)
         yield from aligned([("Min", "1Q", "Median", "3Q", "Max"), rounded], ">")
 
 
@@ -108,20 +109,16 @@ def _has_residual_sd(fitted: Fitted) -> bool:
     return fitted.family.dispersion_scale()[1] != 1
 
 
-def _without_noise(values: list[float]) -> list[float]:
-    largest = max(map(abs, values))
-    return [value if abs(value) > 1e-5 * largest else 0.0 for value in values]
-
-
 def _random_effects(fitted: Fitted) -> Lines:
     rows = []
-    for group, labels, sds, correlations in facts.spreads(fitted):
-        for a, (label, sd) in enumerate(zip(labels, sds, strict=True)):
-            below = (
-                f"{correlations[a, b]:6.3f}" if (a, b) in correlations else " " * 6
-                for b in range(a)
-            )
-            rows.append(("" if a else group, label, sd, " ".join(below).replace("nan", "NaN")))
+    for own in fitted.parameters.covariances:
+        matrix = own.matrix(fitted.parameters.variances(fitted.estimates.values))
+        sd = np.sqrt(matrix.diagonal())
+        correlations = matrix / np.where(np.outer(sd, sd) > 0, np.outer(sd, sd), np.nan)
+        for a, label in enumerate(own.labels):
+            below = (f"{correlations[a, b]:6.3f}" if (a, b) in own.cells else "" for b in range(a))
+            shown = " ".join(cell.rjust(6) for cell in below).replace("nan", "NaN")
+            rows.append(("" if a else own.group, label, sd[a], shown))
     if not rows:
         return
     if (dispersion := fitted.estimates.dispersion) is not None and _has_residual_sd(fitted):

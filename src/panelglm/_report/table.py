@@ -11,7 +11,7 @@ import pandas as pd
 from panelglm._errors import ModelError, listed
 from panelglm._inference.intervals import exponentiated
 from panelglm._options import is_count
-from panelglm._report import ratios
+from panelglm._report import facts
 from panelglm._report.column import Column
 from panelglm._report.formats import Cell, RegressionTable, Row
 from panelglm._report.text import STAR_LEGEND, count, fixed, one_line, stars
@@ -85,9 +85,9 @@ def table(
                 "leave out exponentiate=."
             )
         frames = [exponentiated(f) if m else f for f, m in zip(frames, meanings, strict=True)]
-        scales = [ratios.scale_name(each) or "coefficient" for each in meanings]
+        scales = [facts.scale_name(each) or "coefficient" for each in meanings]
         descriptions = [{**d, "Scale": s} for d, s in zip(descriptions, scales, strict=True)]
-        labels = {term: ratios.term_label(term, meanings) for term in labels}
+        labels = {term: facts.term_label(term, meanings) for term in labels}
         if not intervals:
             notes.append("The standard errors of ratios are by the delta method.")
     likelihoods, cautions = _likelihoods(columns)
