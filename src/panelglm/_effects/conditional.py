@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from panelglm._design import Design, Floats
-from panelglm._effects.given_totals import SharedCounts, SharedLevels
+from panelglm._effects.given_totals import shared_counts, shared_levels
 from panelglm._effects.groups import arrange
 from panelglm._effects.strata import (
     ConditionalLikelihood,
@@ -160,11 +160,11 @@ class Conditional(Effects):
                 "from; use (1 | id), or bootstrap()."
             )
         if kind is GivenCount:
-            return SharedCounts(strata, rows.y, eta[0]).draw
+            return shared_counts(strata, rows.y, eta[0])
         if kind is GivenLevels:
             codes = family.observed(rows.y).argmax(axis=0)
-            return SharedLevels(strata, codes.astype(float), family.with_base(eta)).draw
-        return SharedLevels(strata, rows.y, np.insert(eta, 0, 0.0, axis=0)).draw
+            return shared_levels(strata, codes.astype(float), family.with_base(eta))
+        return shared_levels(strata, rows.y, np.insert(eta, 0, 0.0, axis=0))
 
     def likelihood_name(self, family: Family) -> str:
         return f"{'Composite' if _is_composite(family) else 'Conditional'} log-likelihood"

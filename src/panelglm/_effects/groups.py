@@ -1,14 +1,27 @@
 """Rows arranged by group, as the grouped kernels need them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from panelglm._design import Floats, Grouping, Ints, Mask
+from panelglm._design import Floats, Grouping, Ints, Mask, copied
+from panelglm._estimation.likelihood import Likelihood
 from panelglm._kernels import core
 from panelglm._rows import ByFit
 
 INTERCEPT_EFFECT = ((0, -1, -1),)
+
+
+class ModalLikelihood(Likelihood):
+    """Its kernels search for the groups' modes, in `bundles` of their own."""
+
+    modes: Floats  # from the last evaluation
+
+    def fork(self) -> Self:
+        other = copied(self)
+        vars(other).pop("bundles", None)
+        other.modes = self.modes.copy()
+        return other
 
 
 class Groups(NamedTuple):

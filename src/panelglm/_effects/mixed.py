@@ -3,13 +3,13 @@
 import math
 from abc import abstractmethod
 from functools import lru_cache
-from typing import Self
 
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
-from panelglm._design import Design, Floats, RandomTerm, copied
+from panelglm._design import Design, Floats, RandomTerm
+from panelglm._effects.groups import ModalLikelihood
 from panelglm._effects.pooled import POOLED
 from panelglm._effects.reml import restricted
 from panelglm._effects.rules import averaged_mean
@@ -18,7 +18,6 @@ from panelglm._estimation.basis import Basis, Scaling, merge_scalings, standard_
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Effects, Found, Frames, Known
 from panelglm._estimation.layout import Bases, Layout, make_layout
-from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import LOOSE, Solution, least, some
 from panelglm._estimation.starts import mean_deviance, rough_estimates, without_slopes
@@ -33,9 +32,7 @@ MOST_EFFECTS = 30  # of one grouping factor
 ONLY_INTERCEPT = Basis(np.empty(0), np.empty(0), True, np.ones((1, 1)))
 
 
-class MixedLikelihood(Likelihood):
-    modes: Floats  # of u, from the last evaluation
-
+class MixedLikelihood(ModalLikelihood):
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         super().__init__(rows, family, layout, threads)
         if layout.scale == 1.0:
@@ -47,12 +44,6 @@ class MixedLikelihood(Likelihood):
             # Taken from both sides, so that it cancels the intercept before small terms are added.
             self.offsets = [np.full(len(self.y), -self.y[0])]
             self.y -= self.y[0]
-
-    def fork(self) -> Self:
-        other = copied(self)
-        vars(other).pop("bundles", None)
-        other.modes = self.modes.copy()
-        return other
 
     def forget_modes(self) -> int:
         self.modes = np.zeros_like(self.modes)
@@ -146,10 +137,8 @@ class Mixed(Effects):
                     f"{name!r} has {len(labels)} random effects, and the limit is {MOST_EFFECTS}; "
                     f"{instead if own else 'merge outcome levels, or use strata()'}."
                 )
-            cells, unit = (
-                _triangle_cells(term.blocks if own else (len(labels),)),
-                _identity(len(labels)),
-            )
+            cells = _triangle_cells(term.blocks if own else (len(labels),))
+            unit = _identity(len(labels))
             covariances.append(
                 EffectCovariance(name, labels, cells, first, unit, term.matrix.intercept)
             )

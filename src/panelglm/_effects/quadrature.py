@@ -122,9 +122,9 @@ class Settling:
         return (solution.status == CONVERGED) & still & level
 
 
-def _ladder(family: Family, options: Options, parameters: Parameters) -> tuple[int, ...]:
-    automatic = options.quadrature == "auto" and not family.linear  # where any rule is exact
-    return LADDERS.get(len(parameters.covariances[0].labels), ()) if automatic else ()
+def _ladder(family: Family, parameters: Parameters) -> tuple[int, ...]:
+    """A linear model needs none, since any rule is exact."""
+    return () if family.linear else LADDERS.get(len(parameters.covariances[0].labels), ())
 
 
 class Quadrature(Mixed):
@@ -165,11 +165,11 @@ class Quadrature(Mixed):
         return GroupedLikelihood
 
     def ladder(self, model: Model) -> tuple[int, ...]:
-        return _ladder(model.family, model.options._replace(quadrature="auto"), model.parameters)
+        return _ladder(model.family, model.parameters)
 
     def climb(self, model: Model, start: Floats) -> Found:
         asked, linear = model.options.quadrature, model.family.linear
-        if ladder := _ladder(model.family, model.options, model.parameters):
+        if asked == "auto" and (ladder := self.ladder(model)):
             return self._climb_ladder(model, start, ladder)
         model = model.evaluated(
             nodes=1 if linear or isinstance(asked, str) else int(asked), origin=start
@@ -234,8 +234,8 @@ class Quadrature(Mixed):
     def approximation(
         self, family: Family, options: Options, parameters: Parameters
     ) -> bool | None:
-        one_node = options.quadrature in ("auto", 1) and not _ladder(family, options, parameters)
-        return None if family.linear else one_node
+        no_rule = options.quadrature == "auto" and not _ladder(family, parameters)
+        return None if family.linear else no_rule or options.quadrature == 1
 
     def conditional_sds(
         self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]

@@ -54,7 +54,7 @@ def _trapezoid_rule(family: Family, sd: float) -> tuple[Floats, Floats]:
 def _product_rule(root: Floats) -> tuple[Floats, Floats]:
     """The effects at each node, and the nodes' weights."""
     if len(root) <= 4:
-        count = int(min(20 + 15 * np.abs(root).max() ** 2, 151, 30_000 ** (1 / len(root))))
+        count = int(min(20 + 15 * np.abs(root).max() ** 2, 151, MOST_NODES ** (1 / len(root))))
         nodes, weights, _ = hermite_rule(count, len(root))
         return root @ nodes.T, weights
     from scipy.stats import norm, qmc  # a grid would have too few nodes an axis

@@ -2,15 +2,15 @@
 
 from abc import abstractmethod
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 
-from panelglm._design import Floats, Grouping, Ints, Mask, copied
-from panelglm._effects.groups import INTERCEPT_EFFECT, arrange
+from panelglm._design import Floats, Grouping, Ints, Mask
+from panelglm._effects.groups import INTERCEPT_EFFECT, ModalLikelihood, arrange
 from panelglm._errors import DataError, ModelError
 from panelglm._estimation.layout import Entry, Layout
-from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.likelihood import Settings
 from panelglm._families.base import Family
 from panelglm._families.binary import LOGISTIC
 from panelglm._kernels import core
@@ -23,6 +23,7 @@ class Strata:
     """The strata that carry information, and the kernel for them."""
 
     effects: ClassVar[tuple[Entry, ...]] = INTERCEPT_EFFECT
+    kernel_family: ClassVar[Family | None] = None  # if it is not the model's
     keys: Ints | None = None
 
     def __init__(self, family: Family, rows: Rows) -> None:
@@ -38,10 +39,6 @@ class Strata:
 
     def first_modes(self) -> Floats:
         return np.zeros((1, len(self.totals)))
-
-    @property
-    def kernel_family(self) -> Family:
-        return self.family
 
     def bundles(self, source: core.Source) -> core.Bundles:
         return self.groups.bundles(source, self.units, source.entries, True, self.keys)
@@ -70,12 +67,10 @@ class GivenSuccesses(Strata):
 class GivenCuts(GivenSuccesses):
     """Blow-up and cluster: the sum of the conditional logits of y > k."""
 
+    kernel_family = LOGISTIC
+
     def first_modes(self) -> Floats:
         return np.zeros((len(self.family.levels) - 1, len(self.totals)))
-
-    @property
-    def kernel_family(self) -> Family:
-        return LOGISTIC
 
 
 class GivenCount(Strata):
@@ -145,7 +140,7 @@ def strata_for(family: Family) -> type[Strata]:
     return STRATA[family.conditioning[0]]
 
 
-class ConditionalLikelihood(Likelihood):
+class ConditionalLikelihood(ModalLikelihood):
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         super().__init__(rows, family, layout, threads)
         if family.has_trials and (rows.trials is not None or not core.describe(rows.y)[3]):
@@ -164,12 +159,6 @@ class ConditionalLikelihood(Likelihood):
                     f"{grouping.name} = {grouping.labels[np.argmax(low < high)]}; "
                     "make them constant in each stratum."
                 )
-
-    def fork(self) -> Self:
-        other = copied(self)
-        vars(other).pop("bundles", None)
-        other.modes = self.modes.copy()
-        return other
 
     @cached_property
     def bundles(self) -> core.Bundles:
