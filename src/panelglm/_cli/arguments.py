@@ -63,6 +63,8 @@ FILE: Flags = {
     "text": {"metavar": "COL", "action": "append", "help": "keep as written; may be repeated"},
     "ignore_case": {"action": "store_true", "help": "merge levels that differ in letter case"},
     "sheet": {"help": "of a workbook, or the data frame in an R file"},
+    "date_order": {"metavar": "ORDER", "help": "dmy, mdy or ymd, for dates such as 01/02/2024"},
+    "labels": {"action": argparse.BooleanOptionalAction, "help": "Stata's or SPSS's, not codes"},
 }
 
 
@@ -98,7 +100,7 @@ def make_parser() -> argparse.ArgumentParser:
         epilog=f"examples:\n  panelglm demo\n{_FIT_EXAMPLES}{_PREDICT_EXAMPLES}{_EXIT}",
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    formats = "CSV, TSV, Excel, Parquet, Stata, SPSS or R"
+    formats = "CSV, TSV, Excel, Parquet, Feather, Stata, SPSS, SAS or R"
 
     fit = commands.add_parser(
         "fit", help="fit a model to a file", epilog=f"examples:\n{_FIT_EXAMPLES}{_EXIT}"

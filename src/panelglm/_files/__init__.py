@@ -3,38 +3,43 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 from panelglm._errors import DataError, PanelGLMError
-from panelglm._files._delimited import read_delimited
+from panelglm._files._arrow import read_arrow
+from panelglm._files._dates import ORDERS
+from panelglm._files._delimited import DECOMPRESS, read_delimited
 from panelglm._files._excel import read_excel
+from panelglm._files._labelled import read_labelled
 from panelglm._files._options import Options
-from panelglm._files._typed import read_labelled, read_parquet, read_r
+from panelglm._files._r import read_r
 
 
 class _Format(NamedTuple):
     name: str
+    suffixes: str
     reader: Callable[[Path, Options], pd.DataFrame]
     options: set[str]  # those it takes, besides _COMMON
 
 
 _COMMON = {"columns", "optional", "text", "ignore_case"}
-_WRITTEN = {"decimal", "header", "footer", "na"}
-_TEXT = _Format("delimited text", read_delimited, _WRITTEN | {"encoding", "sep"})
-_FORMATS = {
-    suffix: kind
-    for suffixes, kind in [
-        (".xlsx .xlsm .xlsb .xls .ods", _Format("a workbook", read_excel, _WRITTEN | {"sheet"})),
-        (".parquet .pq", _Format("Parquet", read_parquet, set())),
-        (".dta", _Format("Stata data", read_labelled, {"encoding"})),
-        (".sav .zsav", _Format("SPSS data", read_labelled, {"encoding"})),
-        (".rds .rda .rdata", _Format("R data", read_r, {"encoding", "sheet"})),
-    ]
-    for suffix in suffixes.split()
-}
+_WRITTEN = {"decimal", "header", "footer", "na", "date_order"}
+_TEXT = _Format("delimited text", "", read_delimited, _WRITTEN | {"encoding", "sep"})
+_KINDS = [
+    _Format("a workbook", ".xlsx .xlsm .xlsb .xls .ods", read_excel, _WRITTEN | {"sheet"}),
+    _Format("Parquet", ".parquet .pq", partial(read_arrow, "parquet"), set()),
+    _Format("Feather", ".feather .arrow .ipc", partial(read_arrow, "feather"), set()),
+    _Format("Stata data", ".dta", partial(read_labelled, "read_dta"), {"encoding", "labels"}),
+    _Format("SPSS data", ".sav .zsav", partial(read_labelled, "read_sav"), {"encoding", "labels"}),
+    _Format("SAS data", ".sas7bdat", partial(read_labelled, "read_sas7bdat"), {"encoding"}),
+    _Format("SAS transport data", ".xpt", partial(read_labelled, "read_xport"), {"encoding"}),
+    _Format("R data", ".rds .rda .rdata", read_r, {"encoding", "sheet"}),
+]
+_FORMATS = {suffix: kind for kind in _KINDS for suffix in kind.suffixes.split()}
 
 
 def read(
@@ -50,8 +55,10 @@ def read(
     text: Iterable[str] = (),
     ignore_case: bool = False,
     sheet: str | None = None,
+    labels: bool = True,
+    date_order: str | None = None,
 ) -> pd.DataFrame:
-    """Read a CSV, TSV, Excel, Parquet, Stata, SPSS or R file, keeping the order of its levels.
+    """Read a text, Excel, Parquet, Feather, Stata, SPSS, SAS or R file, with its level order.
 
     Titles, empty rows, stray spaces, full-width forms and local number formats are understood.
     Where a file can be read in two ways, the error names the place and the option to set.
@@ -59,7 +66,7 @@ def read(
     Parameters
     ----------
     path : str or path
-        A local file. Its suffix gives the format; an unknown suffix means delimited text.
+        A local file, or a folder of Parquet files. An unknown suffix means delimited text.
     encoding : str
         Of a text file, such as ``"cp932"``. It is never guessed.
     columns : list of str, optional
@@ -75,11 +82,15 @@ def read(
     na : list of str, optional
         What stands for a missing value, in place of the usual spellings. Empty cells always do.
     text : list of str, optional
-        Columns to keep as written: never numbers, and no spellings merged.
+        Columns to keep as written: never numbers or dates, and no spellings merged.
     ignore_case : bool
         Merge levels that differ only in letter case, under the commonest spelling.
     sheet : str, optional
         The sheet of a workbook, or the data frame in an R file, if there are several.
+    labels : bool
+        False gives the codes of a Stata or SPSS file in place of their value labels.
+    date_order : {"dmy", "mdy", "ymd"}, optional
+        The order of day, month and year in dates such as 01/02/2024.
 
     Returns
     -------
@@ -111,6 +122,8 @@ def read(
         text=_strings(text),
         ignore_case=ignore_case,
         sheet=sheet,
+        labels=labels,
+        date_order=date_order,
     )
     return read_with(path, options)
 
@@ -119,8 +132,10 @@ def read_with(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
     if options.sep == "\\t":  # as typed in a shell
         options = replace(options, sep="\t")
     file = Path(path).expanduser()
-    kind = _FORMATS.get(file.suffix.lower(), _TEXT)
+    kind = _FORMATS.get(".parquet" if file.is_dir() else file.suffix.lower(), _TEXT)
     try:
+        if file.suffix.lower() in DECOMPRESS and Path(file.stem).suffix.lower() in _FORMATS:
+            raise DataError("only text is read compressed; unpack it first.")
         _check(options, kind)
         file.stat()
         return kind.reader(file, options)
@@ -146,6 +161,8 @@ def _check(options: Options, kind: _Format) -> None:
         raise DataError("columns= is empty; name a column, or leave it out to read them all.")
     if options.decimal not in (None, ".", ","):
         raise DataError(f"decimal= must be '.' or ',', not {options.decimal!r}.")
+    if options.date_order not in (None, *ORDERS):
+        raise DataError(f"date_order= must be 'dmy', 'mdy' or 'ymd', not {options.date_order!r}.")
     if options.sep is not None and not (len(options.sep) == 1 and options.sep.isascii()):
         raise DataError(f"sep= must be one ASCII character, not {options.sep!r}.")
     for name, count, least in [("header", options.header, 1), ("footer", options.footer, 0)]:

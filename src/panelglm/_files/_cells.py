@@ -1,25 +1,19 @@
-"""Turn a column of written cells into numbers, truth values or levels.
+"""Turn a column of written cells into numbers, truth values, dates or levels.
 
 The work is done once for each distinct spelling, not once for each row.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from panelglm._errors import DataError
+from panelglm._files._dates import to_dates
 from panelglm._files._options import Options
-from panelglm._files._spelling import (
-    MISSING_NUMBER,
-    decimal_marks,
-    fold_letters,
-    fold_width,
-    level_key,
-    to_number,
-)
+from panelglm._files._spelling import decimal_marks, fold_letters, fold_width, level_key, to_number
 
 # Leading zeros, or more digits than a float holds: as numbers, two such ids could become one.
 _ID = re.compile(r"0\d+|-?\d{16,}")
@@ -37,62 +31,49 @@ class Cells:
     spellings: list[str]
     place: Callable[[int], str]  # from a row to where the user finds it, such as "line 7"
 
-    @classmethod
-    def of(cls, name: str, column: pd.Series, place: Callable[[int], str]) -> "Cells":
-        codes, spellings = pd.factorize(column)
-        return cls(name, codes, spellings.tolist(), place)
-
     def cite(self, code: int) -> str:
         return f"{self.spellings[code]!r} ({self.place(int(np.argmax(self.codes == code)))})"
 
-    def spread(self, values: Sequence[object], dtype: type) -> np.ndarray:
-        """Give each row the value of its spelling."""
-        table: np.ndarray = np.array([*values, None], dtype=dtype)
-        return table[self.codes]
+    def spread(self, values: Mapping[int, object], dtype: type | str) -> pd.Series:
+        """Give each row the value of its spelling, or none if that has none."""
+        table = np.array([*map(values.get, range(len(self.spellings))), None], dtype=dtype)
+        return pd.Series(table[self.codes], copy=False)
 
 
-def interpret(cells: Cells, options: Options, file_decimal: str | None) -> pd.Series:
-    """Type a column. `file_decimal` is the mark that the rest of the file shows, if any."""
-    missing = options.missing()
+def interpret(cells: Cells, options: Options, file_decimal: Callable[[], str | None]) -> pd.Series:
+    """Type a column. `file_decimal` gives the mark that the rest of the file shows, if any."""
+    missing, written = options.missing(), dict(enumerate(cells.spellings))
     if options.is_text(cells.name):
-        as_written = [None if text.strip() in missing else text for text in cells.spellings]
-        return pd.Series(cells.spread(as_written, object))
-    if options.na is None and all(map(_PLAIN_INTEGER.fullmatch, cells.spellings)):
-        return _numeric(cells, cells.spellings)
-    texts = enumerate(map(fold_width, cells.spellings))
-    present = {code: text for code, text in texts if text not in missing}
-    fillers = MISSING_NUMBER if options.na is None else frozenset()
+        return cells.spread({k: s for k, s in written.items() if s.strip() not in missing}, object)
+    present = {k: text for k, s in written.items() if (text := fold_width(s)) not in missing}
+    fillers = options.missing_numbers() if options.na is None else frozenset()
     filled = {code: text for code, text in present.items() if text.lower() not in fillers}
-    every_code = range(len(cells.spellings))
 
-    if filled and all(text.lower() in _TRUTH for text in filled.values()):
-        truths = [_TRUTH.get(filled.get(code, "").lower()) for code in every_code]
-        column = pd.Series(cells.spread(truths, object), dtype="boolean")
-        return column if column.hasnans else column.astype(bool)
-    if any(map(_ID.fullmatch, filled.values())) and all(
-        text.lstrip("-").isdigit() for text in filled.values()
-    ):
-        return pd.Series(cells.spread([filled.get(code) for code in every_code], object))
-    if filled and (numbers := _numbers(cells, filled, options, file_decimal)):
-        coded = {to_number(text, ".") for text in missing}  # so that -99 also matches -99.0
-        numbers = {code: number for code, number in numbers.items() if number not in coded}
-        return _numeric(cells, [numbers.get(code) for code in every_code])
     if not present:
-        return _numeric(cells, [None for _ in every_code])
-    labels = unify_levels(cells, present, options)
-    return pd.Series(cells.spread([labels.get(code) for code in every_code], object))
-
-
-def _numeric(cells: Cells, numbers: Sequence[object]) -> pd.Series:
-    values = cells.spread(numbers, float)
-    whole = np.all((values == np.rint(values)) & (np.abs(values) < 2**53))
-    return pd.Series(values.astype(np.int64) if whole else values)
+        return cells.spread({}, float)
+    if filled and all(text.lower() in _TRUTH for text in filled.values()):
+        column = cells.spread({k: _TRUTH[text.lower()] for k, text in filled.items()}, object)
+        return column.astype("boolean" if column.hasnans else bool)
+    if all(text.lstrip("-").isdigit() for text in filled.values()) and any(
+        map(_ID.fullmatch, filled.values())
+    ):
+        return cells.spread(filled, object)
+    if filled and (dates := to_dates(cells.name, filled, options.date_order, cells.cite)):
+        return cells.spread(dates, "M8[us]")
+    if filled and (numbers := _numbers(cells, filled, options, file_decimal)):
+        coded = options.missing_codes()
+        column = cells.spread({k: v for k, v in numbers.items() if v not in coded}, float)
+        whole = ((column == column.round()) & (column.abs() < 2**53)).all()
+        return column.astype(np.int64) if whole else column
+    return cells.spread(unify_levels(cells, present, options), object)
 
 
 def _numbers(
-    cells: Cells, texts: dict[int, str], options: Options, file_decimal: str | None
+    cells: Cells, texts: dict[int, str], options: Options, file_decimal: Callable[[], str | None]
 ) -> dict[int, float] | None:
     """Read every text as a number under one decimal mark; None if the column holds words."""
+    if all(map(_PLAIN_INTEGER.fullmatch, texts.values())):
+        return {code: float(text) for code, text in texts.items()}
     readings, misfits = {}, {}
     for mark in options.decimal or ".,":
         numbers = {}
@@ -113,8 +94,8 @@ def _numbers(
         )
     if len(readings) == 1 or readings["."] == readings[","]:
         return next(iter(readings.values()))
-    if file_decimal:
-        return readings[file_decimal]
+    if shown := file_decimal():
+        return readings[shown]
     code = next(code for code in texts if readings["."][code] != readings[","][code])
     raise DataError(
         f"{cells.name!r} has {cells.cite(code)}, which may be {readings['.'][code]:g} or "

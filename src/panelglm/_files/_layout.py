@@ -1,23 +1,13 @@
-"""Find the table among a sheet's titles, notes and empty rows, and make it a frame."""
+"""Find the table among a sheet's titles, notes and empty rows."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
-import pandas as pd
+from collections.abc import Sequence
+from itertools import zip_longest
+from statistics import median, mode
 
 from panelglm._errors import DataError
-from panelglm._files._cells import Cells, interpret
 from panelglm._files._options import Options
-from panelglm._files._spelling import (
-    MISSING,
-    MISSING_NUMBER,
-    Stored,
-    decimal_marks,
-    fold_width,
-    trim,
-)
+from panelglm._files._spelling import fold_width, is_number, is_word, trim
 
 Row = Sequence[str]
 SAMPLE_ROWS = 200  # enough to get past any title and see what each column holds
@@ -29,58 +19,56 @@ def filled(row: Row) -> list[int]:
     return [position for position, cell in enumerate(row) if trim(cell)]
 
 
-def _is_number(cell: str) -> bool:
-    return bool(decimal_marks(fold_width(cell)))
-
-
-def _is_word(cell: str) -> bool:
-    text = fold_width(cell)
-    return not (text in MISSING or text.lower() in {"none", *MISSING_NUMBER} or _is_number(text))
-
-
-def _column(rows: Sequence[Row], position: int) -> list[str]:
-    return [row[position] for row in rows if position < len(row)]
-
-
 def find_header(rows: Sequence[Row], options: Options, unit: str) -> int:
     """The index of the row of names. `unit` is what the user calls a row: "line" or "row"."""
-    widths = [len(filled(row)) for row in rows]
-    if not any(widths):
+    used = {k: positions for k, row in enumerate(rows) if (positions := filled(row))}
+    if not used:
         raise DataError("the file is empty.")
     if options.header is not None:
-        if options.header > len(rows) or not widths[options.header - 1]:
+        if options.header - 1 not in used:
             raise DataError(f"header={options.header}, but that {unit} is empty; count from 1.")
         return options.header - 1
-    used = [index for index, width in enumerate(widths) if width]
-    used = [index for index in used if not rows[index][0].startswith("# ")] or used
-    usual = np.median([widths[index] for index in used])
-    header, *body = used[next(k for k, index in enumerate(used) if widths[index] > usual / 2) :]
-    if not body:
-        return header
+    lines = [k for k in used if rows[k][0] != "#" and not rows[k][0].startswith("# ")] or [*used]
+    data = [k for k in lines if any(map(is_number, rows[k]))] or lines
+    # Notes have few cells, or stop short of the table's right edge and have an empty row below.
+    usual, edge = median(len(used[k]) for k in data), median(used[k][-1] for k in data)
+    reaching = next(k for k in lines if used[k][-1] >= edge)
+    gap = max((k for k in range(reaching) if k not in used), default=0)
+    wide = [k for k in lines if len(used[k]) > usual / 2]
+    wide = [k for k in wide if k >= gap] or wide
+    wide = sorted({*wide, *[k for k in lines if k > wide[0]][:1]})  # a row of units may be sparse
 
-    later = [rows[index] for index in body[1:]]
-    numeric = [
-        position
-        for position in range(max(map(len, later), default=0))
-        if any(map(_is_number, cells := _column(later[:20], position)))
-        and not any(map(_is_word, cells))
-    ]
-    names, first = (
-        [cell for position, cell in enumerate(rows[index]) if position in numeric]
-        for index in (header, body[0])
-    )
-    if any(map(_is_number, names)) and not any(map(_is_word, names)):
+    # A column of numbers has its name in the last row in which it has a word.
+    header, named_in = wide[0], {}
+    for position, cells in enumerate(zip_longest(*(rows[k] for k in wide), fillvalue="")):
+        last = next((k for k in reversed(range(len(cells))) if is_word(cells[k])), None)
+        if any(map(is_number, cells[(last or 0) + 1 :])):
+            named_in[position] = None if last is None else wide[last]
+
+    def above_numbers(k: int) -> list[str]:
+        return [rows[k][position] for position in used[k] if position in named_in]
+
+    if not (votes := sorted(k for k in named_in.values() if k is not None)):
+        if len(wide) > 2 and (number := next(filter(is_number, above_numbers(header)), None)):
+            raise DataError(
+                f"{unit} {header + 1} has numbers ({number!r}) where column names should be; add "
+                f"a header, or give header={header + 1} if these are the names."
+            )
+        return header
+    names = mode(votes)
+    above, words = [k for k in wide if k < names], [*filter(is_word, above_numbers(names))]
+    if not above or any(map(is_number, rows[names])) or rows[names] == rows[header]:
+        return header
+    if all(used[k][-1] < used[names][-1] for k in above):
+        return names
+    # One word in a full row is more likely a bad cell, as are words below rows of numbers.
+    set_off = names - 1 not in used and names + 1 in used
+    below_data = any(above_numbers(k) and not any(map(is_word, above_numbers(k))) for k in above)
+    if set_off or (not below_data and (len(words) > 1 or len(used[names]) == 1)):
         raise DataError(
-            f"{unit} {header + 1} has numbers ({next(filter(_is_number, names))!r}) where column "
-            f"names should be; add a header, or give header={header + 1} if these are the names."
-        )
-    # One word in an otherwise full row is more likely a bad cell than a unit.
-    words = sum(map(_is_word, first))
-    if words and (words > 1 or words == widths[body[0]]) and not any(map(_is_number, first)):
-        raise DataError(
-            f"{unit}s {header + 1} and {body[0] + 1} both look like headers "
-            f"({next(filter(_is_word, first))!r} stands above numbers); remove one, or give "
-            f"header={body[0] + 1} if the second has the names."
+            f"{unit}s {header + 1} and {names + 1} both look like headers ({words[0]!r} stands "
+            f"above numbers); give header={names + 1} if the second has the names and notes stand "
+            f"above it, or header={header + 1} if it is data; else remove it."
         )
     return header
 
@@ -93,8 +81,9 @@ def count_footer(last_rows: Sequence[Row], names: Row, options: Options) -> int:
     elif len(filled(names)) > 1:
         while used and _is_note(last_rows[used[-1]]):
             used.pop()
-        if used and _is_total(last_rows[used[-1]], [last_rows[index] for index in used[:-1]]):
-            label = next(filter(trim, last_rows[used[-1]]))
+        above = [last_rows[index] for index in used]
+        label = next(filter(trim, above.pop())) if above else ""
+        if _TOTAL.fullmatch(trim(label)) and not any(label in row for row in above):
             below = sum(bool(filled(row)) for row in last_rows[used[-1] :])
             raise DataError(
                 f"the last row, {label!r}, looks like a summary of the others; drop it with "
@@ -104,75 +93,8 @@ def count_footer(last_rows: Sequence[Row], names: Row, options: Options) -> int:
 
 
 def _is_note(row: Row) -> bool:
-    """A lone phrase. A lone word or number may be an id whose values are all missing."""
-    cells = [fold_width(row[position]) for position in filled(row)]
-    return len(cells) == 1 and _is_word(cells[0]) and bool(re.search("[ :#※*。]", cells[0]))
-
-
-def _is_total(row: Row, above: Sequence[Row]) -> bool:
-    position = filled(row)[0]
-    label = row[position]
-    return bool(_TOTAL.fullmatch(trim(label))) and label not in _column(above, position)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What the header and the first rows say about a table."""
-
-    header: Row
-    positions: dict[str, int]  # of the columns to be read
-    unnamed: set[str]
-    decimal: str | None
-
-    @classmethod
-    def of(cls, header: Row, sample: Sequence[Row], options: Options, sep: str) -> "Layout":
-        names = [trim(cell) or f"column{k + 1}" for k, cell in enumerate(header)]
-        unnamed = {name for name, cell in zip(names, header, strict=True) if not trim(cell)}
-        decimal = options.decimal or _decimal_shown(sample, len(header), sep)
-        return cls(header, options.select(names), unnamed, decimal)
-
-    def frame(
-        self, body: pd.DataFrame, options: Options, place: Callable[[int], str]
-    ) -> pd.DataFrame:
-        """Type the columns of `body`, which are labelled by position and hold floats or text."""
-        columns = {}
-        written = {
-            name: Cells.of(name, body[position], place)
-            for name, position in self.positions.items()
-            if body[position].dtype == object
-        }
-        self._refuse_repeated_header(written)
-        for name, position in self.positions.items():
-            column = body[position]
-            if name in written:
-                column = interpret(written[name], options, self.decimal)
-            if name not in self.unnamed or column.notna().any():
-                columns[name] = column
-        return pd.DataFrame(columns, copy=False)
-
-    def _refuse_repeated_header(self, written: dict[str, Cells]) -> None:
-        """Files joined end to end repeat their header, which would turn numbers into levels."""
-        named = [name for name in self.positions if name not in self.unnamed]
-        repeats = np.array(len(named) > 1)
-        for name in named:
-            label = self.header[self.positions[name]]
-            if name not in written or label not in written[name].spellings:
-                return
-            repeats = repeats & (written[name].codes == written[name].spellings.index(label))
-        if repeats.any():
-            place = written[named[0]].place(int(repeats.argmax()))
-            raise DataError(f"{place} repeats the header; remove it.")
-
-
-def _decimal_shown(sample: Sequence[Row], width: int, sep: str) -> str | None:
-    """The decimal mark, if the numeric columns of the first rows leave only one."""
-    shown, commas = set(), False
-    for position in range(width):
-        cells = [cell for cell in _column(sample, position) if not isinstance(cell, Stored)]
-        if not any(map(_is_word, cells)):
-            texts = [fold_width(cell) for cell in cells]
-            shown |= {marks[0] for marks in map(decimal_marks, texts) if len(marks) == 1}
-            commas |= any("," in text for text in texts)
-    if not shown and not commas and sep != ";":  # semicolons hint at a decimal-comma locale
-        return "."
-    return shown.pop() if len(shown) == 1 else None
+    """A comment or lone phrase. A lone word or number may be an id whose values are missing."""
+    first, *others = [fold_width(cell) for cell in row if trim(cell)]
+    if others:
+        return first == "#" and not any(map(is_number, others))
+    return is_word(first) and bool(re.search("[ :#※*。]", first))

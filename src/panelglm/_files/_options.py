@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from panelglm._errors import DataError
-from panelglm._files._spelling import MISSING, fold_width
+from panelglm._files._spelling import MISSING, MISSING_NUMBER, fold_width, to_number
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Options:
     text: tuple[str, ...] = ()
     ignore_case: bool = False
     sheet: str | None = None
+    labels: bool = True
+    date_order: str | None = None
     optional: tuple[str, ...] = ()  # of `columns` and `text`, those that the file may lack
 
     def select(self, names: Sequence[str]) -> dict[str, int]:
@@ -38,6 +40,23 @@ class Options:
     def missing(self) -> frozenset[str]:
         """The spellings of a missing value in any column."""
         return MISSING if self.na is None else frozenset(["", *map(fold_width, self.na)])
+
+    def missing_numbers(self) -> frozenset[str]:
+        """Those, and the spellings that count only among numbers."""
+        return self.missing() | MISSING_NUMBER if self.na is None else self.missing()
+
+    def missing_codes(self) -> set[float | None]:
+        """The numbers among them, so that -99 also matches -99.0."""
+        return {to_number(text, ".") for text in self.missing()}
+
+    def choose(self, names: Sequence[str], kind: str) -> str:
+        """Pick one of a file's tables: the one asked for, or the only one."""
+        if not names:
+            raise DataError(f"it has no {kind} with data in it.")
+        if self.sheet in names or (self.sheet is None and len(names) == 1):
+            return self.sheet or names[0]
+        trouble = f"several {kind}s" if self.sheet is None else f"no {kind} {self.sheet!r}"
+        raise DataError(f"it has {trouble}; set sheet= to one of {', '.join(map(repr, names))}.")
 
     def is_text(self, name: str) -> bool:
         return fold_width(name) in map(fold_width, self.text)

@@ -30,6 +30,7 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     )
 
 
+_PLAIN = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
@@ -87,3 +88,14 @@ def to_number(text: str, decimal: str) -> float | None:
 def decimal_marks(text: str) -> list[str]:
     """The decimal marks under which width-folded text is a number."""
     return [mark for mark in _NUMBER if to_number(text, mark) is not None]
+
+
+def is_number(cell: str) -> bool:
+    return bool(_PLAIN.fullmatch(cell) or decimal_marks(fold_width(cell)))
+
+
+def is_word(cell: str) -> bool:
+    """Whether a cell is neither a number nor a way to leave one out."""
+    if is_number(cell) or (text := fold_width(cell)) in MISSING:
+        return False
+    return text.lower() != "none" and text.lower() not in MISSING_NUMBER

@@ -213,6 +213,8 @@ def _convert(name: str, array: Any) -> Value | Floats:
         array = np.asarray(array)
     if isinstance(array.dtype, pd.ArrowDtype) and hasattr(array.dtype.pyarrow_dtype, "ordered"):
         array = array.__arrow_array__().to_pandas().array
+    if str(getattr(array.dtype, "pyarrow_dtype", "")) == "string_view":  # Arrow cannot sort these
+        array = array.astype("large_string[pyarrow]")
     if isinstance(array, pd.Categorical):
         codes, categories = array.codes.astype(np.intp), array.categories
         levels = categories.to_numpy(None if categories.dtype.kind in "if" else object)

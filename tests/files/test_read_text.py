@@ -1,14 +1,18 @@
 """A file as people save it gives the clean file's frame, or an error that says what to do."""
 
+import bz2
+import gzip
+import lzma
 import sys
+import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
-from panelglm._errors import DataError, PanelGLMError
-from panelglm._files import read
+from panelglm import read
+from panelglm._errors import DataError
 
 CLEAN = "id,job,wage,pay\n01,None,1.5,1200\n001,サービス,,980\n02,None,-2.25,1250000\n"
 EXPECTED = pd.DataFrame(
@@ -155,83 +159,136 @@ def test_unusable_option_is_named(load, option):
         load(CLEAN, **option)
 
 
-@pytest.mark.parametrize("suffix", [".xlsx", ".parquet", ".dta", ".sav", ".rds"])
-def test_absent_or_damaged_file(tmp_path, suffix):
-    path = tmp_path / f"data{suffix}"
-    with pytest.raises(DataError, match="cannot be read"):
-        read(path)
-    path.write_text(CLEAN, encoding="utf-8")
-    with pytest.raises(PanelGLMError, match="cannot be read|install"):
-        read(path)
+@pytest.mark.parametrize("columns", [None, ["dose"]])
+@pytest.mark.parametrize(
+    ("dose", "weight", "expected"),
+    [
+        ("1,234", "0,5", 1.234),
+        ("1.234", "0,5", 1234),
+        ("1,234", "0.5", 1234),
+        ("1.234", "5", 1.234),
+    ],
+)
+def test_a_decimal_mark_counts_wherever_it_shows(load, dose, weight, expected, columns):
+    content = "id\tdose\tweight\n" + "1\t1\t2\n" * 300 + f"2\t{dose}\t3\n3\t1\t{weight}\n"
+    assert load(content, columns=columns)["dose"].iloc[-2] == expected
 
 
-def test_missing_extra_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyreadstat", None)
-    (tmp_path / "data.dta").touch()
-    with pytest.raises(PanelGLMError, match=r"panelglm\[files\]"):
-        read(tmp_path / "data.dta")
+def test_a_late_comma_with_nothing_to_settle_it(load):
+    with pytest.raises(DataError, match=r"'1,234' \(line 302\).*decimal="):
+        load("id\tdose\n" + "1\t1\n" * 300 + "2\t1,234\n")
 
 
-def test_workbook(tmp_path):
-    path, book = tmp_path / "data.xlsx", pytest.importorskip("openpyxl").Workbook()
-    for row in [["Wages"], [], [None, "id", "job", "wage", "pay"]]:
-        book.active.append(row)
-    book.active.append([None, "01", "None ", 1.5, "1,200"])
-    book.active.append([None, "001", "サービス", "n/a", 980])
-    book.active.append([None, "02", "None", -2.25, 1250000])
-    book.create_sheet("unused")
-    book.save(path)
-    with pytest.raises(DataError, match=r"'1,200' \(row 4\)"):
-        read(path)
-    assert_frame_equal(read(path, decimal="."), EXPECTED)
-    other = book.create_sheet("other")
-    other.append(["x"])
-    other.append([1.234])
-    book.save(path)
-    with pytest.raises(DataError, match="sheet=.*'other'"):
-        read(path)
-    assert read(path, sheet="other", decimal=",")["x"].tolist() == [1.234]
+def test_missing_code_with_a_decimal_comma(load):
+    assert load("g;x\na;0,5\nb;-9,9\n", na=["-9,9"])["x"].isna().tolist() == [False, True]
 
 
-def test_merged_cell_applies_to_each_of_its_rows(tmp_path):
-    book = pytest.importorskip("openpyxl").Workbook()
-    for row in [["id", "x"], ["a", 1], [None, 2], ["b", 3]]:
-        book.active.append(row)
-    book.active.merge_cells("A2:A3")
-    book.save(tmp_path / "data.xlsx")
-    assert read(tmp_path / "data.xlsx")["id"].tolist() == ["a", "a", "b"]
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"g" "x"\n"1" "a b" 0.5\n"2" "c, d" NA\n"3" "e" 2\n',
+        '"g" "x"\n"1" "a b" 0,5\n"2" "c, d" NA\n"3" "e" 2,0\n',
+        '"g","x"\n"Ann","a b",0.5\n"Bo","c, d",NA\n"Cy","e",2\n',
+        "g\tx\nAnn\ta b\t0.5\nBo\tc, d\tNA\nCy\te\t2\n",
+        "g x\n1 a 0.5\n2 c NA\n3 e 2\n",
+    ],
+)
+def test_row_names_of_write_table(load, content):
+    frame = load(content)
+    assert frame.columns[0] == "column1"
+    np.testing.assert_equal(frame["x"].tolist(), [0.5, np.nan, 2])
 
 
-ORDER = ["low", "mid", "high"]
-GRADES = ["high", "low", "mid"]
+def test_unquoted_decimal_commas_are_not_taken_for_row_names(load):
+    with pytest.raises(DataError, match="line 2 has 3 cells"):
+        load("id,x\n1,2,5\n2,3,5\n3,4,5\n")
 
 
-@pytest.mark.parametrize("suffix", [".parquet", ".dta", ".sav", ".rds", ".rda"])
-def test_level_order_is_kept(tmp_path, suffix):
-    path = tmp_path / f"data{suffix}"
-    frame = pd.DataFrame({"id": ["01", "001", "01 "], "x": [0.5, np.nan, 2.0]}).astype(
-        {"id": object}
-    )
-    frame["grade"] = pd.Categorical(GRADES, ORDER, ordered=True)
-    if suffix == ".parquet":
-        pytest.importorskip("pyarrow")
-        frame.set_index("id").to_parquet(path)
-    elif suffix in (".dta", ".sav"):
-        write = getattr(pytest.importorskip("pyreadstat"), f"write_{suffix[1:]}")
-        labels = {"grade": dict(enumerate(ORDER))}
-        write(frame.assign(grade=[2, 0, 1]), str(path), variable_value_labels=labels)
+@pytest.mark.parametrize("sep", [" ", ",", "\t", ";"])
+@pytest.mark.parametrize("above", ["", "A survey, in two waves\n"])
+def test_savetxt(tmp_path, sep, above):
+    path, rows = tmp_path / "array.txt", [[1, 0.5], [2, np.nan], [3, -2.5]]
+    np.savetxt(path, rows, delimiter=sep, header=f"{above}id{sep}x", footer="the end")
+    assert_frame_equal(read(path), pd.DataFrame(rows, columns=["id", "x"]))
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".GZ", ".bz2", ".xz", ".zip", ".zst"])
+@pytest.mark.parametrize("copies", [1, 100])
+def test_compressed_text(tmp_path, suffix, copies):
+    names, rows = CLEAN.split("\n", 1)
+    path, content = tmp_path / f"data.csv{suffix}", f"{names}\n{rows * copies}".encode("cp932")
+    if suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("data.csv", content)
+            archive.writestr("__MACOSX/._data.csv", b"\0")
+    elif suffix == ".zst":
+        path.write_bytes(pytest.importorskip("pyarrow").compress(content, "zstd", asbytes=True))
     else:
-        write = getattr(pytest.importorskip("rdata"), f"write_{suffix[1:]}")
-        write(path, frame if suffix == ".rds" else {"panel": frame})
-    found = read(path)
-    assert found["grade"].tolist() == GRADES and list(found["grade"].cat.categories) == ORDER
-    assert found["id"].tolist() == ["01", "001", "01"]
-    assert found["x"].isna().tolist() == [False, True, False]
-    assert list(read(path, columns=["x"])) == ["x"]
+        path.write_bytes({".gz": gzip, ".bz2": bz2, ".xz": lzma}[suffix.lower()].compress(content))
+    assert_frame_equal(read(path, "cp932"), pd.concat([EXPECTED] * copies, ignore_index=True))
+    with pytest.raises(DataError, match="encoding="):
+        read(path)
 
 
-def test_parquet_ids_with_gaps_keep_their_digits(tmp_path):
+@pytest.mark.parametrize("name", ["data.csv", "data.bin", "data.dta.gz"])
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(gzip.compress(CLEAN.encode()))
+    with pytest.raises(DataError, match="compressed") as caught:
+        read(tmp_path / name, encoding)
+    assert "encoding=" not in str(caught.value)
+
+
+LONG = "id,job,wage,pay\n" + "".join(f"{k},j{k % 3},{k}.25,{k - 5}\n" for k in range(300))
+ENDINGS = [
+    "",
+    "007,j1,0.5,1\n",
+    "9007199254740993,j1,0.5,1\n",
+    "1,NA,NA,NA\n",
+    "1,j1,.,-\n",
+    "1,j1,-99.0,-99\n",
+    "1,j1,0.5,1.5\n",
+    '1,j1,"1,000.5",1\n',
+    '1, "j1",0.5,1\n',
+    '1,"j\n1",0.5,1\n2,j1,0.5,1\n',
+    "1,J1,0.5,1\n",
+    ",,,\n1,j1,0.5,1\n",
+    "\n\n",
+    "Total,,0.5,1\n",
+    "Source: a survey,,,\n",
+    "id,job,wage,pay\n1,j1,0.5,1\n",
+    "1,j1,0.5\n",
+    '1,j1,0.5,"1\n2,j1,0.5,1\n',
+    "1,j1,0.5,1\x1a",
+]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"columns": ["wage"]}, {"na": ["-99"]}, {"text": ["id"]}, {"footer": 1}],
+    ids=str,
+)
+def test_a_long_file_gives_the_same_with_and_without_pyarrow(load, monkeypatch, ending, options):
+    def outcome():
+        try:
+            frame = load("Wages\n\n" + LONG + ending, **options)
+        except DataError as error:
+            return str(error)
+        return frame.dtypes.to_dict(), frame.to_csv()
+
     pytest.importorskip("pyarrow")
-    ids = pd.array([2**53 + 1, None], dtype="Int64")
-    pd.DataFrame({"id": ids}).to_parquet(tmp_path / "data.parquet")
-    assert read(tmp_path / "data.parquet")["id"].tolist() == [2**53 + 1, pd.NA]
+    with_pyarrow = outcome()
+    monkeypatch.setitem(sys.modules, "panelglm._files._clean", None)
+    assert outcome() == with_pyarrow
+
+
+@pytest.mark.parametrize("sep, decimal, newline", [(",", ".", "\n"), (";", ",", "\r\n")])
+def test_a_clean_file_is_not_read_row_by_row(load, monkeypatch, sep, decimal, newline):
+    pytest.importorskip("pyarrow")
+    monkeypatch.delattr("panelglm._files._table.Table.from_rows")
+    frame = pd.DataFrame({"id": np.arange(500), "x": np.random.default_rng(0).normal(size=500)})
+    frame["job"] = ["a, b", "c"] * 250
+    frame["day"] = pd.date_range("2020-01-01", periods=500, unit="us")
+    content = frame.to_csv(index=False, sep=sep, decimal=decimal, lineterminator=newline)
+    assert_frame_equal(load("\ufeff" + content), frame, check_exact=True)

@@ -1,0 +1,77 @@
+"""Recognise written dates, and settle which number is the day."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import pandas as pd
+
+from panelglm._errors import DataError
+
+_MONTH = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    "|sep(?:tember|t)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
+_DAY, _YEAR = r"\d\d?(?:st|nd|rd|th)?", r"(?:\d\d)?\d\d"
+_SHAPES = [
+    r"\d{4}(?:[-/]|\. ?)\d\d?(?:[-/]|\. ?)\d\d?|\d{4}年 ?\d\d?月(?: ?\d\d?日)?",
+    rf"\d\d?[-/]\d\d?[-/]{_YEAR}|\d\d?\. ?\d\d?\. ?\d{{4}}|\d\d\.\d\d\.\d\d",
+    rf"(?:{_DAY}|\d{{4}})[-/. ]*{_MONTH}[-/., ]*{_YEAR}|{_MONTH}[-/. ]+{_DAY}[-/, ]+{_YEAR}",
+    rf"{_MONTH}(?:[-/., ]*\d{{4}}|-\d\d)|\d\d?/(?:19|20)\d\d|(?:19|20)\d\dm\d\d?",  # months
+]
+_DATE = re.compile(
+    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<day>{'|'.join(_SHAPES)})"
+    r"(?:[t :,]+(?P<clock>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|[-+][\d:]+))?))?",
+    re.IGNORECASE,
+)
+_CERTAIN = ["%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y"]
+_CERTAIN += ["%Y %m", "%m %Y", "%b %Y", "%b %y"]
+ORDERS = {"dmy": ["%d %m %Y", "%d %m %y"], "mdy": ["%m %d %Y", "%m %d %y"], "ymd": ["%y %m %d"]}
+
+
+def to_dates(
+    name: str, texts: dict[int, str], order: str | None, cite: Callable[[int], str]
+) -> dict[int, object] | None:
+    """The time that each text stands for, by code; None unless most of them are dates."""
+    matches = {code: match for code, text in texts.items() if (match := _DATE.fullmatch(text))}
+    if 3 * len(matches) < 2 * len(texts):
+        return None
+    found = pd.DataFrame([m.groups() for m in matches.values()], list(matches), dtype=object)
+    days = found[0].map({day: _fields(day) for day in found[0].unique()}).reindex(list(texts))
+    stamps = "1970-01-01 " + found[1].fillna("00:00").str.upper()
+    clocks = pd.to_datetime(stamps, format="mixed", utc=True, errors="coerce")
+    certain, since_midnight = _parse(days, _CERTAIN), clocks - pd.Timestamp(0, tz="UTC")
+    readings = {
+        key: certain.fillna(_parse(days, ORDERS[key])) + since_midnight
+        for key in ([order] if order else ORDERS)
+    }
+    first, *others = sorted(readings, key=lambda key: -readings[key].count())
+    dates, as_text = readings[first], f"keep the column as text with text=[{name!r}]"
+    if 2 * dates.count() < len(texts) and not order:
+        return None  # codes with the shape of dates, such as 40-17-23
+    if dates.hasnans:
+        raise DataError(
+            f"{name!r} has {cite(dates.isna().idxmax())}, which is no date with day and month "
+            f"placed as in the others; correct it, give it in na= if it is missing, or {as_text}."
+        )
+    for other in others:
+        if not readings[other].hasnans and (differs := readings[other] != dates).any():
+            code = differs.idxmax()
+            raise DataError(
+                f"{name!r} has {cite(code)}, where the order of day, month and year is ambiguous: "
+                f"give date_order={first!r} for {dates[code]:%d %B %Y} or date_order={other!r} "
+                f"for {readings[other][code]:%d %B %Y}, or {as_text}."
+            )
+    return dict(zip(dates.index, dates.to_numpy("M8[us]"), strict=True))
+
+
+def _fields(day: str) -> str:
+    """A date's numbers, and the first letters of its month's name."""
+    return " ".join(
+        part if part.isdigit() else part[:3] for part in re.findall(rf"\d+|{_MONTH}", day.lower())
+    )
+
+
+def _parse(days: pd.Series, formats: Sequence[str]) -> pd.Series:
+    parsed = (pd.to_datetime(days, format=form, errors="coerce") for form in formats)
+    return reduce(pd.Series.fillna, (dates.dt.as_unit("us") for dates in parsed))
