@@ -57,6 +57,7 @@ SAME = {
     "padded title": "Wages,,,\n,,,\n" + CLEAN,
     "note": CLEAN + "\nSource: a survey\n",
     "empty rows": CLEAN.replace("\n0", "\n,,,\n\n0") + ",,,\n",
+    "no units": CLEAN.replace("pay\n", "pay\n,,-,-\n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "stray spaces": CLEAN.replace(",", " , ").replace("02", "\u300002\xa0"),
     "widths": CLEAN.replace("02,None,-2.25", "０２,Ｎｏｎｅ,－２．２５").replace(
@@ -137,6 +138,10 @@ def test_levels_that_look_missing_or_numeric(load):
     assert frame["kids"].tolist() == ["1", "3+", "2"]
     assert frame["member"].tolist() == [True, False, pd.NA]
     assert load(content)["country"].isna().tolist() == [True, False, False]
+
+
+def test_words_in_the_first_rows_are_not_a_second_header(load):
+    assert load("kids\n3+\n3+\n2\n1\n")["kids"].tolist() == ["3+", "3+", "2", "1"]
 
 
 def test_missing_code_matches_however_it_is_written(load):

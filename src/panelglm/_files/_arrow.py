@@ -35,8 +35,10 @@ def read_arrow(format: str, path: Path, options: Options) -> pd.DataFrame:
         column, as_text = table[name], options.is_text(name)
         if not arrow.types.is_dictionary(column.type):
             if name in ordered and column.type == arrow.string() and not as_text:
-                raise _no_order(name)  # it stands only in the names of subfolders
+                raise _no_order(name)  # as when the levels are the names of subfolders
             return column.to_pandas(integer_object_nulls=True)
+        if all(chunk.dictionary.equals(column.chunk(0).dictionary) for chunk in column.chunks):
+            return column.to_pandas()
         levels = _merge_levels([c.dictionary.to_pylist() for c in column.chunks])
         if levels is None and column.type.ordered and not as_text:
             raise _no_order(name)

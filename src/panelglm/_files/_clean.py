@@ -36,10 +36,11 @@ def read_clean(
         return pd.Series(pd.arrays.ArrowExtensionArray(cells))
 
     def always_data(position: int) -> bool:
-        """Whether a column rules out empty rows and a repeated header."""
+        """Whether a column rules out empty rows, dashes and a repeated header."""
         if (values := column(position)).dtype.kind in "if":
             return not values.hasnans
-        return {"", trim(header[position])}.isdisjoint(map(trim, values.unique().tolist()))
+        texts = (trim(text).strip("-") for text in values.unique().tolist())
+        return {"", trim(header[position])}.isdisjoint(texts)
 
     try:
         body = csv.read_csv(

@@ -62,9 +62,9 @@ def find_header(rows: Sequence[Row], options: Options, unit: str) -> int:
     if all(used[k][-1] < used[names][-1] for k in above):
         return names
     # One word in a full row is more likely a bad cell, as are words below rows of numbers.
-    set_off = names - 1 not in used and names + 1 in used
+    set_off = names - 1 not in used and names + 1 in used and len(used[names]) > 1
     below_data = any(above_numbers(k) and not any(map(is_word, above_numbers(k))) for k in above)
-    if set_off or (not below_data and (len(words) > 1 or len(used[names]) == 1)):
+    if set_off or (len(words) > 1 and not below_data) or len(used[names]) == len(above) == 1:
         raise DataError(
             f"{unit}s {header + 1} and {names + 1} both look like headers ({words[0]!r} stands "
             f"above numbers); give header={names + 1} if the second has the names and notes stand "

@@ -43,6 +43,8 @@ class Table:
         header, options, named = self.header, self.options, filled(self.header)[-1] + 1
         notes = count_footer(rows[-SAMPLE_ROWS - (options.footer or 0) :], header, options)
         kept = [k for k in range(len(rows) - notes) if any(map(str.strip, rows[k]))]
+        if kept and named > 1 and not "".join(rows[kept[0]]).strip("- "):
+            del kept[0]  # a rule under the names, or a row of units that has none
         if not kept:
             raise DataError(f"there are no rows below the header ({place(-1)}).")
         body, names = [rows[k] for k in kept], list(map(trim, header))
