@@ -167,3 +167,11 @@ def test_string_views_are_fitted_as_text(holder):
     data = pa.table({"y": [4.0, 1, 6, 3, 9], "s": views})
     fit = pg.fit("y ~ s", data if holder == "arrow" else data.to_pandas(types_mapper=pd.ArrowDtype))
     assert fit.coef.tolist() == pytest.approx([2, 3])
+
+
+def test_a_parquet_frame_can_be_edited(tmp_path):
+    pytest.importorskip("pyarrow")
+    pd.DataFrame({"x": [0.5, 1.5]}).to_parquet(tmp_path / "a.parquet")
+    frame = read(tmp_path / "a.parquet")
+    frame.loc[0, "x"] = 2.5
+    assert frame["x"].tolist() == [2.5, 1.5]

@@ -297,3 +297,9 @@ def test_a_clean_file_is_not_read_row_by_row(load, monkeypatch, sep, decimal, ne
     frame["day"] = pd.date_range("2020-01-01", periods=500, unit="us")
     content = frame.to_csv(index=False, sep=sep, decimal=decimal, lineterminator=newline)
     assert_frame_equal(load("\ufeff" + content), frame, check_exact=True)
+
+
+def test_the_frame_can_be_edited(load):
+    frame = load(LONG)
+    frame.loc[0, "id"], frame.loc[0, "wage"] = 7, 0.5
+    assert frame.loc[0, ["id", "wage"]].tolist() == [7, 0.5]

@@ -28,9 +28,9 @@ def read_clean(
     def column(position: int) -> pd.Series:
         cells = body[position]
         if position in measured:
-            return pd.Series(cells.to_numpy(), copy=False)
+            return _writable(cells.to_numpy())
         if not options.is_text(header[position]) and (whole := _integers(cells)) is not None:
-            return pd.Series(whole, copy=False)
+            return _writable(whole)
         if pc.any(pc.starts_with(cells, " ")).as_py():
             raise DataError("pyarrow does not see a quote that follows a space.")
         return pd.Series(pd.arrays.ArrowExtensionArray(cells))
@@ -45,7 +45,12 @@ def read_clean(
     try:
         body = csv.read_csv(
             pa.BufferReader(source) if isinstance(source, bytes) else source,
-            csv.ReadOptions(skip_rows=skip, column_names=list(types), encoding=options.encoding),
+            csv.ReadOptions(
+                block_size=1 << 22,
+                skip_rows=skip,
+                column_names=list(types),
+                encoding=options.encoding,
+            ),
             csv.ParseOptions(delimiter=table.sep),
             csv.ConvertOptions(
                 column_types=types, null_values=list(options.missing_numbers()), decimal_point=mark
@@ -61,6 +66,11 @@ def read_clean(
     return None
 
 
+def _writable(values: np.ndarray) -> pd.Series:
+    """Arrow lends the memory of a short column read-only."""
+    return pd.Series(values, copy=not values.flags.writeable)
+
+
 def _integers(cells: pa.ChunkedArray) -> np.ndarray | None:
     """The values, unless a cell is no integer, or an id with leading zeros or over 15 digits."""
     try:
@@ -72,4 +82,4 @@ def _integers(cells: pa.ChunkedArray) -> np.ndarray | None:
     if lengths.max() > 15:
         return None
     least = np.array([0, 0, *10 ** np.arange(1, 15)])  # of the numbers of each length
-    return None if ((values < least[lengths]) & (values >= 0)).any() else values.copy()
+    return None if ((values < least.take(lengths)) & (values >= 0)).any() else values

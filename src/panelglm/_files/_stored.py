@@ -32,7 +32,7 @@ def level_names(labels: Mapping[Any, str]) -> dict[Any, str]:
 def tidy(load: Callable[[str], Any], chosen: dict[str, str], options: Options) -> pd.DataFrame:
     """Load the chosen columns, and merge the spellings of each level. Stored types are kept."""
     columns = {name: _tidy(name, pd.Series(load(key)), options) for name, key in chosen.items()}
-    return pd.DataFrame(columns, copy=False)
+    return pd.DataFrame(columns, copy=True)  # Arrow lends its memory read-only
 
 
 def _tidy(name: str, column: pd.Series, options: Options) -> pd.Series:
