@@ -247,6 +247,7 @@ def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, name, encoding):
 LONG = "id,job,wage,pay\n" + "".join(f"{k},j{k % 3},{k}.25,{k - 5}\n" for k in range(300))
 ENDINGS = [
     "",
+    "00,j1,0.5,-100\n",
     "007,j1,0.5,1\n",
     "9007199254740993,j1,0.5,1\n",
     "1,NA,NA,NA\n",

@@ -78,8 +78,11 @@ def _integers(cells: pa.ChunkedArray) -> np.ndarray | None:
         values: np.ndarray = cells.cast(pa.int64()).to_numpy()
     except ValueError:
         return None
-    lengths = pc.binary_length(cells).to_numpy()
-    if lengths.max() > 15:
+    least, most = int(values.min()), int(values.max())
+    if (digits := len(str(max(most, -least)))) > 15:
         return None
-    least = np.array([0, 0, *10 ** np.arange(1, 15)])  # of the numbers of each length
-    return None if ((values < least.take(lengths)) & (values >= 0)).any() else values
+    # A leading zero makes the cells longer, in all, than the signs and digits of their values.
+    sizes = np.abs(values) if least < 0 else values
+    longer = sum(np.count_nonzero(sizes >= 10**power) for power in range(1, digits))
+    needed = len(values) + np.count_nonzero(values < 0) + longer
+    return values if pc.sum(pc.binary_length(cells)).as_py() == needed else None
