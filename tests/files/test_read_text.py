@@ -292,7 +292,7 @@ def test_a_long_file_gives_the_same_with_and_without_pyarrow(load, monkeypatch, 
 @pytest.mark.parametrize("sep, decimal, newline", [(",", ".", "\n"), (";", ",", "\r\n")])
 def test_a_clean_file_is_not_read_row_by_row(load, monkeypatch, sep, decimal, newline):
     pytest.importorskip("pyarrow")
-    monkeypatch.delattr("panelglm._files._table.Table.from_rows")
+    monkeypatch.delattr("panelglm._files._table.WrittenTable.from_rows")
     frame = pd.DataFrame({"id": np.arange(500), "x": np.random.default_rng(0).normal(size=500)})
     frame["job"] = ["a, b", "c"] * 250
     frame["day"] = pd.date_range("2020-01-01", periods=500, unit="us")

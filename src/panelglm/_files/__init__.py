@@ -15,14 +15,14 @@ from panelglm._files._dates import ORDERS
 from panelglm._files._delimited import DECOMPRESS, read_delimited
 from panelglm._files._excel import read_excel
 from panelglm._files._labelled import read_labelled
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._r import read_r
 
 
 class _Format(NamedTuple):
     name: str
     suffixes: str
-    reader: Callable[[Path, Options], pd.DataFrame]
+    reader: Callable[[Path, FileOptions], pd.DataFrame]
     options: set[str]  # those it takes, besides _COMMON
 
 
@@ -111,7 +111,7 @@ def read(
     ...     pg.read(path).to_dict("list")
     {'id': ['01', '001'], 'wage': [1200.5, 980.0]}
     """
-    options = Options(
+    options = FileOptions(
         encoding=encoding,
         columns=None if columns is None else _strings(columns),
         sep=sep,
@@ -128,7 +128,7 @@ def read(
     return read_with(path, options)
 
 
-def read_with(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
+def read_with(path: str | os.PathLike[str], options: FileOptions) -> pd.DataFrame:
     if options.sep == "\\t":  # as typed in a shell
         options = replace(options, sep="\t")
     file = Path(path).expanduser()
@@ -152,7 +152,7 @@ def _strings(values: Iterable[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(map(str, values))
 
 
-def _check(options: Options, kind: _Format) -> None:
+def _check(options: FileOptions, kind: _Format) -> None:
     for field in fields(options):
         given = getattr(options, field.name) != field.default
         if given and field.name not in _COMMON | kind.options:

@@ -9,11 +9,11 @@ import pandas as pd
 
 from panelglm._errors import DataError
 from panelglm._extras import require
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._stored import select, tidy
 
 
-def read_arrow(format: str, path: Path, options: Options) -> pd.DataFrame:
+def read_arrow(format: str, path: Path, options: FileOptions) -> pd.DataFrame:
     """A named pandas index, often the unit and time, becomes columns; an unnamed one does not."""
     arrow, datasets = require("pyarrow", "files"), require("pyarrow.dataset", "files")
     dataset = datasets.dataset(path, format=format, partitioning="hive")

@@ -12,7 +12,7 @@ import pandas as pd
 
 from panelglm._errors import DataError
 from panelglm._files._dates import to_dates
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._spelling import decimal_marks, fold_letters, fold_width, level_key, to_number
 
 # Leading zeros, or more digits than a float holds: as numbers, two such ids could become one.
@@ -40,7 +40,9 @@ class Cells:
         return pd.Series(table[self.codes], copy=False)
 
 
-def interpret(cells: Cells, options: Options, file_decimal: Callable[[], str | None]) -> pd.Series:
+def interpret(
+    cells: Cells, options: FileOptions, file_decimal: Callable[[], str | None]
+) -> pd.Series:
     """Type a column. `file_decimal` gives the mark that the rest of the file shows, if any."""
     missing, written = options.missing(), dict(enumerate(cells.spellings))
     if options.is_text(cells.name):
@@ -69,7 +71,10 @@ def interpret(cells: Cells, options: Options, file_decimal: Callable[[], str | N
 
 
 def _numbers(
-    cells: Cells, texts: dict[int, str], options: Options, file_decimal: Callable[[], str | None]
+    cells: Cells,
+    texts: dict[int, str],
+    options: FileOptions,
+    file_decimal: Callable[[], str | None],
 ) -> dict[int, float] | None:
     """Read every text as a number under one decimal mark; None if the column holds words."""
     if all(map(_PLAIN_INTEGER.fullmatch, texts.values())):
@@ -104,7 +109,7 @@ def _numbers(
 
 
 def _refuse_near_numbers(
-    cells: Cells, texts: dict[int, str], misfits: dict[str, int], options: Options
+    cells: Cells, texts: dict[int, str], misfits: dict[str, int], options: FileOptions
 ) -> None:
     """Raise if a column of numbers is spoilt by a few words, or by a clash of decimal marks."""
     # Whole numbers beside words may well be ids or levels, such as 1, 2 and "3+".
@@ -128,7 +133,7 @@ def _refuse_near_numbers(
     raise DataError(f"{cells.name!r} {clash}: it has {values}; correct the cells, or {as_text}.")
 
 
-def unify_levels(cells: Cells, folded: dict[int, str], options: Options) -> dict[int, str]:
+def unify_levels(cells: Cells, folded: dict[int, str], options: FileOptions) -> dict[int, str]:
     """Give one label to the spellings of each level. `folded` maps codes to width-folded text."""
     counts = np.bincount(cells.codes + 1, minlength=len(cells.spellings) + 1)[1:].tolist()
     commonest: dict[str, int] = {}

@@ -13,11 +13,11 @@ from pyarrow import csv
 from panelglm._errors import DataError
 from panelglm._files._layout import Row, count_footer
 from panelglm._files._spelling import trim
-from panelglm._files._table import Table
+from panelglm._files._table import WrittenTable
 
 
 def read_clean(
-    source: Path | bytes, skip: int, table: Table, sample: Sequence[Row]
+    source: Path | bytes, skip: int, table: WrittenTable, sample: Sequence[Row]
 ) -> pd.DataFrame | None:
     """Read what follows `skip` lines. None if a row needs mending, or an error needs its line."""
     header, options = table.header, table.options

@@ -19,9 +19,9 @@ import pandas as pd
 from panelglm._errors import DataError
 from panelglm._extras import require
 from panelglm._files._layout import SAMPLE_ROWS, Row, find_header
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._spelling import is_number
-from panelglm._files._table import Table
+from panelglm._files._table import WrittenTable
 
 _SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also occur in numbers and words
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
@@ -46,7 +46,7 @@ DECOMPRESS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def read_delimited(path: Path, options: Options) -> pd.DataFrame:
+def read_delimited(path: Path, options: FileOptions) -> pd.DataFrame:
     """Read the table in a text file."""
     opener = DECOMPRESS.get(path.suffix.lower(), lambda path: path.open("rb"))
     try:
@@ -67,7 +67,7 @@ def read_delimited(path: Path, options: Options) -> pd.DataFrame:
         ) from None
 
 
-def _read(path: Path, file: IO[str], options: Options) -> pd.DataFrame:
+def _read(path: Path, file: IO[str], options: FileOptions) -> pd.DataFrame:
     count = SAMPLE_ROWS + (options.header or 0)
     head = [line.removeprefix("\ufeff") for line in islice(file, count)] or ["\n"]
     if any("\0" in line for line in head):
@@ -80,7 +80,7 @@ def _read(path: Path, file: IO[str], options: Options) -> pd.DataFrame:
     records = _records(chain(head, file), sep, ends)
     rows = list(islice(records, count))
     start = find_header(rows, options, "line") + 1
-    table = Table(rows[start - 1], options, sep)
+    table = WrittenTable(rows[start - 1], options, sep)
     if len(rows) == count and sep != " ":  # a shorter file has been read already
         with suppress(ImportError):  # pyarrow is optional
             from panelglm._files._clean import read_clean

@@ -7,12 +7,12 @@ import pandas as pd
 
 from panelglm._extras import require
 from panelglm._files._layout import SAMPLE_ROWS, find_header
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._spelling import Stored
-from panelglm._files._table import Table
+from panelglm._files._table import WrittenTable
 
 
-def read_excel(path: Path, options: Options) -> pd.DataFrame:
+def read_excel(path: Path, options: FileOptions) -> pd.DataFrame:
     """Read the table on the chosen sheet, or on the only one that holds anything."""
     calamine = require("python_calamine", "files")
     with path.open("rb") as file:
@@ -29,7 +29,9 @@ def read_excel(path: Path, options: Options) -> pd.DataFrame:
         if top >= start and left < len(rows[0]):
             for row in rows[top + 1 : bottom + 1]:
                 row[left] = rows[top][left]
-    return Table(rows[start - 1], options).from_rows(rows[start:], lambda k: f"row {start + k + 1}")
+    return WrittenTable(rows[start - 1], options).from_rows(
+        rows[start:], lambda k: f"row {start + k + 1}"
+    )
 
 
 def _written(value: object) -> str:

@@ -5,14 +5,14 @@ from pathlib import Path
 import pandas as pd
 
 from panelglm._extras import require
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._stored import level_names, select, tidy
 
 
-def read_labelled(reader: str, path: Path, options: Options) -> pd.DataFrame:
+def read_labelled(reader: str, path: Path, options: FileOptions) -> pd.DataFrame:
     """Value labels become levels in the order of their codes. `reader` is pyreadstat's."""
     load = getattr(require("pyreadstat", "files"), reader)
-    encoding = None if options.encoding == Options.encoding else options.encoding
+    encoding = None if options.encoding == FileOptions.encoding else options.encoding
     _, about = load(str(path), metadataonly=True, encoding=encoding)
     chosen = select(about.column_names, options)
     frame, about = load(str(path), usecols=list(chosen.values()), encoding=encoding)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from statistics import median, mode
 
 from panelglm._errors import DataError
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._spelling import fold_width, is_number, is_word, trim
 
 Row = Sequence[str]
@@ -19,7 +19,7 @@ def filled(row: Row) -> list[int]:
     return [position for position, cell in enumerate(row) if trim(cell)]
 
 
-def find_header(rows: Sequence[Row], options: Options, unit: str) -> int:
+def find_header(rows: Sequence[Row], options: FileOptions, unit: str) -> int:
     """The index of the row of names. `unit` is what the user calls a row: "line" or "row"."""
     used = {k: positions for k, row in enumerate(rows) if (positions := filled(row))}
     if not used:
@@ -73,7 +73,7 @@ def find_header(rows: Sequence[Row], options: Options, unit: str) -> int:
     return header
 
 
-def count_footer(last_rows: Sequence[Row], names: Row, options: Options) -> int:
+def count_footer(last_rows: Sequence[Row], names: Row, options: FileOptions) -> int:
     """How many of the last rows are not data: empty ones, and notes set off from the table."""
     used = [index for index, row in enumerate(last_rows) if filled(row)]
     if options.footer is not None:

@@ -9,7 +9,7 @@ from panelglm._files._spelling import MISSING, MISSING_NUMBER, fold_width, to_nu
 
 
 @dataclass(frozen=True)
-class Options:
+class FileOptions:
     """The arguments of `read`, which documents them."""
 
     encoding: str = "utf-8"

@@ -14,13 +14,13 @@ import pandas as pd
 
 from panelglm._errors import DataError
 from panelglm._extras import require
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._stored import level_names, select, tidy
 
 Node = Any  # an RObject of rdata's parser
 
 
-def read_r(path: Path, options: Options) -> pd.DataFrame:
+def read_r(path: Path, options: FileOptions) -> pd.DataFrame:
     """Read the chosen data frame, or the only one."""
     rdata, encoding = require("rdata", "files"), options.encoding
     try:

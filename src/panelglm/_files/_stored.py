@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from panelglm._files._cells import Cells, unify_levels
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._spelling import fold_width, trim
 
 
-def select(stored: Sequence[str], options: Options) -> dict[str, str]:
+def select(stored: Sequence[str], options: FileOptions) -> dict[str, str]:
     """Map the name of each column to be read to its name in the file."""
     positions = options.select([trim(name) for name in stored])
     return {name: stored[position] for name, position in positions.items()}
@@ -29,13 +29,13 @@ def level_names(labels: Mapping[Any, str]) -> dict[Any, str]:
     }
 
 
-def tidy(load: Callable[[str], Any], chosen: dict[str, str], options: Options) -> pd.DataFrame:
+def tidy(load: Callable[[str], Any], chosen: dict[str, str], options: FileOptions) -> pd.DataFrame:
     """Load the chosen columns, and merge the spellings of each level. Stored types are kept."""
     columns = {name: _tidy(name, pd.Series(load(key)), options) for name, key in chosen.items()}
     return pd.DataFrame(columns, copy=True)  # Arrow lends its memory read-only
 
 
-def _tidy(name: str, column: pd.Series, options: Options) -> pd.Series:
+def _tidy(name: str, column: pd.Series, options: FileOptions) -> pd.Series:
     factor = isinstance(column.dtype, pd.CategoricalDtype)
     kind = pd.api.types.infer_dtype(column.cat.categories if factor else column)
     if column.dtype == object and kind in ("integer", "boolean"):  # with missing values

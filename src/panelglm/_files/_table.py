@@ -12,16 +12,16 @@ import pandas as pd
 from panelglm._errors import DataError
 from panelglm._files._cells import Cells, interpret
 from panelglm._files._layout import SAMPLE_ROWS, Row, count_footer, filled
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._spelling import decimal_marks, fold_width, is_word, trim
 
 
 @dataclass(frozen=True)
-class Table:
+class WrittenTable:
     """What is known of a table before its body is read. A sheet has no `sep`."""
 
     header: Row
-    options: Options
+    options: FileOptions
     sep: str = ""
 
     def measured(self, sample: Sequence[Row]) -> tuple[str, set[int]]:

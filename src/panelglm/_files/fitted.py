@@ -11,14 +11,14 @@ import pandas as pd
 
 from panelglm._errors import DataError, PanelGLMWarning, warn
 from panelglm._files import read_with
-from panelglm._files._options import Options
+from panelglm._files._options import FileOptions
 from panelglm._files._spelling import fold_letters, fold_width, level_key, to_number
 
 _WHOLE = re.compile(r"(-?)0*([0-9]+)(?:\.0*)?")
 
 
 def read_like(
-    path: str | os.PathLike[str], options: Options, fitted: Mapping[str, Sequence[Any]]
+    path: str | os.PathLike[str], options: FileOptions, fitted: Mapping[str, Sequence[Any]]
 ) -> pd.DataFrame:
     """`fitted` has the known levels by column. Columns in `options.text` stay as written."""
     worded = [name for name, levels in fitted.items() if isinstance(levels[0], str)]
@@ -42,7 +42,9 @@ def _loosely(value: Any, decimal: str) -> object:
     return level_key(text) if number is None else number
 
 
-def _respell(name: str, spellings: list[Any], levels: Sequence[Any], options: Options) -> list[Any]:
+def _respell(
+    name: str, spellings: list[Any], levels: Sequence[Any], options: FileOptions
+) -> list[Any]:
     decimal = options.decimal or "."
     same = {fold_width(str(level)): level for level in levels} | {str(v): v for v in levels}
     alike: dict[object, list[Any]] = {}
