@@ -15,7 +15,7 @@ import panelglm as pg
 from panelglm._cli import arguments as flags
 from panelglm._cli.output import as_csv, as_json, describe
 from panelglm._families import get_family
-from panelglm._files import Options, read_with
+from panelglm._files import FileOptions, read_with
 from panelglm._files.fitted import read_like
 from panelglm._formula import parse, plan
 from panelglm._formula.frame import BUILT_IN
@@ -77,7 +77,7 @@ def _fit(arguments: argparse.Namespace) -> str:
             "encoding; set LC_ALL=C.UTF-8 or PYTHONUTF8=1."
         )
     options = flags.given(arguments, flags.MODEL)
-    reading = Options(
+    reading = FileOptions(
         columns=_columns(arguments, options),
         optional=tuple(BUILT_IN),
         **flags.given(arguments, flags.FILE),
@@ -118,7 +118,7 @@ def _predict(arguments: argparse.Namespace) -> str:
     recipe, keep = fit._fitted.recipe, list(dict.fromkeys(arguments.keep))
     needed = (*column_names(*recipe.plan.predictor_inputs), *keep)
     # Prediction does without a response, weights or random groups, and says if it needs others.
-    reading = Options(
+    reading = FileOptions(
         columns=(*recipe.columns, *keep),
         optional=tuple(name for name in recipe.columns if name not in needed),
         **flags.given(arguments, flags.FILE),

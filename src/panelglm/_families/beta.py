@@ -59,7 +59,7 @@ class Beta(Family):
         """A share that would round to 0 or 1 is kept inside, so that it can be fitted."""
         mean, theta = self.mean_to_draw(at), math.exp(min(at.log_shape, 700))
         shares = rng.beta(*np.maximum([mean * theta, (1 - mean) * theta], 1e-300))
-        return shares.clip(1e-300, 1 - 2.0**-53)
+        return np.clip(shares, 1e-300, 1 - 2.0**-53)
 
     def ratio_of(self, block: Block) -> str | None:
         return "odds" if self.link is LOGIT else None
