@@ -86,3 +86,8 @@ def test_ordinal_residuals_and_chances_keep_both_tails(level):
     assert_allclose(fit.residuals().iloc[0], sign * np.sqrt(-2 * tail), rtol=1e-9)
     assert_allclose(np.log(fit.predict().iloc[0, level]), tail, rtol=1e-9)
     assert_allclose((fit.residuals() ** 2).sum(), fit.deviance, rtol=1e-9)
+
+
+def test_another_package_s_name_for_a_family_is_translated():
+    with pytest.raises(pg.PanelGLMError, match="is 'negbin' here"):
+        pg.fit("y ~ 1", {"y": [0, 3, 9]}, "nbinom2")

@@ -19,6 +19,7 @@ from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Effects, Found, Frames, Known
 from panelglm._estimation.layout import Bases, Layout, make_layout
 from panelglm._estimation.model import Model
+from panelglm._estimation.second_starts import higher_start
 from panelglm._estimation.solve import LOOSE, Solution, least, some
 from panelglm._estimation.starts import mean_deviance, rough_estimates, without_slopes
 from panelglm._families.base import Family, Predictors
@@ -246,6 +247,9 @@ class Mixed(Effects):
                 model.total("forget_modes")
         if data.singles_out(found.solution.status == INVALID):
             return found
+        if (higher := higher_start(found.model, start, found.solution)) is not None:
+            model.total("forget_modes")
+            found = self.climb(model, higher)
         if model.family.dispersed:
             _check_residual(model, (found.solution.params - start)[..., fixed - 1] <= -30)
         if model.options.reml:

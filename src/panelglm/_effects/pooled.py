@@ -8,6 +8,7 @@ from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.finish import SHORT_PANEL
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
+from panelglm._estimation.second_starts import higher_start
 from panelglm._estimation.starts import (
     mean_deviance,
     pooled_start,
@@ -44,6 +45,8 @@ class Pooled(Effects):
         # Under a link with a bounded range, an offset can put the first start outside it.
         if model.family.has_deviance and model.data.singles_out(solution.status == INVALID):
             solution = model.solve(objective, regression_start(model), screen=screen)
+        if (higher := higher_start(model, start, solution)) is not None:
+            solution = model.solve(objective, higher, screen=0, subsample=False)
         return Found(model, objective, solution)
 
     def sampling_start(self, model: Model) -> tuple[Model, Floats]:

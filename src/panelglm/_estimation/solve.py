@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._design import Floats
-from panelglm._kernels import CONVERGED, core
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, SINGULAR, core
 from panelglm._rows import ByFit
 
 TIGHT = 1e-12  # the solver multiplies it by up to 10,000, for a last step of 1e-4 standard errors
 LOOSE = 1e-5  # enough for a starting value
 MANY_ROWS = 30_000  # from here threads, and a first fit to a subsample, repay their cost
 THINNING = 8
+WARM_STEPS = 12  # from a subsample's estimates; two or three are usual
 
 
 class Solution(NamedTuple):
@@ -92,18 +93,39 @@ def maximise(
 ) -> Solution:
     """With `subsample`, an eighth of the partitions gives the start, or at LOOSE the answer."""
     tolerance, screen, polish, linear, most, subsample, _ = search
-    solver = core.Newton(objective, unit, reach, linear)
+    solver, warm = core.Newton(objective, unit, reach, linear), None
     if subsample and not linear:
         solver.most = 12
         objective.select(0, THINNING)
         rough = Solution(*solver.maximise(start, LOOSE, screen, False))
         objective.select(0, 1)
-        if rough.status == CONVERGED:
-            if tolerance >= LOOSE and not polish:
-                return rough
-            solver.most = most
-            solution = Solution(*solver.maximise(rough.params, tolerance, 0, polish))
-            if solution.status == CONVERGED or most < 200:
-                return solution
+        if rough.status == CONVERGED and tolerance >= LOOSE and not polish:
+            if (checked := _checked_on_all(objective, rough, start, unit, reach)) is not None:
+                return checked
+        elif rough.status == CONVERGED:
+            # Rows that the subsample lacks may have huge means there, and each step then wins
+            # back only a factor of e. Or one row outweighs the rest, and freezes the search.
+            solver.most = min(most, WARM_STEPS + 4 * objective.sd_count)
+            warm = Solution(*solver.maximise(rough.params, tolerance, 0, polish))
+            if warm.status == CONVERGED and warm.least_pivot > 1e-10:
+                return warm
     solver.most = most
-    return Solution(*solver.maximise(start, tolerance, screen, polish))
+    plain = Solution(*solver.maximise(start, tolerance, screen, polish))
+    if warm is None or warm.status == INVALID or plain.status == SINGULAR:
+        return plain
+    if plain.status != INVALID and plain.value >= warm.value - 1e-6 * unit:
+        return plain
+    return Solution(*solver.maximise(warm.params, tolerance, 0, polish))
+
+
+def _checked_on_all(
+    objective: core.Objective, rough: Solution, start: Floats, unit: float, reach: float
+) -> Solution | None:
+    """A subsample's estimates, a step nearer those of all the rows; None if the start is better."""
+    value, gradient, _ = objective.evaluate(rough.params, GRADIENT)
+    with np.errstate(all="ignore"):
+        step = rough.inverse @ gradient / THINNING
+        decrement = step @ gradient / THINNING  # about one a param, if the other rows are alike
+    if 0 <= decrement < 10 * len(step) * unit:
+        return rough._replace(params=rough.params + step) if reach < np.inf else rough
+    return rough if value >= objective.evaluate(start, GRADIENT)[0] else None

@@ -28,6 +28,16 @@ _ALL: list[Family] = [
     two_part.HurdleNegativeBinomial("hurdle_negbin", LOG),
 ]
 FAMILIES = {family.name: family for family in _ALL}
+# Names in R and Stata, whose nearest spelling here is another family, or none.
+ELSEWHERE = {
+    **dict.fromkeys(("nbinom2", "nb", "negative.binomial", "negative_binomial", "nbreg"), "negbin"),
+    **dict.fromkeys(("logit", "logistic", "bernoulli"), "binomial"),
+    **dict.fromkeys(("cumulative", "ologit"), "ordinal"),
+    **dict.fromkeys(("categorical", "multinom", "mlogit"), "multinomial"),
+    "normal": "gaussian",
+    "nbinom1": "negbin1",
+    "truncated_nbinom2": "truncated_negbin",
+}
 VARIANCES = {family.variance_name: type(family) for family in _ALL if isinstance(family, GLM)}
 
 
@@ -43,6 +53,10 @@ def get_family(
 
 @lru_cache(maxsize=256)
 def _get_family(name: str, link: str | None, variance: str | None, mixed: bool) -> Family:
+    if name in ELSEWHERE:
+        raise ModelError(
+            f"The family that is {name!r} in other packages is {ELSEWHERE[name]!r} here."
+        )
     family = FAMILIES[choose("family", name, FAMILIES)]
     links = family.links
     if isinstance(family, GLM) and family.chosen_variance:

@@ -11,7 +11,7 @@ cdef class ConditionalMultinomial(BundleSum):
     cdef (Py_ssize_t*) counts, stride  # by level: its total, and how far one more moves the state's index
     cdef Py_ssize_t* time  # by state: the rows that it has used
     cdef unsigned char* moves  # by state and level: bit 1 if that level can lead to it, bit 2 if from it
-    cdef (vec*) p, forward, backward, carried, joint
+    cdef (vec*) p, forward, backward, carried, joint, shift
     cdef vec** later  # by predictor and entry: what is multiplied by that predictor's columns
     cdef double* half
 
@@ -23,7 +23,7 @@ cdef class ConditionalMultinomial(BundleSum):
         self.counts[0] = -1
         self.time = self.indices(states)
         self.moves = <unsigned char*>self.take(states * self.levels)
-        self.p = self.vectors(self.levels * s)
+        self.p, self.shift = self.vectors(self.levels * s), self.vectors(self.levels)
         self.forward, self.backward = self.vectors(states), self.vectors(states)
         self.carried = self.vectors(states * (size // predictors))
         self.joint = self.vectors(s * predictors * size)
@@ -54,16 +54,42 @@ cdef class ConditionalMultinomial(BundleSum):
                 if digit[k]:
                     break
 
-    cdef void set_chances(self, const Bundle* b) noexcept nogil:
+    cdef void favour_observed(self, const RowBlock* r) noexcept nogil:
+        """Shift each level's predictors in p, which cancels, until every row's own outcome is likeliest.
+
+        Such shifts exist if no other order of the outcomes is likelier, as under separation, and are then
+        shortest paths between the levels (Bellman and Ford). The chances that matter cannot underflow.
+        """
+        cdef Py_ssize_t k, t, _sweep, s = self.capacity
+        cdef vec own
+        fill(self.shift, self.levels, 0.0)
+        for _sweep in range(min(self.levels, r.n)):
+            for t in range(r.n):
+                own = self.shift[0] + self.p[t]
+                for k in range(1, self.levels):
+                    own = where(equal(r.y[t], k), self.shift[k] + self.p[k * s + t], own)
+                for k in range(self.levels):
+                    self.shift[k] = vmin(self.shift[k], own - self.p[k * s + t])
+        for k in range(self.levels):
+            for t in range(r.n):
+                self.p[k * s + t] = self.p[k * s + t] + self.shift[k]
+
+    cdef void set_chances(self, const Bundle* b, const RowBlock* r) noexcept nogil:
         """Rescale p by row and by level, which cancels, until the counts are typical: nothing underflows."""
         cdef Py_ssize_t k, t, sweep, n = b.length, s = self.capacity
-        cdef vec top, reached
+        cdef vec top, reached, largest = 0.0
         cdef vec* p = self.p
         cdef bint near
+        fill(p, n, 0.0)
+        for k in range(1, self.levels):
+            for t in range(n):
+                p[k * s + t] = self.base[(k - 1) * s + b.at + t]
+                largest = vmax(largest, vabs(p[k * s + t]))
+        if any_lane(less(50.0, largest)):
+            self.favour_observed(r)
         for t in range(n):
             top = -INFINITY
             for k in range(self.levels):
-                p[k * s + t] = self.base[(k - 1) * s + b.at + t] if k else splat(0.0)
                 if self.counts[k]:
                     top = vmax(top, p[k * s + t])
             for k in range(self.levels):
@@ -91,7 +117,7 @@ cdef class ConditionalMultinomial(BundleSum):
         cdef Py_ssize_t k, t, state, levels = self.levels, s = self.capacity
         cdef vec v, chance, weight = r.w[0]
         self.lay_out(&r)
-        self.set_chances(b)
+        self.set_chances(b, &r)
         self.forward[0] = 1.0
         for state in range(1, self.states):
             v, t = 0.0, self.time[state] - 1

@@ -5,7 +5,9 @@ cdef inline Jet2 count_row(vec y, vec eta, vec mu, double theta) noexcept nogil:
     if theta == 0.0:
         return Jet2(y * eta - mu, y - mu, 0.0, -mu, 0.0, 0.0, -mu, 0.0)
     cdef vec ratio = mu * (1.0 / theta)
-    cdef vec size = y + theta, excess = vlog1p(ratio), q = 1.0 / (1.0 + ratio)
+    cdef vec size = y + theta, q = 1.0 / (1.0 + ratio)
+    # vexp stops at e^300. Without the rest of eta, a count would grow likelier as its mean ran away.
+    cdef vec excess = vlog1p(ratio) + vmax(eta - 300.0, 0.0)
     cdef vec p = ratio * q
     cdef vec ee = -size * p * q
     return Jet2(

@@ -1,0 +1,98 @@
+"""The solver ends at the highest maximum, wherever it starts."""
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import panelglm as pg
+from panelglm._errors import SeparationWarning
+from panelglm._estimation import data as data_module
+
+pytestmark = pytest.mark.filterwarnings("error::panelglm.PanelGLMWarning")
+HIGHER = -1968.1093  # pscl::zeroinfl 1.5.9 on `inflated()`; there is another maximum at -1978.25
+
+
+def inflated():
+    rng = np.random.default_rng(23)
+    x, z = rng.normal(size=1500), rng.lognormal(0, 2, 1500)
+    counts = rng.poisson(np.exp(0.3 * x + 0.2 * np.log(z) + 0.6 * rng.normal(size=1500)))
+    y = counts * (rng.random(1500) < 0.7)
+    return pd.DataFrame({"x": x, "z": z, "y": y, "id": np.arange(1500) // 10})
+
+
+def skewed(seed, tail, rows=32_000):
+    rng, unit = np.random.default_rng(seed), np.arange(rows) // 8
+    x, z = rng.normal(size=rows), rng.pareto(tail, rows) + 1
+    return {"x": x, "z": z, "id": unit, "y": rng.poisson(np.exp(0.3 * x + 0.2 * np.log(z)))}
+
+
+@pytest.mark.parametrize("column", ["z", "I(-z)", "I(1e6 + 1e3 * z)"])
+def test_zinb_finds_the_higher_of_two_maxima(column):
+    fit = pg.fit(f"y ~ x + {column}", inflated(), "zinb")
+    assert fit.converged and fit.loglik == pytest.approx(HIGHER, abs=1e-3)
+
+
+def test_every_interface_tries_the_second_start():
+    data = inflated()
+    twice = pd.concat([data.assign(copy=k) for k in (0, 1)])
+    x = np.column_stack([np.ones(len(data)), data.x, data.z])
+    with dask.config.set(scheduler="synchronous"):
+        partitioned = pg.fit("y ~ x + z", dd.from_pandas(data, npartitions=3), "zinb")
+    found = [
+        *pg.fit_many("y ~ x + z", twice, "zinb", by="copy").loglik,
+        pg.fit_arrays(x, data.y, "zinb").loglik,
+        partitioned.loglik,
+    ]
+    assert found == pytest.approx([HIGHER] * 4, abs=1e-3)
+    assert pg.fit("y ~ x + z + (1 | id) | x + z", data, "zinb").loglik > HIGHER - 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "effects"),
+    [
+        ("poisson", ""),
+        ("negbin", ""),
+        ("hurdle_poisson", ""),
+        ("poisson", "+ fe(id)"),
+        ("poisson", "+ strata(id)"),
+        ("negbin", "+ (1 | id)"),
+    ],
+)
+@pytest.mark.parametrize(("seed", "tail"), [(28, 1.5), (29, 1.0)])
+def test_a_subsample_that_lacks_the_far_rows_loses_nothing(
+    family, effects, seed, tail, monkeypatch
+):
+    formula, data = f"y ~ x + z {effects}", skewed(seed, tail)
+    fit = pg.fit(formula, data, family, threads=1)
+    monkeypatch.setattr(data_module, "MANY_ROWS", 10**9)
+    plain = pg.fit(formula, data, family, threads=1)
+    assert fit.converged and fit.loglik == pytest.approx(plain.loglik, abs=1e-3)
+
+
+def test_a_negative_binomial_row_far_past_the_range_of_exp_is_still_unlikely():
+    rng = np.random.default_rng(1)
+    x = np.append(rng.normal(size=20_000), 1000.0)
+    y = np.append(rng.negative_binomial(0.5, 1 / (1 + np.exp(x[:-1]))), 3)
+    fit = pg.fit("y ~ x", {"x": x, "y": y}, "negbin")
+    eta, theta = fit.predict(type="link").to_numpy(), fit.theta
+    assert fit.converged and eta[-1] > 700
+    log_p = -np.logaddexp(0, eta - np.log(theta))
+    at_half = stats.nbinom.logpmf(y, theta, 0.5) + (y + theta) * np.log(2)  # the constant
+    expected = at_half + theta * log_p + y * (log_p + eta - np.log(theta))
+    assert fit.loglik == pytest.approx(expected.sum(), abs=1e-5)
+
+
+def test_narrow_separation_under_multinomial_strata_is_recognised():
+    """The predictors pass 1,000 before the likelihood is flat."""
+    rng = np.random.default_rng(23)
+    unit, x = np.repeat(np.arange(20), 3), rng.normal(size=60)
+    f = rng.choice(list("abc"), 60, p=[0.6, 0.3, 0.1])
+    utility = x[:, None] * [0, 0.25, 0.5] + rng.normal(size=(20, 3))[unit]
+    data = {"id": unit, "x": x, "f": f, "y": (utility + rng.gumbel(size=(60, 3))).argmax(axis=1)}
+    with pytest.warns(SeparationWarning):
+        fit = pg.fit("y ~ x + f + strata(id)", data, "multinomial")
+    assert fit.converged and fit.coef["2:x"] == np.inf
+    assert np.isfinite(fit.se[["1:x", "1:fb"]]).all()
