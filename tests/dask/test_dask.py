@@ -160,7 +160,6 @@ def test_the_index_may_be_the_group():
         ("y ~ x + fe(floor(unit / 2))", {}, "must be a column"),
         ("y ~ x", {"cluster": "id"}, "cluster= is not available"),
         ("y ~ x", {"reml": True}, "reml= applies only"),
-        ("y ~ I(x - median(x))", {}, "median"),
         ("y ~ sise", {}, "did you mean 'size'"),
         ("y ~ log(count)", {}, "infinite"),
         ("y ~ id", {}, "text column"),

@@ -15,6 +15,7 @@ TERMS = [
     *(f"{function}(x * z)" for function in ELEMENTWISE),
     *("log(x)", "log(x, 3)", "log(z, x + 1)", "scale(x)", "as.numeric(x)", "round(x, 1)"),
     *("poly(x, 1)", "poly(log(x), 4)", "poly(x, 3, raw = TRUE)", "I(poly(x, 2))"),
+    *("ns(x, 1)", "ns(log(x), 4)", "bs(x, 5, degree = 2)", "i(round(z), x^2, ref = 0)"),
     *("pmin(x, z, 1)", "pmax(x^2, 0.5)", "ifelse(x > 1, x^3, -x)", "I((x - 1) * (x > 1))"),
     *("I(x^z / z^x - x)", "I(x %% 0.3 + z %% x + x %/% 0.5)", "I(-(x - mean(x))^2)"),
 ]

@@ -29,9 +29,8 @@ def _without_baseline(matrix: Matrix, rows: int, centred: bool) -> Mask:
     (dummies, tied), absent = np.zeros((2, len(matrix.names) + 1), bool), False
     for span in filter(None, map(matrix.terms.get, matrix.factors)):
         cells = np.count_nonzero([matrix.columns[j] for j in span], axis=0)
-        if cells.max() == 1:
-            dummies[span.start + 1 : span.stop + 1] = True
-            absent |= cells.min() == 1
+        dummies[span.start + 1 : span.stop + 1] = True
+        absent |= cells.min() == 1 or cells.max() > 1  # other contrasts have no row of zeros
     if absent:
         x = np.array([np.full(rows, float(centred)), *matrix.columns])
         norms = np.linalg.norm(x, axis=1)

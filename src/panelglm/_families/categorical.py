@@ -9,6 +9,7 @@ from numpy.random import Generator
 from panelglm._design import Design, Floats, Ints
 from panelglm._errors import DataError, ModelError
 from panelglm._families.base import AddUp, Family, Predictors
+from panelglm._formula.values import objects, parse_numbers
 from panelglm._options import Options
 from panelglm._rows import ByFit, Outcome, Rows, Target
 
@@ -37,7 +38,9 @@ class Categorical(Family):
         assert response is not None
         if response.levels is None or response.classes is None:
             raise ModelError('cbind() gives successes and failures, which needs family="binomial".')
-        if self.ordered and not response.ordered and response.levels != ("FALSE", "TRUE"):
+        unordered = self.ordered and not response.ordered and response.levels != ("FALSE", "TRUE")
+        numbers = parse_numbers(objects(response.levels)) if unordered else None
+        if numbers is not None and len(set(numbers[np.isfinite(numbers)])) < len(numbers):
             shown = ", ".join(f'"{level}"' for level in response.levels[:6])
             raise DataError(
                 f"The levels of {response.name!r} have no order. Give it, lowest first, as in "
@@ -45,6 +48,8 @@ class Categorical(Family):
             )
         codes, count = response.values.astype(np.intp), len(response.levels)
         present = add_up(np.bincount(codes, design.weights, count)).nonzero()[0].tolist()
+        if numbers is not None:  # levels that are all numbers have the numbers' order
+            present.sort(key=numbers.item)
         levels = tuple([response.levels[k] for k in present])
         if not 2 <= len(levels) <= self.most_levels:
             raise DataError(

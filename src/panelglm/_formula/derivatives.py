@@ -8,20 +8,22 @@ import numpy as np
 
 from .._design import Floats
 from .._errors import FormulaError
+from .arguments import Arguments
+from .categories import indicators
 from .evaluate import evaluate
 from .frame import Frame
-from .functions import Arguments
 from .operators import Operand, binary, truth_of
 from .signatures import SUMMARIES, bind
+from .splines import read_spline
 from .syntax import Call, Chain, Node, Unary, column_names, is_call, is_chain, walk
 from .values import ColumnSet, Numbers
 
 Rate = Floats | float  # of one column, as the variable rises
 Rates = Sequence[Rate]  # for each column of a value
 # From the evaluated arguments, and the rates of those that move.
-Rule = Callable[[Frame, Call, Arguments, dict[str, Rate]], Rates]
+Rule = Callable[[Frame, Call, Arguments, dict[str, Rate]], Rates | None]
 
-STEPS = ("floor", "ceiling", "round", "sign", "as.integer")
+STEPS = ("floor", "ceiling", "round", "sign", "as.integer", "cut")
 _TESTS = ("==", "!=", "<", "<=", ">", ">=", "%in%", "&", "&&", "|", "||")
 
 
@@ -60,7 +62,7 @@ def _jumps(node: Node) -> bool:
 
 def smooth_columns(node: Node) -> set[str]:
     """The columns that reach an expression other than through a comparison or a rounding."""
-    if _jumps(node) or is_call(node, *SUMMARIES):
+    if _jumps(node) or is_call(node, *SUMMARIES, "quantile"):
         return set()
     if not node.children:
         return set(column_names(node))
@@ -165,6 +167,18 @@ def _poly(frame: Frame, call: Call, given: Arguments) -> Rates:
     return slopes[2:]
 
 
+def _spline(frame: Frame, call: Call, given: Arguments) -> Rates:
+    return read_spline(frame, call, given).columns(_floats(frame, given["x"]), derivative=1)
+
+
+def _indicators(frame: Frame, call: Call, given: Arguments, rates: dict[str, Rate]) -> Rates | None:
+    """They are linear in the second variable."""
+    if "var" not in rates:
+        return None
+    rate = Numbers(np.broadcast_to(rates["var"], frame.rows), None, True)
+    return indicators(frame, call, given | {"var": (given["var"][0], rate)}).columns
+
+
 # Functions that give a factor or a constant need no rule, and nor do the steps.
 DERIVATIVES: dict[str, Rule] = {
     "exp": _elementwise(np.exp),
@@ -186,4 +200,7 @@ DERIVATIVES: dict[str, Rule] = {
     "ifelse": _ifelse,
     "scale": in_x(lambda frame, call, given: [1 / frame.constants.numbers[call.label][1]]),
     "poly": in_x(_poly),
+    "ns": in_x(_spline),
+    "bs": in_x(_spline),
+    "i": _indicators,
 }

@@ -9,17 +9,20 @@ import numpy as np
 
 from .._design import Floats
 from .._errors import DataError, FormulaError
+from .arguments import Arguments, extremes, flag, least, number_list, observed, with_defaults
+from .categories import cut, indicators, interaction
 from .frame import Frame, Result
 from .matrix import check_size
-from .operators import Operand, apply_numeric, constant_list, truth_of, whole_number
+from .operators import MAX_RANGE, apply_numeric, constant_list, truth_of, whole_number
 from .polynomial import MAX_DEGREE, orthogonal_columns, orthogonal_constants
-from .signatures import ELEMENTWISE, FACTORS, SHIFTS, SUMMARIES
-from .syntax import Call, Literal, Node
+from .quantiles import quantiles
+from .signatures import ELEMENTWISE, FACTORS, SHIFTS, SPLINES, SUMMARIES, contrast_of
+from .splines import spline_columns
+from .syntax import Call
 from .values import (
     ColumnSet,
     Factor,
     Numbers,
-    Value,
     level_name,
     level_names,
     logical,
@@ -30,18 +33,7 @@ from .values import (
     union,
 )
 
-Arguments = dict[str, Operand]
 _NUMPY_NAMES = {"ceiling": "ceil", "asinh": "arcsinh", "pmin": "minimum", "pmax": "maximum"}
-
-
-def _with_defaults(call: Call, given: Arguments, **defaults: Literal) -> Arguments:
-    return {name: (call, value) for name, value in defaults.items()} | given
-
-
-def _flag(node: Node, value: Result) -> bool:
-    if isinstance(value, Value) or value not in (True, False):
-        raise FormulaError(f"{node.label} must be TRUE or FALSE here.")
-    return bool(value)
 
 
 def _identity(frame: Frame, call: Call, given: Arguments) -> Result:
@@ -66,7 +58,7 @@ def _log(frame: Frame, call: Call, given: Arguments) -> Result:
 
 
 def _round(frame: Frame, call: Call, given: Arguments) -> Result:
-    given = _with_defaults(call, given, digits=0.0)
+    given = with_defaults(call, given, digits=0.0)
     digits = min(max(whole_number(*given["digits"]), -300), 300)
     return apply_numeric(frame, lambda x: np.round(x, digits), given["x"])
 
@@ -109,9 +101,9 @@ def _ifelse(frame: Frame, call: Call, given: Arguments) -> Result:
 
 
 def _factor(frame: Frame, call: Call, given: Arguments) -> Result:
-    given = _with_defaults(call, given, ordered=call.function.endswith("ordered"))
+    given = with_defaults(call, given, ordered=call.function.endswith("ordered"))
     factor = frame.factor(*given["x"])
-    ordered = _flag(*given["ordered"]) or factor.ordered or "levels" in given
+    ordered = flag(*given["ordered"]) or factor.ordered or "levels" in given
     if "levels" in given:
         listed = constant_list(*given["levels"])
         if len(set(map(level_name, listed))) < len(listed):
@@ -155,13 +147,13 @@ def _relevel(frame: Frame, call: Call, given: Arguments) -> Result:
     return replace(moved, kind="factor", ordered=False)
 
 
-def _observed(frame: Frame, node: Node, numbers: Numbers) -> Floats:
-    """The values that constants are learnt from."""
-    frame.require_finite(node, numbers)
-    values = numbers.floats if numbers.missing is None else numbers.floats[~numbers.missing]
-    if not frame.add_up(len(values)):
-        raise DataError(f"No rows are left to fit: {node.label} is missing in every row.")
-    return values
+def _with_contrasts(frame: Frame, call: Call, given: Arguments) -> Result:
+    """The factor alone: its contrasts depend on the term that it is in."""
+    if "base" not in given:
+        return replace(frame.factor(*given["x"]), kind="factor")
+    if contrast_of(call) != "treatment":
+        raise FormulaError(f"In {call.label}, base applies only to treatment contrasts.")
+    return _relevel(frame, call, given | {"ref": given["base"]})
 
 
 def _mean(frame: Frame, values: Floats) -> float:
@@ -174,22 +166,12 @@ def _spread_about(frame: Frame, values: Floats, centre: float) -> float:
     return float(np.sqrt(squares / max(count - 1, 1)))
 
 
-def _least(frame: Frame, values: Floats) -> float:
-    return frame.table.combine(float(values.min(initial=np.inf)), min)
-
-
-def _median(frame: Frame, values: Floats) -> float:
-    if not frame.table.whole:
-        raise FormulaError("median() needs all the rows in one place; write its value instead.")
-    return float(np.median(values))
-
-
 _SUMMARIES: dict[str, Callable[[Frame, Floats], float]] = {
     "mean": _mean,
-    "median": _median,
+    "median": lambda frame, values: quantiles(frame.table, values, np.array([0.5]))[0],
     "sd": lambda frame, values: _spread_about(frame, values, _mean(frame, values)),
-    "min": _least,
-    "max": lambda frame, values: -_least(frame, -values),
+    "min": least,
+    "max": lambda frame, values: -least(frame, -values),
 }
 
 
@@ -197,22 +179,51 @@ def _summary(frame: Frame, call: Call, given: Arguments) -> Result:
     node, value = given["x"]
 
     def compute() -> Any:
-        values = _observed(frame, node, frame.numbers(node, value))
+        values = observed(frame, node, frame.numbers(node, value))
         return _SUMMARIES[call.function](frame, values)
 
     return float(frame.learn(call.label, 1, compute)[0])
 
 
+def _quantile(frame: Frame, call: Call, given: Arguments) -> Result:
+    node, value = given["x"]
+    shares = number_list(*given["probs"]) if "probs" in given else np.linspace(0, 1, 5)
+    if not 0 <= shares.min() <= shares.max() <= 1:
+        raise FormulaError(f"In {call.label}, probs must be from 0 to 1.")
+
+    def compute() -> Floats:
+        return quantiles(frame.table, observed(frame, node, frame.numbers(node, value)), shares)
+
+    found = frame.learn(call.label, len(shares), compute).tolist()
+    return tuple(found) if len(found) > 1 else found[0]
+
+
+def _sequence(frame: Frame, call: Call, given: Arguments) -> Result:
+    numbers = {name: number_list(*operand) for name, operand in given.items()}
+    if any(len(each) > 1 for each in numbers.values()) or {"by", "length.out"} <= given.keys():
+        raise FormulaError(f"{call.label} takes single numbers: from, to, and by or length.out.")
+    first, last = numbers["from"][0], numbers["to"][0]
+    if "length.out" in given:
+        steps = whole_number(*given["length.out"]) - 1.0
+        step = (last - first) / max(steps, 1)
+    else:
+        step = numbers["by"][0] if "by" in given else np.copysign(1, last - first)
+        steps = np.floor((last - first) / step + 1e-10)  # so that 0.1 three times reaches 0.3
+    if not (0 <= steps < MAX_RANGE and np.isfinite(step)):
+        raise FormulaError(f"{call.label} must have 1 to {MAX_RANGE:,} values; check its step.")
+    return tuple((first + step * np.arange(steps + 1)).clip(*sorted((first, last))).tolist())
+
+
 def _scale(frame: Frame, call: Call, given: Arguments) -> Result:
-    given = _with_defaults(call, given, center=True, scale=True)
+    given = with_defaults(call, given, center=True, scale=True)
     numbers = frame.numbers(*given["x"])
     centre, scale = given["center"][1], given["scale"][1]
     if not (isinstance(centre, bool | float) and isinstance(scale, bool | float)):
         raise FormulaError(f"In {call.label}, center and scale are TRUE, FALSE or a number.")
 
     def compute() -> tuple[float, float]:
-        values = _observed(frame, given["x"][0], numbers)
-        if centre is True and scale is True and _least(frame, values) == -_least(frame, -values):
+        values = observed(frame, given["x"][0], numbers)
+        if centre is True and scale is True and not np.ptp(extremes(frame, values)):
             raise DataError(f"{call.label} is undefined: the column never varies; remove it.")
         shift = float(_mean(frame, values) if centre is True else centre)
         if isinstance(scale, bool):
@@ -224,19 +235,19 @@ def _scale(frame: Frame, call: Call, given: Arguments) -> Result:
 
 
 def _poly(frame: Frame, call: Call, given: Arguments) -> Result:
-    given = _with_defaults(call, given, degree=1.0, raw=False)
+    given = with_defaults(call, given, degree=1.0, raw=False)
     numbers, degree = frame.numbers(*given["x"]), whole_number(*given["degree"])
     if not 1 <= degree <= MAX_DEGREE:
         raise FormulaError(f"The degree of {call.label} must be from 1 to {MAX_DEGREE}.")
     check_size(frame.rows, degree, call.label)
-    if _flag(*given["raw"]):
+    if flag(*given["raw"]):
         columns = [numbers.floats**power for power in range(1, degree + 1)]
     else:
         constants = frame.learn(
             call.label,
             2 * degree + 2,
             lambda: orthogonal_constants(
-                call.label, _observed(frame, given["x"][0], numbers), degree, frame.table.combine
+                call.label, observed(frame, given["x"][0], numbers), degree, frame.table
             ),
         )
         columns = orthogonal_columns(numbers.floats, constants)
@@ -246,7 +257,7 @@ def _poly(frame: Frame, call: Call, given: Arguments) -> Result:
 
 
 def _shift(frame: Frame, call: Call, given: Arguments) -> Result:
-    given = _with_defaults(call, given, k=1.0)
+    given = with_defaults(call, given, k=1.0)
     steps = whole_number(*given["k"])
     source = frame.panel_index.earlier(-steps if call.function == "lead" else steps)
     shifted = frame.spread(*given["x"]).take(source)
@@ -266,6 +277,7 @@ FUNCTIONS: dict[str, Callable[[Frame, Call, Arguments], Result]] = {
     **dict.fromkeys(SUMMARIES, _summary),
     **dict.fromkeys(FACTORS, _factor),
     **dict.fromkeys(SHIFTS, _shift),
+    **dict.fromkeys(SPLINES, spline_columns),
     "I": _identity,
     "c": _combine,
     "log": _log,
@@ -275,4 +287,10 @@ FUNCTIONS: dict[str, Callable[[Frame, Call, Arguments], Result]] = {
     "relevel": _relevel,
     "scale": _scale,
     "poly": _poly,
+    "quantile": _quantile,
+    "seq": _sequence,
+    "C": _with_contrasts,
+    "cut": cut,
+    "interaction": interaction,
+    "i": indicators,
 }

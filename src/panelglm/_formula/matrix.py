@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 from typing import NamedTuple
@@ -11,9 +12,12 @@ import numpy as np
 
 from .._design import Floats, Matrix
 from .._errors import DataError
+from .contrasts import Contrasts, contrast_columns
 from .frame import Frame
+from .signatures import contrast_of
+from .syntax import Node
 from .terms import MAX_COLUMNS, Side
-from .values import ColumnSet, Factor, level_names
+from .values import ColumnSet, Factor, Indicators, level_names
 
 MAX_LEVELS = 1_000
 MAX_BYTES = 8 * 2**30
@@ -56,22 +60,34 @@ def check_size(rows: int, columns: int, widest: str) -> None:
 
 
 def code_terms(side: Side, predictors: Mapping[str, Factor | ColumnSet]) -> TermCodings:
-    """Choose between contrasts and a dummy for every level, allocating nothing."""
+    """Choose between contrasts and a dummy for every level."""
     coded: TermCodings = {}
     spans_intercept = side.intercept
     for term in side.terms:
         codings = coded[term.label] = []
         for node, has_margin in zip(term.variables, term.has_margin, strict=True):
             value = predictors[node.label]
-            if isinstance(value, ColumnSet):
-                codings.append(Coding(node.label, value, 0, len(value.columns)))
-                continue
             # Without an intercept, R gives the first factor that it meets all its dummies.
-            skipped = int(has_margin and spans_intercept)
-            spans_intercept = True
-            check_levels(node.label, value, dropping_first=bool(skipped))
-            codings.append(Coding(node.label, value, skipped, len(value.levels) - skipped))
+            codings.append(_coding(node, value, has_margin and spans_intercept))
+            spans_intercept |= isinstance(value, Factor) or _is_exhaustive(value)
     return coded
+
+
+def _is_exhaustive(value: ColumnSet) -> bool:
+    return isinstance(value, Indicators) and value.exhaustive
+
+
+def _coding(node: Node, value: Factor | ColumnSet, contrasted: bool) -> Coding:
+    if isinstance(value, Factor):
+        count = len(value.levels)
+        check_levels(node.label, value, dropping_first=contrasted)
+        if not contrasted or (contrast := contrast_of(node)) == "treatment":
+            return Coding(node.label, value, int(contrasted), count - contrasted)
+        check_size(len(value.codes), count - 1, node.label)
+        value = contrast_columns(value, contrast)
+    elif contrasted and _is_exhaustive(value):
+        value = replace(value, columns=value.columns[1:], suffixes=value.suffixes[1:])
+    return Coding(node.label, value, 0, len(value.columns))
 
 
 def check_codings(rows: int, sides: Sequence[TermCodings]) -> None:
@@ -92,12 +108,14 @@ def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Float
     for label, codings in coded.items():
         start, first = len(columns), codings[0].value
         if len(codings) == 1 and isinstance(first, ColumnSet):
-            names += [label + suffix for suffix in first.suffixes]
+            names += first.names(label)
             columns += first.columns
         else:
             names += _names(codings)
             columns += _products(frame, label, codings)
-            factors += [label] * any(isinstance(coding.value, Factor) for coding in codings)
+        factors += [label] * any(
+            isinstance(c.value, Factor | Contrasts | Indicators) for c in codings
+        )
         terms[label] = range(start, len(columns))
     if len(set(names)) < len(names):
         raise DataError(
@@ -111,8 +129,10 @@ def _names(codings: list[Coding]) -> list[str]:
     """The first variable varies fastest, as in R."""
     pieces = []
     for label, value, skipped, _ in reversed(codings):
-        suffixes = value.suffixes if isinstance(value, ColumnSet) else level_names(value.levels)
-        pieces.append([label + suffix for suffix in suffixes[skipped:]])
+        if isinstance(value, ColumnSet):
+            pieces.append(value.names(label))
+        else:
+            pieces.append([label + level for level in level_names(value.levels[skipped:])])
     return [":".join(reversed(combination)) for combination in product(*pieces)]
 
 

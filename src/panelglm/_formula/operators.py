@@ -13,7 +13,7 @@ from .frame import Frame, Result
 from .syntax import Literal, Node, chain_node
 from .values import Factor, Numbers, Value, logical, mask_or_none, match, objects, union
 
-_MAX_RANGE = 100_000
+MAX_RANGE = 100_000
 _Function = Callable[..., Any]
 Operand = tuple[Node, Result]
 _ARITHMETIC: dict[str, _Function] = {
@@ -49,8 +49,8 @@ def binary(frame: Frame, symbol: str, left: Operand, right: Operand) -> Result:
         return _compare(frame, symbol, left, right)
     if symbol == ":":
         first, last = whole_number(*left), whole_number(*right)
-        if abs(last - first) >= _MAX_RANGE:
-            raise FormulaError(f"The range {first}:{last} has more than {_MAX_RANGE:,} values.")
+        if abs(last - first) >= MAX_RANGE:
+            raise FormulaError(f"The range {first}:{last} has more than {MAX_RANGE:,} values.")
         step = 1 if last >= first else -1
         return tuple(map(float, range(first, last + step, step)))
     if symbol == "%in%":

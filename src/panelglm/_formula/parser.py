@@ -31,7 +31,7 @@ _HALF_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {
     ord(wide): ord(narrow) for wide, narrow in zip("〜∼˜−、“”‘’", "~~~-,\"\"''", strict=True)
 }
 _TOKEN = re.compile(
-    r"(?P<space>\s+)"
+    r"(?P<space>\s+|(?:splines|stats|base|fixest|survival|plm)::)"  # a package's name adds nothing
     r"|(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?L?)"
     rf"|(?P<name>{syntax.NAME}|_[\w.]*)"
     r"|(?P<quoted>`(?:[^`\\]|\\.)+`)"
@@ -181,7 +181,11 @@ class _Parser:
                 keyword = self.pending.pop().text
                 self.pending.pop()
             keywords.append(keyword)
-            arguments.append(self.expression())
+            argument = self.expression()
+            contrast = keyword == "contr" or (keyword is None and keywords.count(None) == 2)
+            if function == "C" and contrast and isinstance(argument, syntax.Name):  # not a column
+                argument = Constant(argument.label, argument.position, (), argument.name)
+            arguments.append(argument)
         self.close(opening)
         inside = ", ".join(
             f"{keyword} = {argument.label}" if keyword else argument.label

@@ -133,8 +133,8 @@ class Plan:
         return _distinct(part for node in nodes for part in self._before_means(node))
 
     def _before_means(self, node: Node) -> Iterator[Node]:
-        """The largest pieces free of within() and between(), which wait for rows to be dropped."""
-        if not _has_call(node, HYBRIDS):
+        """The largest pieces free of within(), between() and i(), which wait for rows to go."""
+        if not _has_call(node, (*HYBRIDS, "i")):
             yield node
         elif isinstance(node, Call) and node.function in HYBRIDS:
             yield from self._before_means(bind(node)["x"])
@@ -327,7 +327,7 @@ def _check(plan: Plan) -> None:
                 variable, f'{variable.label} needs the panel index; pass panel=("id", "year").'
             )
     for variable in plan.predictors:
-        if formula.left and variable.label == formula.left.label:
+        if formula.left and _unshifted(variable).label == formula.left.label:
             raise FormulaError(f"The response {variable.label} is also a predictor; remove it.")
     for group, terms in plan.random:
         if sum(effects.side.intercept for effects in terms) > 1:
@@ -336,6 +336,14 @@ def _check(plan: Plan) -> None:
                 f"write a further slope as (0 + x | {group.name})."
             )
     plan.all_inputs  # noqa: B018 - raises for within() without a group
+
+
+def _unshifted(node: Node) -> Node:
+    """x for lag(x, 0), which a range of lags may hold."""
+    if isinstance(node, Call) and node.function in ("lag", "lead"):
+        given = bind(node)
+        return given["x"] if getattr(given.get("k"), "value", 1) == 0 else node
+    return node
 
 
 def _has_call(node: Node, functions: tuple[str, ...]) -> bool:

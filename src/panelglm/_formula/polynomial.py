@@ -8,22 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from .._design import Floats
 from .._errors import DataError
+from .quantiles import count_distinct
+from .table import Table
 
 MAX_DEGREE = 30
 
 
-def orthogonal_constants(
-    label: str, values: Floats, degree: int, combine: Callable[..., Any]
-) -> list[float]:
-    """`combine` is the table's, which extends a summary of these values to all the data."""
-    distinct = pd.unique(values[:1000])
-    if len(distinct) <= degree:
-        distinct = pd.unique(values)
-    if (count := len(combine(set(distinct[: degree + 1].tolist()), _union))) <= degree:
+def orthogonal_constants(label: str, values: Floats, degree: int, table: Table) -> list[float]:
+    combine: Callable[..., Any] = table.combine
+    if (count := count_distinct(table, values, degree + 1)) <= degree:
         raise DataError(
             f"{label} needs more than {degree} distinct values, but has {count}; lower the degree."
         )
@@ -39,10 +35,6 @@ def orthogonal_constants(
         previous, current = current, following / norm
         constants += [shift, norm]
     return constants
-
-
-def _union(parts: list[set[float]]) -> set[float]:
-    return set().union(*parts)
 
 
 def orthogonal_columns(values: Floats, constants: Floats) -> list[Floats]:

@@ -1,7 +1,7 @@
 """The way in: a formula and data to a Design, and a Recipe that repeats it on new data."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -160,6 +160,8 @@ def _variables(frame: Frame) -> dict[str, tuple[Any, ...] | None]:
                 variables[column.name] = tuple(fitted.tolist())
                 continue
             value = evaluate(frame, column)
+            if isinstance(value, Numbers):  # the term has checked them, and i() allows Inf
+                value = replace(value, finite=True)
             if as_factor or isinstance(value, Factor):
                 factor = frame.compact(frame.factor(column, value))
                 variables[column.name] = tuple(factor.levels.tolist())
@@ -174,9 +176,12 @@ def _uses(
     """Each column read, whether it is made a factor, and whether its levels reach the term."""
     if isinstance(node, Name):
         yield node, as_factor, direct
-    elif isinstance(node, Call) and node.function in (*FACTORS, "relevel"):
+    elif isinstance(node, Call) and node.function in (*FACTORS, "relevel", "C"):
         given = bind(node)
         yield from _uses(given["x"], True, direct and "labels" not in given)
+    elif isinstance(node, Call) and node.function in ("interaction", "i"):
+        for name, child in bind(node).items():
+            yield from _uses(child, name != "var", False)
     elif isinstance(node, Call) and node.function in ("lag", "lead"):
         yield from _uses(bind(node)["x"], as_factor, direct)
     elif isinstance(node, Call) and node.function in HYBRIDS:

@@ -14,6 +14,8 @@ SUMMARIES = ("mean", "median", "sd", "min", "max")
 FACTORS = ("factor", "as.factor", "ordered", "as.ordered")
 SHIFTS = ("lag", "lead", "diff")
 HYBRIDS = ("within", "between")
+SPLINES = ("ns", "bs")
+CONTRASTS = ("treatment", "sum", "helmert", "poly")
 
 
 class _Signature(NamedTuple):
@@ -23,7 +25,7 @@ class _Signature(NamedTuple):
 
 
 _X = ("x",)
-_VARIADIC = ("c", "pmin", "pmax")
+_VARIADIC = {"c": (), "pmin": (), "pmax": (), "interaction": ("sep", "drop")}  # with their options
 _SIGNATURES = {
     **dict.fromkeys((*ELEMENTWISE, "I", "as.numeric", "as.integer", "is.na"), _Signature(_X)),
     **dict.fromkeys(SUMMARIES, _Signature(_X, (), ("na.rm",))),
@@ -36,10 +38,18 @@ _SIGNATURES = {
     "ifelse": _Signature(("test", "yes", "no")),
     "scale": _Signature(_X, ("center", "scale")),
     "poly": _Signature(_X, ("degree",), ("raw",)),
+    "ns": _Signature(_X, ("df", "knots", "Boundary.knots"), ("intercept",)),
+    "bs": _Signature(_X, ("df", "knots", "degree"), ("intercept", "Boundary.knots")),
+    "cut": _Signature(
+        ("x", "breaks"), ("labels",), ("right", "include.lowest", "dig.lab", "ordered_result")
+    ),
+    "quantile": _Signature(_X, ("probs",), ("na.rm",)),
+    "seq": _Signature(("from", "to"), ("by",), ("length.out",)),
+    "C": _Signature(_X, ("contr",), ("base",)),
+    "i": _Signature(("f",), ("var", "ref", "keep"), ("ref2",)),
 }
 _MISPLACED = {
     "cbind": "cbind(successes, failures) must be the whole left side.",
-    "C": "There is no function C(); write factor().",
     **{
         name: f"{name}() must be a term of its own on the right side, added with +."
         for name in ("offset", "strata", "fe")
@@ -50,7 +60,8 @@ _MISPLACED = {
 def bind(call: Call) -> dict[str, Node]:
     """The arguments by parameter name: named ones first, then the rest in order, as in R."""
     if call.function in _VARIADIC:
-        return {str(position): child for position, child in enumerate(call.children)}
+        named = enumerate(zip(call.keywords, call.children, strict=True))
+        return {keyword or str(position): child for position, (keyword, child) in named}
     required, optional, named_only = _SIGNATURES[call.function]
     allowed = required + optional + named_only
     given = list(zip(call.keywords, call.children, strict=True))
@@ -77,8 +88,23 @@ def check_calls(formula: Formula, variable: Node) -> None:
                 raise formula.error(node, str(error)) from None
         elif node.function not in _VARIADIC:
             raise formula.error(node, _unknown(node.function))
-        elif any(node.keywords) or not node.children:
+        elif None not in node.keywords or set(node.keywords) - {None, *_VARIADIC[node.function]}:
             raise formula.error(node, f"{node.function}() takes one or more unnamed values.")
+        if node.function == "C" and (contrast := contrast_of(node)) not in CONTRASTS:
+            nearest = "".join(
+                f" Did you mean {n}?" for n in get_close_matches(contrast, CONTRASTS, 1)
+            )
+            raise formula.error(node, f"The contrasts are {', '.join(CONTRASTS)}.{nearest}")
+        if node is not variable and (node.function == "i" or contrast_of(node) != "treatment"):
+            raise formula.error(node, f"{node.label} codes a term, so it cannot be an argument.")
+
+
+def contrast_of(node: Node) -> str:
+    """The contrasts that a variable gets if it is a factor: sum for contr.sum and for Sum."""
+    given = bind(node).get("contr") if isinstance(node, Call) and node.function == "C" else None
+    if given is None:
+        return "treatment"
+    return str(getattr(given, "value", given.label)).lower().removeprefix("contr.")
 
 
 def _unknown(function: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import and_, or_
 
+from .lags import written_out
 from .syntax import Chain, Constant, Formula, Node, Parentheses, Unary, is_call, is_chain, unwrap
 
 MAX_COLUMNS = 5_000
@@ -52,6 +53,10 @@ def is_bar(node: Node) -> bool:
     return is_chain(node, "|", "||")
 
 
+def _stands_alone(variable: Node) -> bool:
+    return is_call(variable, "offset", "strata", "fe") or is_bar(unwrap(variable))
+
+
 def split_parts(formula: Formula) -> tuple[Node, ...]:
     """The right side, or its two parts when it has a bar outside parentheses."""
     right = formula.right
@@ -74,7 +79,7 @@ def expand(formula: Formula, node: Node) -> Side:
         members = list(_bits(term))
         check_order(formula, expansion.variables[members[-1]], len(members))
         for variable in (expansion.variables[member] for member in members):
-            if is_call(variable, "offset", "strata", "fe") or is_bar(unwrap(variable)):
+            if _stands_alone(variable):
                 if len(members) > 1:
                     raise formula.error(
                         variable, f"{variable.label} cannot be in an interaction; add it with +."
@@ -142,6 +147,12 @@ class _Expansion:
             for operator, operand in zip(node.operators, node.children[1:], strict=True):
                 terms = self.combine(terms, operator, operand, adding)
                 self.check_size(operand, len(terms))
+            return terms
+        if not _stands_alone(node) and (lags := written_out(self.formula, node)):
+            terms = {}
+            for lag in lags:
+                terms.update(self.terms(lag, adding))
+                self.check_size(node, len(terms))
             return terms
         number = self.numbers.setdefault(node.label, len(self.variables))
         if number == len(self.variables):

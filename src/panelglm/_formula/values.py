@@ -1,7 +1,7 @@
 """What a column or an expression holds, row by row: numbers, a factor or several columns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from datetime import datetime, time
 from typing import Any, Literal
 
@@ -76,6 +76,25 @@ class ColumnSet:
     def take(self, rows: Ints) -> "ColumnSet":
         missing = None if self.missing is None else mask_or_none(self.missing[rows])
         return replace(self, columns=[column[rows] for column in self.columns], missing=missing)
+
+    def names(self, label: str) -> list[str]:
+        return [label + suffix for suffix in self.suffixes]
+
+
+@dataclass(slots=True)
+class Indicators(ColumnSet):
+    """The columns of i(): for each level that is shown, one for each ending."""
+
+    _: KW_ONLY
+    factor_name: str
+    levels: Array
+    shown: Mask
+    references: Mask
+    endings: Sequence[str]  # of the names: the second variable, or each of its levels
+    exhaustive: bool  # whether the columns add up to one, so that the first may be the baseline
+
+    def names(self, label: str) -> list[str]:
+        return [self.factor_name + suffix for suffix in self.suffixes]
 
 
 Value = Numbers | Factor | ColumnSet
