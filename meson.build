@@ -21,23 +21,37 @@ cpp_args += cpp.get_supported_arguments(
   '-fno-tree-vectorize', '-fno-tree-loop-distribute-patterns',  # the loops are vectorised by hand
 )
 
+# Elsewhere xsimd may have no vectors of doubles, and emulates them.
+if get_option('emulate') or host_machine.cpu_family() not in ['x86_64', 'aarch64']
+  cpp_args += ['-DXSIMD_WITH_EMULATED=1', '-DXSIMD_DEFAULT_ARCH=emulated<128>']
+endif
+
 if get_option('boundscheck')
   cpp_args += '-D_GLIBCXX_ASSERTIONS'
 endif
 checked = get_option('boundscheck') ? 'True' : 'False'
 cython_args = [
   '-X', 'language_level=3,cdivision=True,wraparound=False,boundscheck=' + checked,
-  '-X', 'auto_pickle=False,autotestdict=False',
+  '-X', 'auto_pickle=False,autotestdict=False,freethreading_compatible=True',
 ]
 
 # These flags match what processor.pyx looks for.
 modules = {'processor': [], 'core_baseline': []}
-if host_machine.cpu_family() == 'x86_64' and cpp.get_argument_syntax() == 'gcc'
-  avx2 = ['-mavx2', '-mfma']
-  modules += {
-    'core_avx2': avx2,
-    'core_avx512': avx2 + ['-mavx512f', '-mavx512cd', '-mavx512dq', '-mavx512bw', '-mavx512vl'],
-  }
+wide = host_machine.cpu_family() == 'x86_64' and not get_option('emulate')
+avx2 = ['-mavx2', '-mfma']
+if cpp.get_id() == 'gcc' and host_machine.system() == 'windows'
+  # GCC spills AVX vectors there with aligned moves, onto a stack that it does not align.
+  avx2 += '-Wa,-muse-unaligned-vector-move'
+  wide = wide and cpp.has_argument(avx2[-1])
+endif
+avx512 = avx2 + ['-mavx512f', '-mavx512cd', '-mavx512dq', '-mavx512bw', '-mavx512vl']
+if cpp.get_argument_syntax() == 'msvc'
+  avx2 = ['/arch:AVX2']
+  avx512 = ['/arch:AVX512']
+  cpp_args += '/bigobj'
+endif
+if wide
+  modules += {'processor': ['-DWIDE_BUILDS'], 'core_avx2': avx2, 'core_avx512': avx512}
 endif
 
 foreach name, flags : modules

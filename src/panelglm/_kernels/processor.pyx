@@ -1,13 +1,14 @@
 cdef extern from *:
     """
-    #if defined(__x86_64__) && defined(__GNUC__)
-    #define HAS(feature) __builtin_cpu_supports(feature)
+    #ifdef WIDE_BUILDS
+    #include <xsimd/xsimd.hpp>
+    #define HAS(feature) xsimd::available_architectures().feature
     #else
     #define HAS(feature) 0
     #endif
-    #define HAS_AVX2 (HAS("avx2") && HAS("fma"))
-    #define HAS_AVX512 (HAS_AVX2 && HAS("avx512f") && HAS("avx512cd") && HAS("avx512dq") \
-        && HAS("avx512bw") && HAS("avx512vl"))
+    #define HAS_AVX2 HAS(fma3_avx2)
+    // Every processor with BW and DQ has VL, which xsimd does not report.
+    #define HAS_AVX512 (HAS_AVX2 && HAS(avx512f) && HAS(avx512cd) && HAS(avx512dq) && HAS(avx512bw))
     """
     bint HAS_AVX2, HAS_AVX512
 

@@ -4,6 +4,9 @@
 #include <utility>
 #include <xsimd/xsimd.hpp>
 
+// Clipping must keep a NaN in its first argument, which older versions of min and max dropped.
+static_assert(XSIMD_VERSION_MAJOR >= 14, "panelglm needs the xsimd of pythran 0.19 or later");
+
 using vec = xsimd::batch<double>;
 using lanemask = xsimd::batch_bool<double>;
 using lanebits = xsimd::batch<std::uint64_t>;
