@@ -201,6 +201,8 @@ class Fit:
         family = options.pop("family", self.family)
         if family != self.family:
             kept = kept._replace(link=None, variance=None)
+        if kept.vcov == "model" and options.get("cluster") is not None:
+            kept = kept._replace(vcov=None)
         changed = self.formula if formula is None else update_formula(self.formula, formula)
         return type(self)(fit_formula(changed, data, family, read_options(options, kept)))
 
@@ -211,7 +213,9 @@ class Fit:
         level: float = 0.95,
         method: str | None = "wald",
     ) -> pd.DataFrame:
-        """The coefficient table: estimate, se, statistic, p_value, lower and upper.
+        """The coefficient table: estimate, se, statistic, p_value, lower, upper and df.
+
+        `df` is that of the term's t distribution, and infinite where it is the normal.
 
         Parameters
         ----------

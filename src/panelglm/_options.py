@@ -27,7 +27,8 @@ class Options(NamedTuple):
 
     @property
     def robust(self) -> bool:
-        return self.vcov is not None or self.cluster is not None
+        """Whether a sandwich is asked for. A fit may also get one by default."""
+        return self.vcov not in (None, "model") or self.cluster is not None
 
 
 def is_count(value: object) -> bool:

@@ -11,6 +11,13 @@ from panelglm._kernels import core
 
 ByFit = Any  # a number or an array, with a leading axis of fits if they are stacked
 
+PRECISION, FREQUENCY, SAMPLING = WEIGHT_TYPES = "precision", "frequency", "sampling"
+
+
+def whole(count: ByFit) -> ByFit:
+    """As an integer if it is one. Counts are sums of frequencies, which may be fractions."""
+    return int(count) if isinstance(count, float) and count.is_integer() else count
+
 
 class Target(NamedTuple):
     """The response, without its values."""
@@ -26,6 +33,7 @@ class Outcome(NamedTuple):
     target: Target
     rows: ByFit
     nobs: ByFit  # rows of positive weight
+    size: ByFit  # the observations that they stand for: the same, but for frequencies
     weight: ByFit
     total: ByFit  # of the weighted responses
     low: ByFit
@@ -33,6 +41,7 @@ class Outcome(NamedTuple):
     trials: ByFit  # of a binomial; else the rows
     fractional: ByFit = 0  # counts that are not whole
     by_class: Floats | None = None  # the weight of each level, or of zeros and positive counts
+    weight_type: str | None = None
 
     @property
     def mean(self) -> ByFit:
@@ -41,10 +50,10 @@ class Outcome(NamedTuple):
     @classmethod
     def merge(cls, parts: Sequence["Outcome"]) -> "Outcome":
         """Of all the partitions."""
-        target, *columns = zip(*parts, strict=True)
+        target, *columns, types = zip(*parts, strict=True)
         sums: list[Any] = [None if own[0] is None else sum(own) for own in columns]
-        whole = cls(target[0], *sums)
-        return whole._replace(low=min(p.low for p in parts), high=max(p.high for p in parts))
+        merged = cls._make([target[0], *sums, types[0]])
+        return merged._replace(low=min(p.low for p in parts), high=max(p.high for p in parts))
 
 
 class Rows(NamedTuple):
@@ -55,6 +64,30 @@ class Rows(NamedTuple):
     weights: Floats | None  # for binomial shares, times the trials
     trials: Floats | None = None
     starts: Ints | None = None  # each stacked fit's first row, and then the number of rows
+    weight_type: str | None = None
+
+    @property
+    def copies(self) -> Floats | None:
+        """How many observations each row stands for, if the weights are frequencies."""
+        return self.design.weights if self.weight_type == FREQUENCY else None
+
+    @property
+    def weights_of_one(self) -> Floats | None:
+        """Those of one observation: its precision or trials, whatever it stands for."""
+        return self.weights if self.weight_type in (None, PRECISION) else self.trials
+
+    @property
+    def represented(self) -> Floats | None:
+        """What to average the rows by. Precisions say nothing of how common a row is."""
+        return None if self.weight_type == PRECISION and self.trials is None else self.weights
+
+    def observations(self, kept: Mask | None) -> ByFit:
+        """In these rows, or in all."""
+        if self.copies is not None:
+            return whole(self.reduce(self.copies if kept is None else self.copies * kept))
+        if kept is None:
+            return len(self.y) if self.starts is None else np.diff(self.starts)
+        return int(np.count_nonzero(kept)) if self.starts is None else self.reduce(kept)
 
     def reduce(self, values: np.ndarray, by: np.ufunc = np.add) -> ByFit:
         """Over each fit's rows."""
@@ -83,14 +116,16 @@ class Rows(NamedTuple):
 
     def summarise(self, target: Target) -> tuple[Outcome, bool]:
         """And whether all the responses are whole numbers."""
-        low, high, total, whole = core.describe(self.y)
+        low, high, total, integers = core.describe(self.y)
         rows: ByFit = len(self.y)
         if self.starts is not None:
             rows = np.diff(self.starts)
             total, low, high = core.group_sums(self.y, None, None, self.starts)
-        nobs, weight = rows, 1.0 * rows
+        nobs, size, weight = rows, rows, 1.0 * rows
         if self.weights is not None:
             nobs, weight = self.reduce(self.weights > 0), self.reduce(self.weights)
             nobs, total = int(nobs) if self.starts is None else nobs, self.weighted_sum(self.y)
+            size = nobs if self.copies is None else self.observations(self.weights > 0)
         trials = rows if self.trials is None else self.reduce(self.trials)
-        return Outcome(target, rows, nobs, weight, total, low, high, trials), whole
+        numbers = rows, nobs, size, weight, total, low, high, trials
+        return Outcome(target, *numbers, 0, None, self.weight_type), integers

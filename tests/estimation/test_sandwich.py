@@ -7,7 +7,9 @@ from scipy import stats
 
 import panelglm as pg
 
-pytestmark = pytest.mark.filterwarnings("ignore:With an intercept for each level")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:With an intercept for each level", "ignore:No standard error.*factor"
+)
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +94,9 @@ def test_conditional_poisson_has_the_absorbed_sandwich(data):
 
 def test_ordinal_strata_differ_by_the_small_sample_factor(data):
     fit = pg.fit("o ~ x + strata(id)", data, "ordinal")
-    np.testing.assert_allclose(fit.update(cluster="id").vcov, fit.vcov * 40 / 39)
+    varying = (data.groupby("id").o.nunique() > 1).sum()
+    assert varying < 40 and fit.tidy().df["x"] == varying - 1
+    np.testing.assert_allclose(fit.update(cluster="id").vcov, fit.vcov * varying / (varying - 1))
 
 
 def test_linear_mixed_sandwich_includes_the_variances(data):
@@ -128,11 +132,11 @@ def test_aliased_and_separated_columns_leave_the_rest(data):
     np.testing.assert_allclose(fit.se[:2], rest.se, rtol=1e-5)
 
 
-def test_negative_two_way_variance_is_repaired():
+def test_negative_two_way_variance_is_unknown():
     board = pd.DataFrame([(a, b, (-1) ** (a + b)) for a in range(4) for b in range(4)])
     with pytest.warns(pg.PanelGLMWarning, match="negative"):
         fit = pg.fit("y ~ 1", board.set_axis(list("aby"), axis=1), cluster=["a", "b"])
-    assert fit.se.iloc[0] == 0
+    assert fit.tidy()[["se", "p_value", "lower"]].isna().all(axis=None)
 
 
 @pytest.mark.parametrize(

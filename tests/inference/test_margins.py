@@ -89,7 +89,7 @@ def test_bands_by_the_delta_method(data, formula, family, options):
     centre, se = delta_method(fit, lambda fit: scale(fit.predict(new)))
     band = fit.predict(new, interval=0.9)
     for column, side in (("lower", -1), ("estimate", 0), ("upper", 1)):
-        wanted = centre + side * stats.norm.isf(0.05) * se
+        wanted = centre + side * stats.t.isf(0.05, fit._fitted.df) * se
         np.testing.assert_allclose(np.ravel(scale(band[column])), wanted, atol=1e-6)
 
 

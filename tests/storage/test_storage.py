@@ -133,7 +133,7 @@ def test_bad_paths_and_foreign_files(tmp_path):
     for content, message in [
         (b"", "not a saved fit"),
         (pickle.dumps(1), "not a saved fit"),
-        (good.replace(b"fit 1 ", b"fit 2 "), "newer panelglm"),
+        (good.replace(b"fit 1 ", b"fit 3 "), "newer panelglm"),
         (good[:-40], "damaged"),
         (good.replace(b"probit", b"logit"), "damaged"),
     ]:
@@ -147,7 +147,7 @@ def test_bad_paths_and_foreign_files(tmp_path):
 def write_with_checksum(path, text):
     body = text.encode() + b"\n"
     digest = container.hashlib.sha256(body).hexdigest()
-    path.write_bytes(f"panelglm fit 1 {digest}\n".encode() + body)
+    path.write_bytes(f"panelglm fit {container.VERSION} {digest}\n".encode() + body)
 
 
 def test_deep_nesting_is_refused(tmp_path):

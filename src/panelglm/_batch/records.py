@@ -16,7 +16,7 @@ from panelglm._estimation.finish import estimate
 from panelglm._estimation.model import Model
 from panelglm._results import coefficients
 
-LOGLIK, DF, NOBS, CONVERGED = range(4)
+LOGLIK, NOBS, CONVERGED = range(3)
 MOST_CELLS = 2**22  # of all the stacked fits' information matrices
 LOST = 1e10  # a variance so large, for a unit of weight, that rounding may be all there is
 
@@ -30,16 +30,17 @@ class Records:
     names: tuple[str, ...]
     coef: Floats
     se: Floats
-    facts: Floats  # LOGLIK, DF, NOBS, CONVERGED
+    df: Floats  # of each coefficient's t distribution
+    facts: Floats  # LOGLIK, NOBS, CONVERGED
     errors: dict[int, PanelGLMError] = field(default_factory=dict)
     warnings: dict[type, tuple[int, PanelGLMWarning]] = field(default_factory=dict)  # the first
 
     @classmethod
     def blank(cls, fits: int, names: Sequence[str] = ()) -> "Records":
-        coef, se = np.full((2, fits, len(names)), np.nan)
-        facts = np.zeros((fits, 4))
+        coef, se, df = np.full((3, fits, len(names)), np.nan)
+        facts = np.zeros((fits, 3))
         facts[:, :NOBS] = np.nan
-        return cls(tuple(names), coef, se, facts)
+        return cls(tuple(names), coef, se, df, facts)
 
     def positions(self, names: tuple[str, ...]) -> list[int]:
         """Of these coefficients, which are added if they are new."""
@@ -48,7 +49,8 @@ class Records:
         if new:
             blank = np.full((len(self.coef), len(new)), np.nan)
             self.names += new
-            self.coef, self.se = np.hstack([self.coef, blank]), np.hstack([self.se, blank])
+            widened = (np.hstack([own, blank]) for own in (self.coef, self.se, self.df))
+            self.coef, self.se, self.df = widened
         position = {name: k for k, name in enumerate(self.names)}
         return [position[name] for name in names]
 
@@ -61,7 +63,8 @@ class Records:
     def paste(self, first: int, other: "Records") -> None:
         rows = slice(first, first + len(other.coef))
         at = slice(None) if other.names == self.names else self.positions(other.names)
-        self.coef[rows, at], self.se[rows, at], self.facts[rows] = other.coef, other.se, other.facts
+        self.coef[rows, at], self.se[rows, at], self.df[rows, at] = other.coef, other.se, other.df
+        self.facts[rows] = other.facts
         self.errors |= {first + k: error for k, error in other.errors.items()}
         for kind, (k, warning) in other.warnings.items():
             self.warnings.setdefault(kind, (first + k, warning))
@@ -76,8 +79,8 @@ def join(tables: Sequence[Records], names: tuple[str, ...] | None = None) -> Rec
         whole.paste(first, table)
         first += len(table.coef)
     if names is not None:
-        kept = np.s_[:, : len(names)]
-        return replace(whole, names=names, coef=whole.coef[kept], se=whole.se[kept])
+        coef, se, df = (own[:, : len(names)] for own in (whole.coef, whole.se, whole.df))
+        return replace(whole, names=names, coef=coef, se=se, df=df)
     return whole
 
 
@@ -94,11 +97,12 @@ def _fit_alone(spec: Spec, stack: Stack, k: int) -> Records:
         except (ArithmeticError, np.linalg.LinAlgError) as error:
             return _failed(DataError(f"The arithmetic failed ({error}); rescale these rows."))
     estimates = fitted.estimates
-    facts = [estimates.loglik, fitted.df, estimates.nobs, estimates.converged]
+    facts = [estimates.loglik, estimates.nobs, estimates.converged]
     return Records(
         fitted.parameters.names,
         coefficients.coefficients(fitted)[None],
         coefficients.standard_errors(fitted)[None],
+        coefficients.term_df(fitted)[None],
         np.array([facts], float),
         warnings={type(warning): (0, warning) for warning in found},
     )
@@ -116,11 +120,13 @@ def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Records | None:
         return None
     model, solution, estimates = estimate(model.check())
     data.singles_out(~(np.einsum("sjj->s", solution.inverse) * data.outcome.weight < LOST))
-    count, (matrix, df, *_) = model.parameters.count, estimates.covariance
-    coef, se = estimates.values[:, :count], np.sqrt(matrix.diagonal(0, 1, 2)[:, :count])
+    count, covariance = model.parameters.count, estimates.covariance
+    df = model.effects.reference(lambda: (model, solution), covariance).each(np.eye(count))
+    coef, se = estimates.values[:, :count], np.sqrt(covariance.matrix.diagonal(0, 1, 2)[:, :count])
     coef[~data.pending] = se[~data.pending] = np.nan
-    facts = np.broadcast_arrays(estimates.loglik, df, estimates.nobs, data.pending)
-    return Records(model.parameters.names, coef, se, np.column_stack(facts))
+    facts = np.broadcast_arrays(estimates.loglik, estimates.nobs, data.pending)
+    df = np.where(data.pending[:, None], df, np.nan)
+    return Records(model.parameters.names, coef, se, df, np.column_stack(facts))
 
 
 def fit_piece(spec: Spec, piece: Piece, pulse: Pulse) -> Records:

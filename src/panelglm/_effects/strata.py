@@ -14,7 +14,7 @@ from panelglm._estimation.likelihood import Settings
 from panelglm._families.base import Family
 from panelglm._families.binary import LOGISTIC
 from panelglm._kernels import core
-from panelglm._rows import ByFit, Rows
+from panelglm._rows import ByFit, Rows, whole
 
 LATTICE_BYTES = 2**30
 
@@ -195,7 +195,17 @@ class ConditionalLikelihood(ModalLikelihood):
         return np.array([self.groups.grouping.count - len(self.strata.units)])
 
     def informative_weights(self) -> Floats:
-        return self.rows.weights_within(self.strata.informative[self.groups.grouping.codes])
+        return self.rows.weights_within(self.informative_rows())
+
+    def informative_rows(self) -> Mask:
+        return self.strata.informative[self.groups.grouping.codes]
+
+    def idle_df(self) -> ByFit:
+        sizes, copies = self.groups.sizes * ~self.strata.informative, self.group_copies()
+        return whole(self.groups.total(sizes if copies is None else sizes * copies))
+
+    def group_copies(self) -> Floats | None:
+        return None if self.rows.copies is None else self.rows.copies[self.groups.first_rows()]
 
     def within(self, x: Floats) -> Floats:
         return self.groups.differences(x)

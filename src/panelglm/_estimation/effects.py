@@ -14,6 +14,7 @@ from numpy.random import Generator
 
 from panelglm._design import Design, Floats
 from panelglm._errors import ModelError, inapplicable
+from panelglm._estimation.covariance import Covariance, Reference, Uniform
 from panelglm._estimation.data import Data
 from panelglm._estimation.layout import Bases, Layout, make_layout
 from panelglm._estimation.likelihood import Likelihood
@@ -164,6 +165,12 @@ class Effects(ABC):
     def covariance(self, model: Model, solution: Solution) -> Floats:
         """The params', unless a robust one is asked for."""
         return self.inverse(model, solution)
+
+    def reference(
+        self, solved: Callable[[], tuple[Model, Solution]], covariance: Covariance
+    ) -> Reference:
+        """For tests and intervals from the model's own covariance. It is asked for on first use."""
+        return Uniform(covariance.df, covariance.df)
 
     def many_intercepts(self, model: Model) -> tuple[str, ByFit] | None:
         """The factor with most levels that each have an estimated intercept, and how many."""

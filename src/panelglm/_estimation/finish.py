@@ -15,39 +15,17 @@ from panelglm._errors import (
     listed,
     warn,
 )
+from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.effects import Found
 from panelglm._estimation.model import Model
-from panelglm._estimation.sandwich import check_request, sandwich
+from panelglm._estimation.sandwich import check_request, choose_covariance
 from panelglm._estimation.separation import Separation, find_separation, predicts_perfectly
 from panelglm._estimation.solve import Collinear, Solution, least
-from panelglm._families.base import Boundary, Family, Notice
-from panelglm._kernels import CONVERGED, INVALID, STALLED, core
+from panelglm._families.base import Boundary, Notice
+from panelglm._kernels import CONVERGED, INVALID, STALLED
 from panelglm._rows import ByFit
 
 SHORT_PANEL = 20  # rows a level; below this, an intercept for each biases binary slopes by over 5%
-
-
-class Covariance(NamedTuple):
-    """Of all the parameters, with the distribution that tests and intervals refer to."""
-
-    matrix: Floats
-    df: ByFit  # of Student's t; infinite for the normal
-    clusters: dict[str, int]
-    name: str = ""  # of a sandwich without clusters
-
-    @classmethod
-    def of(
-        cls, family: Family, matrix: Floats, df_resid: ByFit, clusters: dict[str, int], name: str
-    ) -> "Covariance":
-        df = min(clusters.values()) - 1 if clusters else df_resid
-        return cls(matrix, df if family.profiled else math.inf, clusters, name)
-
-    def describe(self, counted: bool = True) -> str | None:
-        """What the standard errors are, unless they come from the model's information."""
-        if not self.clusters:
-            return self.name or None
-        named = (name + f" ({n:,} clusters)" * counted for name, n in self.clusters.items())
-        return f"clustered by {' and '.join(named)}"
 
 
 class Estimates(NamedTuple):
@@ -61,6 +39,8 @@ class Estimates(NamedTuple):
     loglik: ByFit
     parameter_count: ByFit  # as AIC counts them
     nobs: ByFit
+    size: ByFit  # the observations, as BIC counts them
+    weight_type: str | None
     df_resid: ByFit
     dispersion: ByFit | None
     converged: ByFit
@@ -70,7 +50,7 @@ class Estimates(NamedTuple):
 
 def estimate(model: Model) -> tuple[Model, Solution, Estimates]:
     """The model may come back with other columns, if its own were collinear."""
-    if model.options.robust:
+    if model.options.vcov is not None or model.options.cluster is not None:
         check_request(model)
     try:
         found = model.effects.search(model)
@@ -96,16 +76,12 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
 
     rank = layout.coefficients + found.absorbed
     parameter_count = rank + (family.shaped or family.dispersed) + layout.variance_count
-    df_resid = outcome.nobs - effects.spent_df(rank, parameter_count)
+    df_resid = outcome.size - effects.spent_df(rank, parameter_count)
+    if effects.has_unit_effects:
+        df_resid = df_resid - model.total("idle_df")
     dispersion = _dispersion(model, solution, values, df_resid)
-    if model.options.robust:
-        matrix, name, clusters, doubts = sandwich(model.fork(), solution, df_resid)
-        notices += doubts
-    else:
-        matrix = core.congruent(layout.transform, effects.covariance(found.model, solution))
-        name, clusters = "", effects.own_clusters(family, model.design)
-        if family.profiled and dispersion is not None:
-            matrix.T[...] *= dispersion
+    covariance, doubts = choose_covariance(model, solution, df_resid, dispersion)
+    notices += doubts
     if model.design.lagged_response and effects.has_unit_effects and data.warns(True):
         notices.append(
             BiasWarning(
@@ -120,16 +96,18 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
     loglik = math.nan * solution.value
     if family.has_likelihood:
         loglik = family.loglik(solution.value, outcome) + model.total("constant")
-        loglik -= outcome.nobs * math.log(layout.scale)
+        loglik -= outcome.size * math.log(layout.scale)
     estimates = Estimates(
         effects.method(model),
         values,
-        Covariance.of(family, matrix, df_resid, clusters, name),
+        covariance,
         aliased,
         direction,
         loglik,
         parameter_count,
         outcome.nobs,
+        outcome.size,
+        outcome.weight_type,
         df_resid,
         dispersion,
         solution.status == CONVERGED,

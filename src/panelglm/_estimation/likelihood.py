@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping
+from panelglm._design import MAIN, Floats, Grouping, Mask
 from panelglm._estimation.basis import Basis, Products
 from panelglm._estimation.layout import Entry, Layout
 from panelglm._estimation.solve import MANY_ROWS, shared_among
@@ -62,6 +62,22 @@ class Likelihood(ABC):
     def informative_weights(self) -> Floats | None:
         """The weights, with zero for rows that say nothing of the main coefficients."""
         return self.family.informative_weights(self.rows)
+
+    def informative_rows(self) -> Mask | None:
+        """Those that count in small-sample factors, and whose clusters count; None for all."""
+        return None if self.rows.weights is None else self.rows.weights > 0
+
+    def idle_df(self) -> ByFit:
+        """The observations in the other rows, less the intercepts that are spent on them."""
+        return 0
+
+    def group_copies(self) -> Floats | None:
+        """How many of each group there are, if frequencies count whole groups."""
+        return None
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """So that `Data.total` can run any function of a likelihood where its rows are."""
+        return function(self, *arguments)
 
     def within(self, x: Floats) -> Floats:
         """Columns by rows, less what the groups' intercepts explain."""

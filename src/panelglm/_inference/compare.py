@@ -12,7 +12,7 @@ from panelglm._inference.hypotheses import single_test
 from panelglm._results.coefficients import coefficients, covariance, quadratic_form
 from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.fitted import Fitted
-from panelglm._results.null import deviance, refit
+from panelglm._results.null import deviance, model_based, refit, warn_of_default
 
 
 def anova(fits: list[Fitted]) -> pd.DataFrame:
@@ -42,13 +42,15 @@ def _size(fit: Fitted) -> int:
 
 def _check_fits(name: str, fits: list[Fitted]) -> None:
     for fit in fits:
-        if errors := fit.estimates.covariance.describe():
+        covariance = fit.estimates.covariance
+        if (errors := covariance.describe()) and not covariance.by_default:
             raise ModelError(
                 f"{name} is not valid when the covariance is {errors}; use wald() or drop1() on "
                 "the larger model."
             )
     for a, b in pairwise(fits):
         _check_rows(name, a, b)
+    warn_of_default(name, *fits)
     if not all(fit.estimates.converged for fit in fits):
         warn(ConvergenceWarning(f"A fit did not converge, so {name} may be wrong."))
 
@@ -148,6 +150,7 @@ def _test(a: Fitted, b: Fitted, largest: Fitted | None) -> tuple[float, float, f
 
 def hausman(fits: list[Fitted], slopes: str | Sequence[str] | None) -> pd.Series:
     _check_fits("pg.hausman()", fits)
+    fits = [model_based(fit) for fit in fits]
     a, b = (fit.family for fit in fits)
     if a.link is not b.link or not (a.counts and b.counts or a.same_as(b)):
         raise ModelError("pg.hausman() needs fits of one family and link, so that slopes compare.")

@@ -11,7 +11,8 @@ import pandas as pd
 
 from panelglm._design import Floats
 from panelglm._errors import ModelError
-from panelglm._results.coefficients import coefficients, quadratic_form, wald_tail
+from panelglm._results.coefficients import coefficients, quadratic_form
+from panelglm._results.distributions import joint_tail
 from panelglm._results.fitted import Fitted
 
 MOST_CHARACTERS = 20_000
@@ -147,6 +148,11 @@ def wald(fitted: Fitted, hypotheses: str | Sequence[str]) -> pd.Series:
                 f"{names[j]} is {reason}, so it has no Wald test; leave it out, or "
                 "compare two fits with pg.anova()."
             )
+    if estimates.covariance.lacks(rows[:, :-1]).any():
+        raise ModelError(
+            "The sandwich gives no variance for this hypothesis, as the fit's warning explains; "
+            'test other terms, or fit with vcov="model".'
+        )
     # In standard errors and at unit length, so that the rank does not depend on the units.
     se = np.sqrt(covariance.diagonal()[involved])
     se = np.where(se > 0, se, 1.0)
@@ -167,7 +173,10 @@ def wald(fitted: Fitted, hypotheses: str | Sequence[str]) -> pd.Series:
             f"The covariance of these {rank} restrictions is singular, as it is when there are no "
             "more clusters than restrictions; test fewer at a time."
         )
-    return single_test(statistic, rank, float(wald_tail(fitted, statistic, rank)))
+    contrasts = np.zeros((rank, len(names)))
+    contrasts[:, involved] = right
+    p_value = joint_tail(statistic, rank, fitted.reference.joint(contrasts))
+    return single_test(statistic, rank, float(p_value))
 
 
 def single_test(statistic: float, df: int, p_value: float) -> pd.Series:

@@ -28,7 +28,7 @@ def tidy(
         valid = fitted.held and fitted.estimates.converged and not likelihood_objection(fitted)
         method = "profile" if valid else "wald"
     # A linear model's t intervals are its profile's, exactly.
-    exact = fitted.is_least_squares and not fitted.options.robust
+    exact = fitted.is_least_squares and not fitted.estimates.covariance.is_sandwich
     if choose("method", method, ("wald", "profile")) == "profile" and not exact:
         table[["lower", "upper"]] = profile_limits(fitted, level)
     if standardize:
@@ -72,13 +72,13 @@ def ratio_meanings(fitted: Specification) -> dict[str, Meaning]:
 
 
 def _standard_units(fitted: Fitted) -> Floats:
-    rows, nobs = fitted.model("standardize=True").rows, fitted.estimates.nobs
+    rows, size = fitted.model("standardize=True").rows, fitted.estimates.size
     units = np.ones(fitted.parameters.count)
 
     def spread(values: Floats) -> float:
-        centred = values - np.average(values, weights=rows.weights)
-        square = np.average(centred**2, weights=rows.weights)
-        return float(np.sqrt(square * nobs / max(nobs - 1, 1))) or np.nan
+        centred = values - np.average(values, weights=rows.represented)
+        square = np.average(centred**2, weights=rows.represented)
+        return float(np.sqrt(square * size / max(size - 1, 1))) or np.nan
 
     for _, position, column in fitted.parameters.columns(rows.design):
         units[position] = spread(column)

@@ -7,10 +7,10 @@ import numpy as np
 from panelglm._design import Floats
 from panelglm._errors import ConvergenceWarning, ModelError, listed, warn
 from panelglm._kernels import CONVERGED, INVALID, core
-from panelglm._results.coefficients import coefficients
+from panelglm._results.coefficients import coefficients, term_df
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
-from panelglm._results.null import likelihood_objection, value_scale
+from panelglm._results.null import allow_likelihood, value_scale
 
 MOST_STEPS = 100
 FARTHEST = 1e4  # first steps; a likelihood that has not fallen by then never does
@@ -20,9 +20,7 @@ class Profiler:
     """The likelihood with `contrast @ params` held, and the other parameters maximised out."""
 
     def __init__(self, fitted: Fitted) -> None:
-        objection = likelihood_objection(fitted)
-        if objection:
-            raise ModelError(f'A profile is not valid {objection}; use method="wald".')
+        allow_likelihood(fitted, "A profile", 'method="wald"')
         self.model, self.solution = fitted.solved("A profile")
         if not fitted.estimates.converged:
             raise ModelError('The fit did not converge, so it has no profile; use method="wald".')
@@ -101,7 +99,7 @@ class Profiler:
 
 def profile_limits(fitted: Fitted, level: float) -> Floats:
     """Coefficients by (lower, upper). An infinite coefficient has one finite limit at most."""
-    z, profiler = critical_value(level), Profiler(fitted)
+    z, profiler = critical_value(level, term_df(fitted)), Profiler(fitted)
     estimate, transform = coefficients(fitted), profiler.model.layout.transform
     limits = np.column_stack([estimate, estimate])
     if math.isnan(profiler.scale):  # no residual degrees of freedom
@@ -110,7 +108,7 @@ def profile_limits(fitted: Fitted, level: float) -> Floats:
         for j in np.flatnonzero(~np.isnan(estimate)):
             for k, side in enumerate((-1, 1)):
                 if estimate[j] != side * math.inf:
-                    limits[j, k] = profiler.limit(transform[j], side, z)
+                    limits[j, k] = profiler.limit(transform[j], side, z[j])
     failed = np.flatnonzero(np.isnan(limits).any(axis=1) & ~np.isnan(estimate))
     if len(failed):
         names = listed([fitted.parameters.names[j] for j in failed])

@@ -20,10 +20,16 @@ from panelglm._errors import (
 )
 from panelglm._formula import FixedTerm, fixed_terms, keep_terms
 from panelglm._parameters import TermBlock
-from panelglm._results.coefficients import coefficients, quadratic_form, wald_tail
-from panelglm._results.distributions import chi_squared_tail, f_tail
+from panelglm._results.coefficients import coefficients, wald_statistic
+from panelglm._results.distributions import joint_tail
 from panelglm._results.fitted import Fitted
-from panelglm._results.null import height, likelihood_objection, refit, value_scale
+from panelglm._results.null import (
+    allow_likelihood,
+    height,
+    likelihood_objection,
+    refit,
+    value_scale,
+)
 from panelglm._results.pipeline import fit_formula
 
 
@@ -31,6 +37,7 @@ class Test(NamedTuple):
     df: int
     statistic: float  # chi-squared; for a likelihood ratio, before any dispersion divides it
     converged: bool
+    denominator: float = math.nan  # the degrees of freedom that its F distribution has
     singular: bool = False  # the covariance of its coefficients
 
 
@@ -48,10 +55,11 @@ def _keeping(fitted: Fitted, kept: list[TermBlock]) -> Fitted:
 
 
 def _by_wald(fitted: Fitted, test: str | None) -> bool:
-    objection = likelihood_objection(fitted)
-    if test is not None and choose("test", test, ("lr", "wald")) == "lr" and objection:
-        raise ModelError(f'A likelihood ratio is not valid {objection}; use test="wald".')
-    return test == "wald" or bool(objection)
+    if test is None:
+        return bool(likelihood_objection(fitted))
+    if choose("test", test, ("lr", "wald")) == "lr":
+        allow_likelihood(fitted, "A likelihood ratio", 'test="wald"')
+    return test == "wald"
 
 
 def _terms(fitted: Fitted, purpose: str = "This") -> list[TermBlock]:
@@ -61,27 +69,29 @@ def _terms(fitted: Fitted, purpose: str = "This") -> list[TermBlock]:
     return found
 
 
-def _ratio(small: Fitted, large: Fitted) -> Test:
-    df = large.estimates.parameter_count - small.estimates.parameter_count
-    converged = small.estimates.converged and large.estimates.converged
-    return Test(df, max(2 * (height(large) - height(small)), 0.0), converged)
-
-
-def _wald(fitted: Fitted, term: TermBlock, contrasts: Floats | None = None) -> Test:
-    """That the term's coefficients are zero, or that these contrasts of each column's are."""
+def _contrasts(fitted: Fitted, term: TermBlock, across: Floats | None = None) -> Floats:
+    """The term's coefficients that are not aliased, or these contrasts `across` each column's."""
     values = coefficients(fitted)
     positions = term.positions[~np.isnan(values[term.positions]).any(axis=1)]
-    if not len(positions):
+    chosen = np.eye(len(values))[positions.ravel()]
+    return chosen if across is None else np.kron(np.eye(len(positions)), across) @ chosen
+
+
+def _ratio(small: Fitted, large: Fitted, fitted: Fitted, contrasts: Floats) -> Test:
+    """It is referred to the distribution of these contrasts in `fitted`."""
+    df = large.estimates.parameter_count - small.estimates.parameter_count
+    converged = small.estimates.converged and large.estimates.converged
+    denominator = fitted.reference.joint(contrasts) if len(contrasts) else fitted.df
+    return Test(df, max(2 * (height(large) - height(small)), 0.0), converged, denominator)
+
+
+def _wald(fitted: Fitted, contrasts: Floats) -> Test:
+    if not len(contrasts):
         return Test(0, math.nan, True)
-    flat = positions.ravel()
-    values, covariance = values[flat], fitted.estimates.covariance.matrix[np.ix_(flat, flat)]
-    if contrasts is not None:
-        matrix = np.kron(np.eye(len(positions)), contrasts)
-        with np.errstate(invalid="ignore"):
-            values, covariance = matrix @ values, matrix @ covariance @ matrix.T
-    statistic = quadratic_form(values, covariance)
-    singular = bool(math.isnan(statistic) and np.isfinite(values).all())
-    return Test(len(values), statistic, fitted.estimates.converged, singular)
+    statistic, denominator = wald_statistic(fitted, contrasts), fitted.reference.joint(contrasts)
+    finite = np.isfinite(coefficients(fitted)[contrasts.any(axis=0)]).all()
+    singular = bool(math.isnan(statistic) and finite)
+    return Test(len(contrasts), statistic, fitted.estimates.converged, denominator, singular)
 
 
 def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFrame:
@@ -92,13 +102,8 @@ def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFram
         statistic = raw if by_wald else raw / value_scale(fitted)
         if linear and not by_wald:
             columns |= {"sum_sq": np.where(df > 0, raw, 0.0), "mean_sq": raw / df}
-        if linear:
-            statistic = statistic / df
-            p_value = f_tail(statistic, df, fitted.df)
-        elif by_wald:
-            p_value = wald_tail(fitted, statistic, df)
-        else:
-            p_value = chi_squared_tail(statistic, df)
+        p_value = joint_tail(statistic, df, [test.denominator for test in tests.values()])
+        statistic = statistic / df if linear else statistic
     table = pd.DataFrame(
         columns | {"statistic": statistic, "p_value": p_value},
         pd.Index(list(tests), dtype=object, name="term"),
@@ -111,7 +116,8 @@ def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFram
         warn(
             PanelGLMWarning(
                 f"No test (NaN) for {listed(singular)}: the covariance is singular, as it is with "
-                "no more clusters than a term has coefficients; test fewer with wald()."
+                "no more clusters than a term has coefficients, or where one cluster alone "
+                "identifies one of them; test fewer with wald()."
             )
         )
     return table
@@ -123,14 +129,14 @@ def anova(fitted: Fitted, test: str | None) -> pd.DataFrame:
     for k, term in enumerate(found, 1):
         fit = fitted if k == len(found) else _keeping(fitted, found[:k])
         if before is None:
-            tests[term.label] = _wald(fit, _terms(fit)[-1])
+            tests[term.label] = _wald(fit, _contrasts(fit, _terms(fit)[-1]))
         else:
-            tests[term.label], before = _ratio(before, fit), fit
+            tests[term.label], before = _ratio(before, fit, fitted, _contrasts(fitted, term)), fit
     table = _table(fitted, tests, by_wald)
     if "sum_sq" in table:
         df, scale = fitted.estimates.df_resid, value_scale(fitted)
         table.loc["Residuals"] = [df, scale * df, scale, np.nan, np.nan]
-        table["df"] = table["df"].astype(int)
+        table["df"] = table["df"].astype(type(df))
     return table
 
 
@@ -154,12 +160,14 @@ def _outermost(fitted: Fitted, found: list[TermBlock]) -> list[TermBlock]:
 
 def drop1(fitted: Fitted, test: str | None) -> pd.DataFrame:
     by_wald, found = _by_wald(fitted, test), _terms(fitted, "drop1()")
-    tests = {
-        term.label: _wald(fitted, term)
-        if by_wald
-        else _ratio(_keeping(fitted, [other for other in found if other is not term]), fitted)
-        for term in _outermost(fitted, found)
-    }
+    tests = {}
+    for term in _outermost(fitted, found):
+        contrasts = _contrasts(fitted, term)
+        if by_wald:
+            tests[term.label] = _wald(fitted, contrasts)
+        else:
+            small = _keeping(fitted, [other for other in found if other is not term])
+            tests[term.label] = _ratio(small, fitted, fitted, contrasts)
     return _table(fitted, tests, by_wald)
 
 
@@ -185,16 +193,15 @@ def parallel_test(fitted: Fitted, test: str | None) -> pd.DataFrame:
             tests[key] = Test(0, math.nan, True)
             continue
         freed = _with_parts(fitted, {MAIN: main, NOMINAL: nominal})
-        term = _terms(freed)[-1]
-        tests[key] = _wald(freed, term, unparallel) if by_wald else _ratio(fitted, freed)
+        bent = _contrasts(freed, _terms(freed)[-1], unparallel)
+        tests[key] = _wald(freed, bent) if by_wald else _ratio(fitted, freed, freed, bent)
     return _table(fitted, tests, by_wald)
 
 
 def step(fitted: Fitted, k: float) -> Fitted:
     if isinstance(k, bool) or not isinstance(k, Real) or not 0 <= k < math.inf:
         raise ModelError(f"k is the penalty a parameter, such as 2 or log(nobs); not {k!r}.")
-    if objection := likelihood_objection(fitted):
-        raise ModelError(f"Selection by AIC is not valid {objection}; use drop1(), which is Wald.")
+    allow_likelihood(fitted, "Selection by AIC", "drop1(), which is Wald")
     if not fitted.family.has_likelihood:
         raise ModelError(f"{fitted.family.name} has no likelihood, and so no AIC; use drop1().")
     fitted.model("step()")

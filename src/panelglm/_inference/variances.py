@@ -68,7 +68,9 @@ def _group(
             limits = _scaled(sd[a], sides * error(changes[:, a, a] / (2 * matrix[a, a])))
         else:  # the likelihood is even in an sd, so its curvature at zero gives an upper limit
             spread = math.hypot(*(error(step) for step in steps[:, a].T))
-            limits = np.r_[0.0, z * spread if spread and not fitted.options.robust else math.nan]
+            limits = np.r_[
+                0.0, z * spread if spread and not estimates.covariance.is_sandwich else math.nan
+            ]
         yield own.sd_name(a), sd[a], limits[0], limits[1]
     for a, b in ((a, b) for a, b in own.cells if a != b):
         r, limits = math.nan, np.full(2, math.nan)

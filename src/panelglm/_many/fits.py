@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from panelglm._batch.records import CONVERGED, DF, LOGLIK, NOBS, Records
+from panelglm._batch.records import CONVERGED, LOGLIK, NOBS, Records
 from panelglm._design import Floats
 from panelglm._errors import DataError, PanelGLMError, RowError, warn
 from panelglm._fit import Fit
@@ -41,20 +41,13 @@ class Fits:
     def _fact(self, which: int, name: str, kind: type) -> pd.Series:
         return pd.Series(self._table.facts[:, which].astype(kind), self._keys, name=name)
 
-    def _by_df(self, compute: Callable[[np.ndarray, float], Floats | float]) -> Floats:
-        df, out = self._table.facts[:, DF], np.full(self._table.coef.shape, np.nan)
-        for value in np.unique(df[df > 0]):
-            out[df == value] = compute(df == value, value)
-        return out
-
     @property
     def _statistic(self) -> Floats:
         with np.errstate(divide="ignore", invalid="ignore"):
             return self._table.coef / self._table.se
 
     def _margin(self, level: float) -> Floats:
-        critical_value(level)  # refuses a bad level even if every fit failed
-        return self._table.se * self._by_df(lambda _, df: critical_value(level, df))
+        return self._table.se * critical_value(level, self._table.df)
 
     @cached_property
     def coef(self) -> pd.DataFrame:
@@ -69,8 +62,7 @@ class Fits:
     @cached_property
     def p_value(self) -> pd.DataFrame:
         """Of two-sided Wald tests."""
-        statistic = self._statistic
-        return self._frame(self._by_df(lambda rows, df: two_sided_tail(statistic[rows], df)))
+        return self._frame(two_sided_tail(self._statistic, self._table.df))
 
     @cached_property
     def loglik(self) -> pd.Series:
@@ -125,6 +117,7 @@ class Fits:
             "p_value": self.p_value.to_numpy(),
             "lower": lower,
             "upper": upper,
+            "df": self._table.df,
         }
         keys = self._keys.repeat(coef.shape[1])
         levels = [keys.get_level_values(k) for k in range(keys.nlevels)]

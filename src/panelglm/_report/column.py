@@ -66,7 +66,7 @@ def fit_column(fitted: Fitted) -> Column:
     ):
         name = "within " * fitted.effects.has_unit_effects + "R-squared"
         statistics = {name[0].upper() + name[1:]: r2[0], f"Adjusted {name}": r2[1]}
-    clusters = estimates.covariance.clusters if fitted.options.robust else {}
+    clusters = estimates.covariance.clusters
     return replace(
         column,
         description={**column.description, "Std. errors": facts.covariance_name(fitted, False)},

@@ -37,10 +37,9 @@ class Profiled(NamedTuple):
 def likelihood(
     fitted: Fitted, ax: Any, *, terms: str | Sequence[str] | None = None, level: float = 0.95
 ) -> Any:
-    if objection := likelihood_objection(fitted):
+    if objection := likelihood_objection(fitted, asked=True):
         raise ModelError(f'A profile likelihood is not valid {objection}; use plot("coef").')
-    exact = fitted.is_least_squares  # as in confint()
-    critical = critical_value(level, fitted.df if exact else math.inf)
+    critical_value(level)
     profiler = Profiler(fitted)
     known = {parameter.name: parameter for parameter in _parameters(fitted, profiler)}
     if not known or not profiler.scale > 0:
@@ -51,6 +50,8 @@ def likelihood(
     names = list(terms) if isinstance(terms, list | tuple) else [terms]
     chosen = [known[choose("A term with a finite estimate", name, known)] for name in names]
     if len(chosen) == 1:
+        df = dict(zip(fitted.parameters.names, coefficients.term_df(fitted), strict=True))
+        critical = critical_value(level, df.get(chosen[0].name, math.inf))  # as in confint()
         return _curve(ax, profiler, chosen[0], critical, level)
     if len(chosen) != 2 or names[0] == names[1]:
         raise ModelError(f"terms= takes one parameter or two different ones, not {terms!r}.")

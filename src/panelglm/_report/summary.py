@@ -134,7 +134,7 @@ def _coefficients(fitted: Fitted, table: pd.DataFrame) -> Lines:
     if table.empty:
         yield "No coefficients."
         return
-    letter = "z" if math.isinf(fitted.df) else "t"
+    letter = "z" if np.isinf(table["df"]).all() else "t"
     header = ("", "Estimate", "Std. Error", f"{letter} value", f"Pr(>|{letter}|)", "")
     body = zip(
         table.index,
@@ -146,8 +146,16 @@ def _coefficients(fitted: Fitted, table: pd.DataFrame) -> Lines:
         strict=True,
     )
     yield "Coefficients:"
-    yield from aligned([header, *body], "<>>>><")
+    rows, alignment = [header, *body], "<>>>><"
+    if table["df"].nunique() > 1:
+        df = ["df", *(count(round(value, 1)) if value < math.inf else "Inf" for value in table.df)]
+        rows = [(*row[:3], own, *row[3:]) for row, own in zip(rows, df, strict=True)]
+        alignment = "<>>>>><"
+    yield from aligned(rows, alignment)
     yield STAR_LEGEND
+    df_resid = fitted.estimates.df_resid
+    if table["df"].nunique() == 1 and (shared := table["df"].iloc[0]) not in (math.inf, df_resid):
+        yield f"t on {count(round(shared, 1))} degrees of freedom"
 
 
 def _ratios(fitted: Fitted, table: pd.DataFrame) -> Lines:

@@ -8,8 +8,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from panelglm._design import Floats
-from panelglm._results.distributions import chi_squared_tail, critical_value, f_tail, two_sided_tail
+from panelglm._results.distributions import critical_value, two_sided_tail
 from panelglm._results.fitted import Fitted
+
+# Most nonlinear functions depend a little on every coefficient. An interval still covers 92% of the
+# time if a sandwich misses this share of the variance.
+MISSED = 0.25
 
 
 @lru_cache(maxsize=256)
@@ -36,16 +40,26 @@ def coefficients(fitted: Fitted) -> Floats:
 def covariance(fitted: Fitted) -> Floats:
     count, estimates = fitted.parameters.count, fitted.estimates
     matrix = estimates.covariance.matrix[:count, :count].copy()
-    if estimates.aliased is not None or estimates.direction is not None:
-        lost = ~np.isfinite(coefficients(fitted))
+    if not _all_known(fitted):
+        lost, unknown = ~np.isfinite(coefficients(fitted)), estimates.covariance.unknown
+        lost |= unknown is not None and unknown[:count].any(axis=1)
         matrix[lost] = matrix[:, lost] = np.nan
     return matrix
 
 
+def _all_known(fitted: Fitted) -> bool:
+    own = fitted.estimates
+    return own.aliased is None and own.direction is None and own.covariance.unknown is None
+
+
 def standard_errors(fitted: Fitted) -> Floats:
-    plain = fitted.estimates.aliased is None and fitted.estimates.direction is None
-    matrix = fitted.estimates.covariance.matrix if plain else covariance(fitted)
+    matrix = fitted.estimates.covariance.matrix if _all_known(fitted) else covariance(fitted)
     return np.sqrt(matrix.diagonal()[: fitted.parameters.count])
+
+
+def term_df(fitted: Fitted) -> Floats:
+    """Of each coefficient's t distribution."""
+    return fitted.reference.each(np.eye(fitted.parameters.count))
 
 
 def theta(fitted: Fitted) -> tuple[float, float] | None:
@@ -71,14 +85,32 @@ def quadratic_form(values: Floats, covariance: Floats) -> float:
     return float(((values / se @ axes) ** 2 / sizes).sum())
 
 
-def wald_tail(fitted: Fitted, statistic: ArrayLike, df: ArrayLike) -> Floats:
-    """Chi-squared; but F where a sandwich has t intervals, so that tests and intervals agree."""
-    if not fitted.options.robust or np.isinf(fitted.df):
-        return chi_squared_tail(statistic, df)
-    return f_tail(np.divide(statistic, np.maximum(df, 1)), df, fitted.df)
+def wald_statistic(fitted: Fitted, contrasts: Floats) -> float:
+    """That these contrasts of the coefficients are zero; NaN if one has no value or variance."""
+    used, own = contrasts.any(axis=0), fitted.estimates.covariance
+    values = coefficients(fitted)[used]
+    if not np.isfinite(values).all() or own.lacks(contrasts).any():
+        return np.nan
+    weights, matrix = (
+        contrasts[:, used],
+        own.matrix[np.ix_(np.flatnonzero(used), np.flatnonzero(used))],
+    )
+    return quadratic_form(weights @ values, weights @ matrix @ weights.T)
 
 
-def wald_columns(estimate: Floats, se: Floats, df: float, level: float) -> dict[str, Floats]:
+def contrast_columns(
+    fitted: Fitted, estimate: Floats, gradients: Floats, level: float, se: Floats | None = None
+) -> dict[str, Floats]:
+    """Those of `tidy`, for smooth functions with a row of derivatives in the parameters each."""
+    own = fitted.estimates.covariance
+    with np.errstate(invalid="ignore"):
+        se = np.sqrt(own.variances(gradients).clip(0)) if se is None else se
+        se = np.where(own.lacks(gradients, MISSED), np.nan, se)
+        df = fitted.reference.each(gradients[:, : fitted.parameters.count])
+    return wald_columns(estimate, se, df, level)
+
+
+def wald_columns(estimate: Floats, se: Floats, df: ArrayLike, level: float) -> dict[str, Floats]:
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = estimate / se
     margin = critical_value(level, df) * se
@@ -89,10 +121,11 @@ def wald_columns(estimate: Floats, se: Floats, df: float, level: float) -> dict[
         "p_value": two_sided_tail(statistic, df),
         "lower": estimate - margin,
         "upper": estimate + margin,
+        "df": np.full(np.shape(estimate), df, float),
     }
 
 
 def wald_table(fitted: Fitted, level: float = 0.95) -> pd.DataFrame:
     estimate, se = coefficients(fitted), standard_errors(fitted)
-    columns = wald_columns(estimate, se, fitted.df, level)
+    columns = wald_columns(estimate, se, term_df(fitted), level)
     return pd.DataFrame(columns, term_index(fitted.parameters.names).rename("term"))

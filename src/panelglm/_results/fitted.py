@@ -10,6 +10,7 @@ import pandas as pd
 
 from panelglm._design import Floats, Mask
 from panelglm._errors import ModelError
+from panelglm._estimation.covariance import Reference, Uniform
 from panelglm._estimation.effects import Effects
 from panelglm._estimation.finish import Estimates
 from panelglm._estimation.model import Model
@@ -135,14 +136,23 @@ class Fitted(Specification):
 
     @property
     def df(self) -> float:
-        """Of the t distribution behind tests and intervals; infinite for the normal."""
+        """Of the t distribution for what is no one term's, such as a prediction."""
         return self.estimates.covariance.df
+
+    @property
+    @remembered
+    def reference(self) -> Reference:
+        """The distribution of every test and interval of the coefficients."""
+        covariance = self.estimates.covariance
+        if covariance.is_sandwich:
+            return Uniform(covariance.df, covariance.df)
+        return self.effects.reference(self.solved, covariance)
 
     @property
     def criteria(self) -> tuple[float, float]:
         """AIC and BIC."""
         count, deviance = self.estimates.parameter_count, -2 * self.estimates.loglik
-        return float(2 * count + deviance), float(np.log(self.estimates.nobs) * count + deviance)
+        return float(2 * count + deviance), float(np.log(self.estimates.size) * count + deviance)
 
     @property
     def is_glm(self) -> bool:
@@ -154,6 +164,6 @@ class Fitted(Specification):
         return self.family.linear and self.effects.independent_rows
 
     def without_rows(self) -> "Fitted":
-        _ = self.sample, self.events, self.group_effects
+        _ = self.sample, self.events, self.group_effects, self.reference
         known = {name: value for name, value in self.known.items() if not isinstance(value, Fitted)}
         return replace(self, held=None, data=None, solution=None, known=known)

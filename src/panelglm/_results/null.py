@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import NOMINAL, Parts
-from panelglm._errors import ModelError, collecting_warnings
+from panelglm._errors import ModelError, PanelGLMWarning, collecting_warnings, warn
 from panelglm._estimation.model import Model
 from panelglm._families.base import Family
 from panelglm._kernels import EXPECTED, OBSERVED, core
-from panelglm._results.coefficients import quadratic_form, wald_tail
+from panelglm._results.coefficients import wald_statistic
+from panelglm._results.distributions import joint_tail
 from panelglm._results.fitted import Fitted, remembered
 from panelglm._results.pipeline import solve
 from panelglm._rows import Rows
@@ -28,7 +29,7 @@ def _without_slopes(parts: Parts) -> Parts:
 def null_fit(fitted: Fitted) -> Fitted:
     """Intercepts, thresholds, offsets and effects stay."""
     model = fitted.model()
-    plain = {"bias_correction": False, "reml": False, "vcov": None, "cluster": None}
+    plain = {"bias_correction": False, "reml": False, "vcov": "model", "cluster": None}
     options = model.options._replace(nominal=None, **plain)  # type: ignore[arg-type]
     return refit(fitted, model.but(data=model.data.derived(_without_slopes), options=options))
 
@@ -76,7 +77,7 @@ def null_deviance(fitted: Fitted) -> float:
 
 @remembered
 def df_null(fitted: Fitted) -> int:
-    return int(null_fit(fitted).estimates.df_resid)
+    return null_fit(fitted).estimates.df_resid
 
 
 def r_squared(fitted: Fitted) -> tuple[float, float] | None:
@@ -94,29 +95,57 @@ def tests(fitted: Fitted) -> pd.DataFrame:
     tested = np.flatnonzero(slopes if estimates.aliased is None else slopes & ~estimates.aliased)
     if not len(tested):
         raise ModelError("The model has no slopes to test; add a term.")
-    statistics = {"wald": np.nan}
-    if estimates.direction is None or not estimates.direction[tested].any():
-        covariance = estimates.covariance.matrix[np.ix_(tested, tested)]
-        statistics["wald"] = quadratic_form(estimates.values[tested], covariance)
+    contrasts = np.eye(len(slopes))[tested]
+    statistics = {"wald": wald_statistic(fitted, contrasts)}
     if not likelihood_objection(fitted):
         gain, score = max(2 * (height(fitted) - height(null)), 0.0), _score(fitted, null)
         with np.errstate(divide="ignore", invalid="ignore"):
             gain, score = np.divide([gain, score], value_scale(fitted))
         statistics = {"lr": gain, **statistics, "score": score}
     values = np.array(list(statistics.values()))
-    return pd.DataFrame(
-        {"statistic": values, "df": len(tested), "p_value": wald_tail(fitted, values, len(tested))},
-        index=list(statistics),
-    )
+    p_value = joint_tail(values, len(tested), fitted.reference.joint(contrasts))
+    return pd.DataFrame({"statistic": values, "df": len(tested), "p_value": p_value}, [*statistics])
 
 
-def likelihood_objection(fitted: Fitted) -> str | None:
-    """Why likelihood ratios do not test the fit's coefficients, as words to follow "not valid"."""
-    if errors := fitted.estimates.covariance.describe():
-        return f"when the covariance is {errors}"
+def likelihood_objection(fitted: Fitted, asked: bool = False) -> str | None:
+    """Why likelihood ratios do not test the fit's coefficients, as words to follow "not valid".
+
+    Where they are `asked` for by name, a sandwich that was only the default is no objection.
+    """
+    covariance = fitted.estimates.covariance
+    if covariance.is_sandwich and not (asked and covariance.by_default):
+        return f"when the covariance is {covariance.describe()}"
     if fitted.options.reml:
         return "under REML"
     return "for bias-corrected estimates" if fitted.options.bias_correction else None
+
+
+def warn_of_default(what: str, *fits: Fitted) -> None:
+    """For a method that goes by the likelihood, whatever the default covariance allows for."""
+    for own in (fit.estimates.covariance for fit in fits):
+        if own.by_default:
+            warn(
+                PanelGLMWarning(
+                    f"{what} uses the likelihood, which ignores that the standard errors are "
+                    f"{own.describe()}; wald(), drop1() and confint() allow for that by default."
+                )
+            )
+            return
+
+
+def allow_likelihood(fitted: Fitted, what: str, instead: str) -> None:
+    """Raise unless a likelihood method may be asked of the fit; warn of what it then ignores."""
+    if objection := likelihood_objection(fitted, asked=True):
+        raise ModelError(f"{what} is not valid {objection}; use {instead}.")
+    warn_of_default(what, fitted)
+
+
+def model_based(fitted: Fitted) -> Fitted:
+    """With the model's own covariance in place of a default sandwich."""
+    if not fitted.estimates.covariance.by_default:
+        return fitted
+    model = fitted.model("The model's own covariance")
+    return refit(fitted, model.but(options=model.options._replace(vcov="model")))
 
 
 def _score(fitted: Fitted, null: Fitted) -> float:

@@ -3,9 +3,12 @@
 import base64
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from panelglm._estimation.covariance import REFERENCES, Reference
 
 
 class Codec(NamedTuple):
@@ -34,6 +37,11 @@ INTEGER = Codec(int, _read_integer)
 NUMBER = Codec(
     lambda value: float(value) if math.isfinite(value) else str(float(value)),
     lambda value: float(value) if value in ("nan", "inf", "-inf") else _typed(value, float),
+)
+# Observations and their degrees of freedom, which frequencies may make huge or fractional.
+COUNT = Codec(
+    lambda value: int(value) if float(value).is_integer() else float(value),
+    lambda value: _typed(value, float if isinstance(value, float) else int),
 )
 
 
@@ -82,7 +90,7 @@ def _from_text(text: Any, dtype: str) -> Any:
 
 def _read_floats(value: Any) -> Any:
     shape, values = sequence(INTEGER).read(value["shape"]), _from_text(value["base64"], "<f8")
-    check(len(shape) <= 2 and math.prod(shape) == len(values), "an array has the wrong length")
+    check(len(shape) <= 3 and math.prod(shape) == len(values), "an array has the wrong length")
     return values.astype(np.float64).reshape(shape)
 
 
@@ -100,7 +108,18 @@ def _read_mask(value: Any) -> Any:
 
 
 FLOATS = Codec(
-    lambda array: {"shape": list(array.shape), "base64": _to_text(np.asarray(array, "<f8"))},
+    lambda array: {"shape": list(np.shape(array)), "base64": _to_text(np.asarray(array, "<f8"))},
     _read_floats,
 )
 MASK = Codec(_write_mask, _read_mask)
+
+
+def _write_reference(reference: Reference) -> dict[str, Any]:
+    numbers = {field.name: getattr(reference, field.name) for field in fields(reference)}  # type: ignore[arg-type]
+    return {"kind": reference.name, "numbers": mapping(FLOATS).write(numbers)}
+
+
+REFERENCE = Codec(
+    _write_reference,
+    lambda value: REFERENCES[TEXT.read(value["kind"])](**mapping(FLOATS).read(value["numbers"])),
+)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from panelglm._errors import PanelGLMError
+from panelglm._storage.format_1 import upgraded
 
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**31
 _FIRST_LINE = re.compile(rb"panelglm fit ([1-9][0-9]{0,8})(?: (\S*))?.*\n")
 
@@ -53,6 +54,7 @@ def damaged(path: Any, evidence: object) -> NoReturn:
 
 
 def read(path: Any) -> Any:
+    """The content, as the present format has it."""
     try:
         with open(_path(path), "rb") as source:
             first = _FIRST_LINE.fullmatch(source.readline(200))
@@ -72,6 +74,10 @@ def read(path: Any) -> Any:
     if hashlib.sha256(body).hexdigest().encode() != first[2]:
         damaged(path, "its checksum does not match")
     try:
-        return json.loads(body)
+        content = json.loads(body)
     except (ValueError, RecursionError):
         damaged(path, "it is not JSON, or is nested too deeply")
+    try:
+        return upgraded(content) if int(first[1]) == 1 else content
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        damaged(path, repr(error))

@@ -1,4 +1,4 @@
-"""What format 1 holds. A change here needs a new version in `container`, and new fixtures."""
+"""What a saved fit holds. Whatever is added here, `format_1` must fill in for older files."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from panelglm._estimation.finish import Covariance, Estimates
+from panelglm._estimation.covariance import Covariance
+from panelglm._estimation.finish import Estimates
 from panelglm._families import get_family
 from panelglm._formula import Recipe
 from panelglm._formula.storage import dump_labels, load_labels
@@ -17,11 +18,13 @@ from panelglm._results.keep import without_rows
 from panelglm._results.pipeline import checked_effects
 from panelglm._rows import Target
 from panelglm._storage.codecs import (
+    COUNT,
     FLAG,
     FLOATS,
     INTEGER,
     MASK,
     NUMBER,
+    REFERENCE,
     TEXT,
     Codec,
     check,
@@ -66,20 +69,30 @@ _FIT = record(
         method=TEXT,
         names=_NAMES,
         parameters=FLOATS,
-        covariance=FLOATS,
+        covariance=record(
+            Covariance,
+            matrix=FLOATS,
+            df=NUMBER,
+            clusters=mapping(COUNT),
+            name=TEXT,
+            by_default=FLAG,
+            unknown=optional(FLOATS),
+        ),
         aliased=optional(MASK),
         direction=optional(FLOATS),
         loglik=NUMBER,
         count=INTEGER,
         nobs=INTEGER,
-        df_resid=INTEGER,
+        size=COUNT,
+        weight_type=_NAME,
+        df_resid=COUNT,
         dispersion=optional(NUMBER),
         converged=FLAG,
         iterations=INTEGER,
         covariances=sequence(_COVARIANCE),
         notes=_NAMES,
     ),
-    robust=optional(record(SimpleNamespace, note=TEXT, clusters=mapping(INTEGER))),
+    reference=REFERENCE,
     target=record(
         SimpleNamespace,
         name=TEXT,
@@ -104,7 +117,7 @@ def _tests(index: Any, statistic: Any, df: Any, p_value: Any) -> pd.DataFrame:
 _KNOWN = {
     "deviance": NUMBER,
     "null_deviance": NUMBER,
-    "df_null": INTEGER,
+    "df_null": COUNT,
     "tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
     "residual_quantiles": sequence(NUMBER, list),
 }
@@ -113,8 +126,6 @@ _KNOWN = {
 def encode(fitted: Fitted) -> dict[str, Any]:
     fitted = without_rows(fitted)
     family, estimates, parameters = fitted.family, fitted.estimates, fitted.parameters
-    covariance = estimates.covariance
-    errors = SimpleNamespace(note=covariance.describe(), clusters=covariance.clusters)
     # A reference may have been given as any kind of value.
     reference = None if fitted.options.reference is None else family.levels[family.base]
     stored = SimpleNamespace(
@@ -122,14 +133,14 @@ def encode(fitted: Fitted) -> dict[str, Any]:
         options=fitted.options._replace(reference=reference),
         recipe=fitted.recipe,
         estimates=SimpleNamespace(
-            **estimates._asdict() | {"covariance": covariance.matrix},
+            **estimates._asdict(),
             kind=fitted.effects.name,
             names=parameters.names,
             covariances=parameters.covariances,
             parameters=estimates.values,
             count=estimates.parameter_count,
         ),
-        robust=errors if fitted.options.robust else None,
+        reference=fitted.reference,
         target=SimpleNamespace(**fitted.target._asdict(), base=family.base, events=fitted.events),
         sample=fitted.sample,
         effects=fitted.effect_frames(),
@@ -160,16 +171,15 @@ def decode(content: Any) -> Fitted:
     check(stored.kind == effects.name, "the kind of model is wrong")
     parameters = _parameters(effects.parameters(family, design), stored)
     _check_groups(found, parameters, [own.name for own in design.absorbed])
-    name, clusters = "", {n: found.sample.groups[n] for n in effects.own_clusters(family, design)}
-    if found.robust is not None:
-        name, clusters = found.robust.note, found.robust.clusters
-    stored.covariance = Covariance.of(family, stored.covariance, stored.df_resid, clusters, name)
+    df = found.reference.each(np.eye(parameters.count))
+    check(np.shape(df) == (parameters.count,), "the degrees of freedom do not match the estimates")
+    check(family.dispersed == (stored.dispersion is not None), "the dispersion is another family's")
     stored.values, stored.parameter_count = stored.parameters, stored.count
     estimates = Estimates._make(getattr(stored, field) for field in Estimates._fields)
     known = {name: own.read(statistics[name]) for name, own in _KNOWN.items() if name in statistics}
     check(len(known.get("residual_quantiles", ())) in (0, 5), "there are not five quantiles")
     known["group_effects"] = {name: own.values for name, own in found.effects.items()}
-    known |= {"sample": found.sample, "events": target.events}
+    known |= {"sample": found.sample, "events": target.events, "reference": found.reference}
     target = Target(target.name, target.levels, target.classes)
     described = family, effects, options, recipe, parameters, target
     return Fitted(*described, None, None, known, estimates, None)
@@ -185,9 +195,11 @@ def _parameters(expected: Parameters, stored: Any) -> Parameters:
         check(same, "the formula gives other random effects")
         covariances.append(own._replace(transform=kept.transform))
     size = expected.count + expected.shaped + sum(len(own.cells) for own in covariances)
+    unknown = stored.covariance.unknown
     check(
         stored.parameters.shape == (size,)
-        and stored.covariance.shape == (size, size)
+        and stored.covariance.matrix.shape == (size, size)
+        and (unknown is None or (unknown.ndim == 2 and len(unknown) == size))
         and (stored.direction is None or stored.direction.shape == (size,))
         and (stored.aliased is None or len(stored.aliased) == expected.count),
         "the estimates do not match their names",
@@ -198,6 +210,7 @@ def _parameters(expected: Parameters, stored: Any) -> Parameters:
 def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> None:
     sample, names = found.sample, {group.name for group in found.recipe.plan.groups}
     check(0 < found.estimates.nobs <= len(sample.used) - sample.missing, "the rows do not add up")
+    check(0 < found.estimates.size < 1e300, "there are no observations")
     check(names == set(sample.groups) == set(sample.uninformative), "the groups do not match")
     columns = {own.group: own.labels for own in parameters.covariances}
     columns |= {name: (name,) for name in absorbed}

@@ -1,0 +1,97 @@
+"""The covariance of the estimates, and the distribution that tests and intervals refer to."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats, Mask
+from panelglm._rows import ByFit
+
+REFERENCES: dict[str, type["Reference"]] = {}  # by name, for saved fits
+
+
+class Covariance(NamedTuple):
+    """Of all the parameters. A contrast is a row of weights on the first of them, or on all."""
+
+    matrix: Floats  # finite where a variance is `unknown`, so that other contrasts keep theirs
+    df: ByFit  # of Student's t, unless the effects have a `Reference` of their own
+    clusters: dict[str, int]
+    name: str = ""  # of a sandwich without clusters
+    by_default: bool = False  # a sandwich that was not asked for, which forbids no likelihood test
+    unknown: Floats | None = None  # parameters by directions: a root of what the sandwich misses
+
+    @property
+    def is_sandwich(self) -> bool:
+        return bool(self.clusters or self.name)
+
+    def describe(self, counted: bool = True) -> str | None:
+        """What the standard errors are, unless they come from the model's information."""
+        if not self.clusters:
+            return self.name or None
+        named = (name + f" ({n:,} clusters)" * counted for name, n in self.clusters.items())
+        return f"clustered by {' and '.join(named)}"
+
+    def variances(self, contrasts: Floats) -> Floats:
+        width = contrasts.shape[1]
+        return np.einsum("ij,ij->i", contrasts @ self.matrix[:width, :width], contrasts)
+
+    def lacks(self, contrasts: Floats, share: float = 1e-10) -> Mask:
+        """Which have no variance, as the sandwich misses more than `share` of what it finds."""
+        if self.unknown is None:
+            return np.zeros(len(contrasts), bool)
+        missed = ((contrasts @ self.unknown[: contrasts.shape[1]]) ** 2).sum(axis=1)
+        return missed > share * np.abs(self.variances(contrasts))
+
+
+class Reference(ABC):
+    """The degrees of freedom of t, and of F's denominator; infinite for z and chi-squared.
+
+    Each kind is a dataclass of numbers and arrays, which a saved fit holds. Those of stacked fits
+    have a leading axis of fits, and are asked only for `each`.
+    """
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        REFERENCES[cls.name] = cls
+
+    @abstractmethod
+    def each(self, contrasts: Floats) -> Floats:
+        """Of each row of weights on the coefficients, taken alone."""
+
+    @abstractmethod
+    def joint(self, contrasts: Floats) -> float:
+        """Of the test that they are all zero. They are linearly independent."""
+
+
+@dataclass(frozen=True, eq=False)
+class Uniform(Reference):
+    """The same for every contrast."""
+
+    df: ByFit
+    test_df: ByFit  # the same, except in fits of format 1, whose Wald tests were chi-squared
+
+    name = "uniform"
+
+    def each(self, contrasts: Floats) -> Floats:
+        return np.multiply.outer(self.df, np.ones(len(contrasts)))
+
+    def joint(self, contrasts: Floats) -> float:
+        return float(self.test_df)
+
+
+@dataclass(frozen=True, eq=False)
+class ByCoefficient(Reference):
+    """A contrast has the least of those of the coefficients in it."""
+
+    df: Floats
+
+    name = "by coefficient"
+
+    def each(self, contrasts: Floats) -> Floats:
+        return np.where(contrasts != 0, self.df[..., None, :], np.inf).min(-1, initial=np.inf)
+
+    def joint(self, contrasts: Floats) -> float:
+        return float(self.each(contrasts).min(initial=np.inf))

@@ -1,0 +1,137 @@
+"""Terms that only one cluster identifies, such as a treatment that only one unit gets.
+
+The fit leaves that cluster no residual in the term's direction, so a sandwich misses nearly all of
+its variance. Such directions are those in which the design loses rank without the cluster.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from panelglm._design import MAIN, Floats, Grouping, Ints, Mask
+from panelglm._estimation.data import InMemory
+from panelglm._estimation.layout import Layout
+from panelglm._estimation.likelihood import Likelihood
+from panelglm._estimation.model import Model
+from panelglm._rows import Rows
+
+WHOLE = 1 - 1e-9  # of the information in a direction
+# Absorbed factors that cross the clusters spread a lone cluster's share over the others.
+SUSPECT = 0.3
+GLANCE = 256  # rows
+
+
+def lone_directions(model: Model, clusters: Grouping | None, by_row: bool) -> list[Floats]:
+    """In the params. Without `clusters` they are the rows, or else the model's own groups."""
+    found = []
+    for part in model.layout.bases:
+        if not model.total("apply", _has_ties, part):
+            continue
+        if isinstance(model.data, InMemory):
+            x = _columns(model.likelihood, part)
+            shares = _largest_shares(model.likelihood, x, _whitener(x @ x.T), clusters, by_row)
+        else:
+            whitener = _whitener(model.total("apply", _products, part))
+            shares = model.total("apply", _shares, part, whitener, by_row, merge=_joined)
+        for rows, sizes, directions in shares:
+            own = directions[sizes > WHOLE]
+            crossed = part == MAIN and not model.effects.own_intercept
+            if crossed and len(own) < len(sizes) and isinstance(model.data, InMemory):
+                own = _lost_without(model, rows)
+            found += [params for v in own for params in _as_params(model.layout, part, v)]
+    return found
+
+
+def _has_ties(likelihood: Likelihood, part: str) -> bool:
+    """Columns that are constant outside one cluster have ties, so most designs need no more."""
+    columns = likelihood.rows.design.part(part).columns
+    step = likelihood.rows.design.rows // GLANCE + 1
+    glance = np.sort(np.array([column[::step] for column in columns], ndmin=2))
+    return bool((glance[:, 1:] == glance[:, :-1]).any())
+
+
+def _columns(likelihood: Likelihood, part: str) -> Floats:
+    """Columns by rows, as they inform the coefficients."""
+    design, basis = likelihood.rows.design, likelihood.layout.bases[part]
+    x = np.empty((0, design.rows))
+    if len(basis.centre):
+        x = basis.standardised(design.part(part).columns)
+        x = likelihood.within(x) if part == MAIN else x
+    x = np.vstack([np.ones(design.rows), x]) if basis.intercept else x
+    weights = likelihood.informative_weights() if part == MAIN else likelihood.rows.weights
+    return x if weights is None else x * np.sqrt(weights)
+
+
+def _products(likelihood: Likelihood, part: str) -> Floats:
+    x = _columns(likelihood, part)
+    return x @ x.T
+
+
+def _whitener(products: Floats) -> Floats:
+    sizes, axes = np.linalg.eigh(products)
+    kept = sizes > 1e-13 * sizes.max(initial=0.0)
+    return (axes[:, kept] / np.sqrt(sizes[kept])).T
+
+
+Shares = list[tuple[Ints, Floats, Floats]]  # a cluster's rows, its large shares, their directions
+
+
+def _shares(likelihood: Likelihood, part: str, whitener: Floats, by_row: bool) -> Shares:
+    return _largest_shares(likelihood, _columns(likelihood, part), whitener, None, by_row)
+
+
+def _joined(parts: list[Shares]) -> Shares:
+    return [own for part in parts for own in part]
+
+
+def _largest_shares(
+    likelihood: Likelihood, x: Floats, whitener: Floats, clusters: Grouping | None, by_row: bool
+) -> Shares:
+    rows, white = likelihood.rows, whitener @ x
+    copied = by_row or (clusters is None and likelihood.group_copies() is not None)
+    if rows.copies is not None and copied:
+        white /= np.sqrt(rows.copies)  # each copy is a unit of its own
+    leverages = np.einsum("ji,ji->i", white, white)
+    if by_row:
+        members = list(np.flatnonzero(leverages > SUSPECT)[:, None])
+    else:
+        codes = (clusters or min(rows.design.groupings, key=lambda own: own.count)).codes
+        large = np.bincount(codes, leverages) > SUSPECT
+        chosen = np.flatnonzero(large[codes])
+        chosen = chosen[codes[chosen].argsort(kind="stable")]
+        members = np.split(chosen, np.flatnonzero(np.diff(codes[chosen])) + 1)
+    shares = []
+    for own in members:
+        block = white[:, own]
+        square = block if len(own) < len(block) else block @ block.T
+        axes, sizes, _ = np.linalg.svd(square, full_matrices=False)
+        sizes = sizes**2 if square is block else sizes
+        if (large := sizes > SUSPECT).any():
+            shares.append((own, sizes[large], axes[:, large].T @ whitener))
+    return shares
+
+
+def _weightless(dropped: Ints, rows: Rows) -> Rows:
+    kept: Mask = np.ones(len(rows.y), bool)
+    kept[dropped] = False
+    return rows._replace(weights=rows.weights_within(kept))
+
+
+def _lost_without(model: Model, rows: Ints) -> Floats:
+    data = model.data.derived(dict, partial(_weightless, rows))
+    rest = model.but(data=data, bases=model.layout.bases).likelihood
+    whitener = _whitener(_products(model.likelihood, MAIN))
+    sizes, axes = np.linalg.eigh(whitener @ _products(rest, MAIN) @ whitener.T)
+    return axes[:, sizes < 1 - WHOLE].T @ whitener
+
+
+def _as_params(layout: Layout, part: str, direction: Floats) -> list[Floats]:
+    """One for each of the part's predictors. Thresholds stand in for the main intercept."""
+    found = []
+    for block in (block for block in layout.blocks if block.part == part):
+        params, skipped = np.zeros(layout.size), len(direction) - len(block.positions)
+        params[block.indices] = direction[skipped:]
+        for threshold in layout.blocks if skipped else ():
+            params[threshold.positions.start] -= (threshold.shift or 0.0) * direction[0]
+        found.append(params)
+    return found

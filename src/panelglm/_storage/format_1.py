@@ -1,0 +1,32 @@
+"""What a file of format 1 lacks, filled in so that it gives the numbers that it gave."""
+
+import math
+from typing import Any
+
+from panelglm._estimation.covariance import Uniform
+from panelglm._families import get_family
+from panelglm._storage.codecs import NUMBER, REFERENCE
+
+
+def upgraded(content: Any) -> Any:
+    options, estimates, robust = content["options"], content["estimates"], content.pop("robust")
+    random, clusters = bool(estimates["covariances"]), robust["clusters"] if robust else {}
+    name, link = content["family"]["name"], content["family"]["link"]
+    family = get_family(name, link, options["variance"], random)
+    if robust is None:
+        options["vcov"] = "model"
+        if family.ordered and estimates["kind"] == "conditional":  # always a sandwich
+            clusters = content["sample"]["groups"]
+    df = min(clusters.values()) - 1 if clusters else estimates["df_resid"]
+    df = df if family.profiled else math.inf
+    estimates |= {"size": estimates["nobs"], "weight_type": None}
+    estimates["covariance"] = {
+        "matrix": estimates["covariance"],
+        "df": NUMBER.write(df),
+        "clusters": clusters,
+        "name": robust["note"] if robust and not clusters else "",
+        "by_default": False,
+        "unknown": None,
+    }
+    content["reference"] = REFERENCE.write(Uniform(df, df if robust else math.inf))
+    return content

@@ -1,0 +1,110 @@
+"""Every test and interval of a term refers to one distribution; what has no variance is NaN."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from panels import Cell, panel
+from scipy import stats
+
+import panelglm as pg
+from panelglm._estimation.covariance import ByCoefficient
+
+
+@pytest.mark.parametrize(
+    ("family", "link", "effects", "options", "df"),
+    [
+        ("gaussian", "identity", "pooled", {}, 57),
+        ("gaussian", "identity", "pooled", {"vcov": "HC3"}, 57),
+        ("gamma", "log", "pooled", {}, 57),
+        ("inverse_gaussian", "log", "pooled", {}, 57),
+        ("quasipoisson", "log", "fe", {"vcov": "model"}, 48),
+        ("poisson", "log", "pooled", {}, np.inf),
+        ("poisson", "log", "pooled", {"vcov": "HC0"}, np.inf),
+        ("binomial", "logit", "pooled", {"cluster": "id"}, 9),
+        ("ordinal", "logit", "pooled", {"cluster": "id"}, 9),
+        ("poisson", "log", "exact", {"vcov": "HC0"}, 9),
+    ],
+)
+def test_all_methods_agree(family, link, effects, options, df, tmp_path):
+    cell = Cell(family, link, effects)
+    data = panel(cell, [6] * 10, seed=2)
+    fit = cell.fit(data, **options)
+    table = fit.tidy()
+    row = table.loc["z"]
+    assert table.columns[-1] == "df" and row.df == df
+    assert row.p_value == pytest.approx(2 * stats.t.sf(abs(row.statistic), df))
+    assert row.upper == pytest.approx(row.estimate + stats.t.isf(0.025, df) * row.se)
+    assert fit.wald("z").statistic == pytest.approx(row.statistic**2)
+    assert fit.wald("z").p_value == pytest.approx(row.p_value)
+    assert fit.drop1("wald").p_value["z"] == pytest.approx(row.p_value)
+    assert fit.anova("wald").p_value["z"] == pytest.approx(row.p_value)
+    assert fit.tests().p_value["wald"] == pytest.approx(fit.wald("x = z = 0").p_value)
+    assert (fit.margins().df == df).all()
+    # The default interval and the default test are each other's inverse.
+    limits = fit.confint(level=1 - fit.drop1().p_value["z"]).loc["z"]
+    assert limits.abs().min() < 1e-4 * row.se
+    fit.save(tmp_path / "fit")
+    pd.testing.assert_frame_equal(pg.load(tmp_path / "fit").tidy(), table)
+    twice = pd.concat([data.assign(k=0), data.assign(k=1)])
+    fits = pg.fit_many(cell.formula(), twice, family, by="k", **cell.options | options)
+    pd.testing.assert_frame_equal(fits.tidy().loc[1], table, rtol=1e-3)
+
+
+def test_terms_may_differ_in_their_degrees_of_freedom(tmp_path):
+    cell = Cell("poisson", "log", "pooled")
+    state = cell.fit(panel(cell, [6] * 10))._fitted
+    fit = pg.Fit(replace(state, known={"reference": ByCoefficient(np.array([5, np.inf, 8]))}))
+    assert fit.tidy().df.tolist() == [5, np.inf, 8] and " df " in fit.summary()
+    joint = fit.wald("x = z = 0")
+    assert joint.p_value == pytest.approx(stats.f.sf(joint.statistic / 2, 2, 8))
+    fit.save(tmp_path / "fit")
+    pd.testing.assert_frame_equal(pg.load(tmp_path / "fit").tidy(), fit.tidy())
+
+
+def policy(treated):
+    rng = np.random.default_rng(0)
+    unit, time = np.divmod(np.arange(160), 8)
+    data = pd.DataFrame({"id": unit, "t": time, "x": rng.normal(size=160)})
+    data["on"] = 1.0 * ((unit < treated) & (time > 3))
+    data["y"] = rng.poisson(np.exp(1 + 0.3 * data.x + 0.3 * rng.normal(size=20)[unit]))
+    return data.assign(off=1 - data.on, grade=data.y.clip(1, 4)).query("id + t != 3")
+
+
+@pytest.mark.parametrize("term", ["on", "off"])
+@pytest.mark.parametrize(
+    ("model", "family"),
+    [
+        ("y ~ x + {}", "gaussian"),
+        ("y ~ x + {} + fe(id)", "poisson"),
+        ("y ~ x + {} + fe(id) + fe(t)", "gaussian"),
+        ("y ~ x + {} + strata(id)", "poisson"),
+        ("y ~ x + {} + (1 | id)", "poisson"),
+        ("grade ~ x + {}", "ordinal"),
+    ],
+)
+def test_one_treated_unit_gives_no_error(model, family, term, tmp_path):
+    with pytest.warns(pg.PanelGLMWarning, match=f"{term}: only one cluster"):
+        fit = pg.fit(model.format(term), policy(1), family, cluster="id")
+    fit.save(tmp_path / "fit")
+    for own in (fit, pg.load(tmp_path / "fit")):
+        assert np.isnan(own.se[term]) and own.se["x"] > 0 and own.wald("x").p_value < 0.05
+        with pytest.raises(pg.PanelGLMError, match="no variance"):
+            own.wald(term)
+    baselines = fit.se.drop(["x", term])  # with `off` they describe the treated unit
+    assert (baselines.isna() == (term == "off")).all()
+    assert pg.fit(model.format(term), policy(2), family, cluster="id").se.notna().all()
+
+
+def test_a_contrast_that_avoids_the_lone_cluster_keeps_its_test():
+    data = policy(1).assign(arm=lambda d: np.where(d.id == 0, "a", np.where(d.id % 2, "b", "c")))
+    with pytest.warns(pg.PanelGLMWarning, match="only one cluster"):
+        fit = pg.fit("y ~ arm", data, cluster="id")
+    assert fit.se.isna().all() and 0 < fit.wald("armb = armc").p_value < 1
+
+
+def test_a_level_of_one_row_has_no_robust_error():
+    with pytest.warns(pg.PanelGLMWarning, match="only one unit"):
+        fit = pg.fit("y ~ x + I(id + t == 0)", policy(1), vcov="HC1")
+    assert fit.se.isna().tolist() == [False, False, True]
