@@ -8,8 +8,9 @@ import numpy as np
 from panelglm._bayes.choice import Choice
 from panelglm._bayes.likelihood import SampledLikelihood
 from panelglm._bayes.ordering import FREE, POSITIVE, threshold_order, unordered
-from panelglm._bayes.parameters import Form, Quantity, predictor_unit
+from panelglm._bayes.parameters import Form, Quantity
 from panelglm._bayes.priors import FLAT
+from panelglm._bayes.spreads import predictor_unit
 from panelglm._design import Floats
 from panelglm._errors import ModelError
 from panelglm._estimation.solve import Search, Solution, maximise

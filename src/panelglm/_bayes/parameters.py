@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._bayes.priors import Prior, rounded
+from panelglm._bayes.spreads import column_spreads, effect_spreads, predictor_unit, spread
 from panelglm._design import MAIN, Floats
 from panelglm._estimation.model import Model
-from panelglm._estimation.starts import without_slopes
+from panelglm._estimation.starts import offset_level
 from panelglm._kernels import core
 from panelglm._parameters import Block
 
@@ -27,25 +28,8 @@ class Quantity(NamedTuple):
     uncentred: Prior | None = None  # an intercept sd's default, beside the user's own LKJ prior
 
 
-def _spread(model: Model, values: Floats) -> float:
-    """The weighted sd; the size, of something constant."""
-    weights = model.rows.weights
-    mean = np.average(values, weights=weights)
-    sd = math.sqrt(np.average((values - mean) ** 2, weights=weights))
-    return sd if sd > 1e-13 * abs(mean) else abs(float(mean)) or 1.0
-
-
-def predictor_unit(model: Model) -> float:
-    """One on the scale of logs and logits; else what moves the mean by the response's sd."""
-    link, y, offset = model.family.link, model.rows.y, model.design.main.offset
-    if link.unbounded:
-        return 1.0
-    if link.additive:
-        return _spread(model, y if offset is None else y - offset)
-    return _spread(model, y) / abs(float(link.inverse([link.near(model.outcome.mean)])[1, 0]))
-
-
-def _intercept_location(model: Model, block: Block) -> float:
+def _level(model: Model, block: Block) -> float:
+    """Of a block's predictor: where its intercept would be without slopes, if it had one."""
     family, design = model.family, model.design
     if not model.effects.own_intercept:
         return 0.0
@@ -56,19 +40,20 @@ def _intercept_location(model: Model, block: Block) -> float:
         return 0.0 if offset is None else -float(offset.mean())
     if family.linear and offset is not None:
         return model.outcome.mean - float(offset.mean())
-    return float(without_slopes(model)[0]) if block.intercept else 0.0
+    return float(family.baselines(model.outcome, offset_level(model))[0])
 
 
 def coefficients(model: Model) -> list[Quantity]:
     """Aliased ones included, whose sums are zero."""
     design, transform, blocks = model.design, model.layout.transform, model.parameters.blocks
     unit, found = predictor_unit(model), {}
+    spreads = {part: column_spreads(model, part) for part in model.layout.bases}
 
     def at_means(block: Block) -> Floats:
         return _at_means(model, design.part(block.part).columns, transform[block.slopes])
 
     for block in blocks:
-        kind, width, location = "normal", WIDTH * unit, _intercept_location(model, block)
+        kind, width, location = "normal", WIDTH * unit, _level(model, block)
         defaults: list[tuple[Prior, Floats | None]] = []
         if block.intercept:  # the main slopes are taken from any thresholds
             moved = at_means(block) - (block.shift * at_means(blocks[-1]) if block.shift else 0.0)
@@ -77,8 +62,7 @@ def coefficients(model: Model) -> list[Quantity]:
         elif model.effects.own_intercept and not model.layout.bases[block.part].intercept:
             # The columns must then carry the response's level as well as its variation.
             kind, width = "student_t", math.hypot(width, location)
-        for column in design.part(block.part).columns:
-            defaults.append((rounded(kind, 0.0, width / _spread(model, column)), None))
+        defaults += [(rounded(kind, 0.0, width / own), None) for own in spreads[block.part]]
         for j, (default, centred) in zip(block.positions, defaults, strict=True):
             name, plateau = model.parameters.names[j], block.part in model.family.plateaus
             found[j] = Quantity(name, Form.SUM, transform[j][None], default, 1.0, centred, plateau)
@@ -98,8 +82,8 @@ def shape(model: Model) -> list[Quantity]:
         return [Quantity("theta", Form.EXPONENTIAL, sums, prior, levels_off=family.counts)]
     if not family.dispersed:
         return []
-    spread = predictor_unit(model) if family.linear else _spread(model, model.rows.y)
-    prior = rounded("student_t", 0.0, WIDTH * family.typical_dispersion(model.outcome, spread))
+    sd = predictor_unit(model) if family.linear else spread(model, model.rows.y)
+    prior = rounded("student_t", 0.0, WIDTH * family.typical_dispersion(model.outcome, sd))
     name, power = family.dispersion_scale()
     name = name if power == 1 else "sigma"
     return [Quantity(name, Form.EXPONENTIAL, sums * power, prior, model.layout.scale)]
@@ -114,12 +98,12 @@ def deviations(model: Model) -> list[Quantity]:
     sums = np.zeros((count, count, size))
     for k, (a, b) in enumerate(covariance.cells, model.layout.fixed):
         sums[:, b, k] = covariance.transform[:, a]
-    spreads = [1.0] * (count - len(matrix.columns)) + [_spread(model, c) for c in matrix.columns]
+    spreads = [1.0] * (count - len(matrix.columns)) + list(effect_spreads(model, matrix))
     width = WIDTH * predictor_unit(model)
     names = map(covariance.sd_name, range(count))
     found = [
-        Quantity(name, Form.LENGTH, own, rounded("student_t", 0.0, width / spread))
-        for name, own, spread in zip(names, sums, spreads, strict=True)
+        Quantity(name, Form.LENGTH, own, rounded("student_t", 0.0, width / scale))
+        for name, own, scale in zip(names, sums, spreads, strict=True)
     ]
     tied = matrix.columns[: model.design.random[0].blocks[0] - 1] if matrix.intercept else ()
     if tied:

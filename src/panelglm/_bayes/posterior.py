@@ -42,7 +42,7 @@ class Posterior:
     >>> post.draws.shape, post.divergences
     ((4000, 3), 0)
     >>> post.priors["wage"]
-    'normal(0, 4.7) (default)'
+    'normal(0, 4.8) (default)'
     """
 
     def __init__(

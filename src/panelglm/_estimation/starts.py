@@ -21,7 +21,7 @@ def _exposure(rows: Rows, top: ByFit) -> ByFit:
     return rows.reduce(np.exp(rows.design.main.offset - rows.by_row(top)))  # type: ignore[operator]
 
 
-def _offset_level(model: Model) -> ByFit:
+def offset_level(model: Model) -> ByFit:
     """What the offsets add to the intercept; the least, where a mean could leave its range."""
     data, link = model.data, model.family.link
     if model.design.main.offset is None:
@@ -39,7 +39,7 @@ def without_slopes(model: Model) -> Floats:
     layout, outcome = model.layout, model.outcome
     params = np.zeros((*getattr(outcome.rows, "shape", ()), layout.size))
     if layout.bases[MAIN].intercept:
-        for k, value in model.family.baselines(outcome, _offset_level(model)).items():
+        for k, value in model.family.baselines(outcome, offset_level(model)).items():
             params[..., layout.blocks[k].positions.start] = value
     return params
 
