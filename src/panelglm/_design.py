@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from panelglm._dummies import Dummy, any_coded, by_cells, written_out
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -32,7 +34,9 @@ class Matrix:
     """
 
     names: tuple[str, ...]
-    columns: tuple[Floats, ...]  # contiguous, perhaps read-only views of the caller's data
+    # Contiguous, and perhaps read-only views of the caller's data. In a design without groups,
+    # those of large factors are each a `Dummy`: an array to NumPy, but not to a kernel.
+    columns: tuple[Floats, ...]
     intercept: bool
     terms: dict[str, range]  # R's term label to its positions in `columns`
     offset: Floats | None = None
@@ -47,8 +51,13 @@ class Matrix:
         """The predictor, offset included, from coefficients that end with those of the columns."""
         slopes = len(self.columns)
         eta = np.full(rows, coefficients[0] if len(coefficients) > slopes else 0.0)
-        for column, slope in zip(self.columns, coefficients[-slopes:], strict=False):
-            eta += slope * column
+        own = coefficients[-slopes:]
+        for column, slope in zip(self.columns, own, strict=False):
+            if not isinstance(column, Dummy):
+                eta += slope * column
+        for (codes, _, values), positions in by_cells(self.columns):
+            effects = np.append(own, 0.0)[positions][codes]
+            eta += effects if values is None else effects * values
         return eta if self.offset is None else eta + self.offset
 
     def with_terms(self, labels: Iterable[str]) -> "Matrix":
@@ -63,7 +72,7 @@ class Matrix:
 
     def dense(self, rows: int) -> Floats:
         """Columns by rows, with any intercept."""
-        return np.array([np.ones(rows)] * self.intercept + list(self.columns))
+        return np.array([np.ones(rows)] * self.intercept + list(written_out(self.columns)))
 
 
 NO_TERMS = Matrix((), (), True, {})
@@ -153,6 +162,14 @@ class Design:
         if self.strata is not None:
             return (self.strata,)
         return tuple([term.group for term in self.random]) if self.random else self.absorbed
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether any column is a `Dummy`."""
+        for matrix in self.parts.values():  # noqa: SIM110 - a small fit would notice a generator
+            if any_coded(matrix.columns):
+                return True
+        return False
 
     def with_parts(self, parts: Parts) -> "Design":
         other = copied(self)

@@ -245,11 +245,11 @@ def test_bad_tables(data):
 
 def test_size_limits():
     i = np.arange(2_000_000)
-    table = {"y": i, "id": i % 1001, "a": i % 100, "b": i % 900}
+    table = {"y": i, "id": i % 5001, "a": i % 100, "b": i % 900}
     for right, message in [
         ("factor(id)", r"fe\(id\)"),
         ("factor(a):factor(b)", "90,000 columns"),
-        ("factor(b)", "13.4 GB"),
+        ("factor(b) + fe(a)", "13.4 GB"),
     ]:
         with pytest.raises(DataError, match=message):
             build_design(f"y ~ {right}", table)

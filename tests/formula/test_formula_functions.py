@@ -167,7 +167,7 @@ def test_levels_that_are_numbers_have_their_order(coded, tmp_path):
         ("cut(x, c(1, 5, 9))", r"outside the breaks .* 7 rows .* widen"),
         ("cut(z, c(0, 5, 10))", "include.lowest = TRUE"),
         ("cut(x, c(0, 5, 5, 9))", "not all different"),
-        ("cut(x, 1)", "2 to 1,000"),
+        ("cut(x, 1)", "2 to 5,000"),
         ("cut(x, 2.5)", "whole number"),
         ('cut(x, 3, c("a", "b"))', "2 labels for 3"),
         ("cut(x, seq(0, 9, -1))", "check its step"),

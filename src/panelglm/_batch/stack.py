@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats, Grouping, Ints, Matrix, RandomTerm
+from panelglm._dummies import join_columns
 from panelglm._errors import PanelGLMError
 from panelglm._formula.values import rank
 
@@ -53,7 +54,7 @@ def _rebuild(
         return None if parts[0] is None else join(parts)
 
     def matrix(parts: list[Any]) -> Any:
-        columns = tuple(map(array, zip(*(part.columns for part in parts), strict=True)))
+        columns = join_columns([part.columns for part in parts], join)
         first = parts[0]
         offset = array(part.offset for part in parts)
         return Matrix(first.names, columns, first.intercept, first.terms, offset, first.factors)

@@ -13,6 +13,7 @@ import numpy as np
 
 from panelglm._batch.stack import Stack, split_by_runs
 from panelglm._design import MAIN, Design, Floats
+from panelglm._dummies import Dummy
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.layout import Bases
 from panelglm._estimation.solve import Search, Solution
@@ -39,6 +40,8 @@ def _rescaled(stack: Stack) -> tuple[Design, tuple[Floats, Floats] | None]:
     )
     scaling = None
     for j, column in enumerate(columns):
+        if isinstance(column, Dummy):
+            continue
         values = column[sample]
         ranges = values.max(axis=0) - values.min(axis=0)
         if ((ranges > 0) & (ranges < NARROW * (values.max() - values.min()))).any():

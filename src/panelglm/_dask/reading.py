@@ -14,6 +14,7 @@ import pandas as pd
 
 from panelglm._dask.data import Shard
 from panelglm._design import Design, Grouping, Ints, Matrix
+from panelglm._dummies import join_columns
 from panelglm._errors import DataError, NoRowsError, PanelGLMWarning, collecting_warnings
 from panelglm._families.base import Family
 from panelglm._formula import Recipe
@@ -142,7 +143,8 @@ def _outline(design: Design) -> Design:
 
     def emptied(matrix: Matrix) -> Matrix:
         offset = None if matrix.offset is None else none
-        return replace(matrix, columns=(none,) * len(matrix.columns), offset=offset)
+        columns = join_columns([matrix.columns], lambda own: own[0][:0].copy())
+        return replace(matrix, columns=columns, offset=offset)
 
     bare = replace(design, response=None, weights=None, used=None, index=None, views=())
     return bare.with_matrices(emptied).with_groupings(

@@ -4,6 +4,7 @@ import numpy as np
 
 from panelglm._design import Design, Floats, Grouping
 from panelglm._errors import ModelError
+from panelglm._estimation.coded import CodedLikelihood
 from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.finish import SHORT_PANEL
 from panelglm._estimation.likelihood import Likelihood, Settings
@@ -34,7 +35,7 @@ class Pooled(Effects):
     has_leverages, has_unit_effects = True, False
 
     def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
-        return PooledLikelihood
+        return CodedLikelihood if design.has_codes else PooledLikelihood
 
     def neutral(self, model: Model) -> Floats:
         return without_slopes(model)

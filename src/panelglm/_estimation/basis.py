@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._design import Floats, Mask
+from panelglm._dummies import Dummy, by_cells, written_out
 from panelglm._kernels import core
 
 ALIASED = 1e-8  # of a column's spread; what is left of one that is less than this adds nothing
@@ -34,11 +35,23 @@ class Basis(NamedTuple):
 
     def standardised(self, given: tuple[Floats, ...]) -> Floats:
         """As the kernels see them, without the intercept, as columns by rows."""
-        return (np.array(self.columns(given), ndmin=2) - self.centre[:, None]) * self.scale[:, None]
+        columns = np.array(written_out(self.columns(given)), ndmin=2)
+        return (columns - self.centre[:, None]) * self.scale[:, None]
 
 
 def standard_basis(scaling: Scaling, intercept: bool) -> Basis:
     return Basis(*scaling, intercept, core.unscaling(*scaling, intercept))
+
+
+def coded_scaling(columns: tuple[Floats, ...], centred: bool) -> Scaling:
+    """Dummies are not centred, so that they stay zero outside their cells."""
+    centre, scale = np.zeros(len(columns)), np.full(len(columns), 2.0)
+    plain = [j for j, column in enumerate(columns) if not isinstance(column, Dummy)]
+    centre[plain], scale[plain] = core.standardise([columns[j] for j in plain], centred)
+    for cells, positions in by_cells(columns):
+        if cells.values is not None:
+            scale[positions[positions >= 0]] = core.standardise([cells.values], False)[1]
+    return centre, scale
 
 
 def merge_scalings(parts: Sequence[Scaling]) -> Scaling:

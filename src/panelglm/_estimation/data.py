@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from panelglm._design import Design, Floats, Parts, copied
-from panelglm._estimation.basis import Basis, Scaling, merge_scalings, standard_basis
+from panelglm._dummies import any_coded
+from panelglm._estimation.basis import Basis, Scaling, coded_scaling, merge_scalings, standard_basis
 from panelglm._estimation.layout import Bases
 from panelglm._estimation.solve import MANY_ROWS, Search, Solution, maximise
 from panelglm._kernels import core
@@ -19,6 +20,11 @@ from panelglm._rows import ByFit, Outcome, Rows
 Merge = Callable[[list[Any]], Any]
 Select = Callable[[Parts], Parts]
 Respond = Callable[[Rows], Rows]
+
+
+def add_each(parts: list[Any]) -> tuple[Any, ...]:
+    """A `Merge` of tuples."""
+    return tuple(map(sum, zip(*parts, strict=True)))
 
 
 class Data(ABC):
@@ -97,7 +103,12 @@ class Data(ABC):
 
 def scaling_of(rows: Rows, part: str, centred: bool, basis: Basis | None = None) -> Scaling:
     columns = rows.design.part(part).columns
-    return core.standardise(columns if basis is None else basis.columns(columns), centred)
+    columns = columns if basis is None else basis.columns(columns)
+    return (
+        coded_scaling(columns, centred)
+        if any_coded(columns)
+        else core.standardise(columns, centred)
+    )
 
 
 def derive(rows: Rows, select: Select, respond: Respond | None) -> Rows:

@@ -5,9 +5,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from panelglm._design import MAIN, Floats, copied
+from panelglm._dummies import any_coded
 from panelglm._errors import PanelGLMWarning, warn
 from panelglm._estimation.basis import Basis, Products, merge_scalings, screened_basis
-from panelglm._estimation.data import Data, InMemory, Merge, scaling_of
+from panelglm._estimation.coded import without_aliased
+from panelglm._estimation.data import Data, InMemory, Merge, add_each, scaling_of
 from panelglm._estimation.layout import Bases
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.solve import Collinear, Search, Solution, least, some
@@ -44,7 +46,8 @@ class Model:
         self.bound = data.bind(
             effects.likelihood(family, data.design), family, self.layout, options.threads
         )
-        self.settings = LARGE if data.large else SMALL
+        # A subsample would lack rare levels, and its steps cost as much as the whole's.
+        self.settings = LARGE if data.large and not data.design.has_codes else SMALL
         self.unit: ByFit = family.unit(data.outcome)
         # The longest step that is safe, where the params have a natural scale.
         self.reach = 4.0 if family.link.unbounded or family.free_dispersion else math.inf
@@ -117,6 +120,10 @@ class Model:
     def _screened(self, part: str, plain: Basis, before: Bases) -> Basis:
         if not len(plain.centre):
             return plain._replace(aliased=plain.transform.diagonal() == 0)
+        if not before and any_coded(self.design.part(part).columns):
+            squares = partial(self.total, "least_squares", part, merge=add_each)
+            if (basis := without_aliased(plain, squares)) is not None:
+                return basis
         weight, centred = self.outcome.weight / self.outcome.nobs, self.design.part(part).intercept
         products = self.total("products", part, before, weight, merge=Products.merge)
         scaling = partial(self.data.over_rows, scaling_of, part, centred, merge=merge_scalings)

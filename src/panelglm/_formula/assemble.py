@@ -205,7 +205,7 @@ def _design(
             node.label: frame.predictor(node, _complete(frame, node)) for node in plan.predictors
         }
         sides = [code_terms(side, predictors) for side in plan.sides]
-        check_codings(frame.rows, sides)
+        check_codings(frame, sides)
         pending = iter(sides)  # the fixed sides, then those of the random terms
         parts = {
             name: make_matrix(frame, next(pending), side.intercept, _offset(frame, side))

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._design import Floats, Matrix
+from .._dummies import MOST_BYTES, CellCodes, Dummy
 from .._errors import DataError
 from .contrasts import Contrasts, contrast_columns
 from .frame import Frame
@@ -19,8 +20,10 @@ from .syntax import Node
 from .terms import MAX_COLUMNS, Side
 from .values import ColumnSet, Factor, Indicators, level_names
 
-MAX_LEVELS = 1_000
-MAX_BYTES = 8 * 2**30
+MAX_LEVELS = MAX_COLUMNS  # what bounds them is their information matrix, which is dense
+MAX_BYTES = MOST_BYTES
+MANY_DUMMIES = 32  # in a matrix; from here they are quicker as codes
+FEW_CELLS = 3  # in a term, which is then quicker written out
 
 
 class Coding(NamedTuple):
@@ -50,10 +53,11 @@ def check_levels(label: str, factor: Factor, *, dropping_first: bool) -> None:
         )
 
 
-def check_size(rows: int, columns: int, widest: str) -> None:
-    if columns > MAX_COLUMNS or 8 * rows * columns > MAX_BYTES:
+def check_size(rows: int, columns: int, widest: str, as_codes: int = 0) -> None:
+    size = 8 * rows * (columns - as_codes)
+    if columns > MAX_COLUMNS or size > MAX_BYTES:
         raise DataError(
-            f"The design would have {columns:,} columns and take {8 * rows * columns / 2**30:.1f} "
+            f"The design would have {columns:,} columns and take {size / 2**30:.1f} "
             f"GB; the limits are {MAX_COLUMNS:,} columns and {MAX_BYTES >> 30} GB. Its widest term "
             f"is {widest}: drop terms, or absorb a factor with fe()."
         )
@@ -90,21 +94,36 @@ def _coding(node: Node, value: Factor | ColumnSet, contrasted: bool) -> Coding:
     return Coding(node.label, value, 0, len(value.columns))
 
 
-def check_codings(rows: int, sides: Sequence[TermCodings]) -> None:
-    widths = [
-        {label: math.prod([coding.width for coding in term]) for label, term in coded.items()}
-        for coded in sides
+def _width(codings: list[Coding]) -> int:
+    return math.prod([coding.width for coding in codings])
+
+
+def _kept_as_codes(frame: Frame, coded: TermCodings) -> list[str]:
+    """The terms whose dummies are not written out. The kernels for groups need them all."""
+    wide = [
+        label
+        for label, term in coded.items()
+        if _width([own for own in term if isinstance(own.value, Factor)]) > FEW_CELLS
     ]
+    many = sum([_width(coded[label]) for label in wide]) >= MANY_DUMMIES
+    return wide if many and not frame.plan.groups else []
+
+
+def check_codings(frame: Frame, sides: Sequence[TermCodings]) -> None:
+    widths = [{label: _width(term) for label, term in coded.items()} for coded in sides]
     if any(widths):
         every = {label: width for part in widths for label, width in part.items()}
         columns = sum([sum(part.values()) for part in widths])
-        check_size(rows, columns, max(every, key=every.__getitem__))
+        as_codes = sum(
+            [_width(own[label]) for own in sides for label in _kept_as_codes(frame, own)]
+        )
+        check_size(frame.rows, columns, max(every, key=every.__getitem__), as_codes)
 
 
 def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Floats | None) -> Matrix:
     names: list[str] = []
     columns: list[Floats] = []
-    terms, factors = {}, []
+    terms, factors, as_codes = {}, [], _kept_as_codes(frame, coded)
     for label, codings in coded.items():
         start, first = len(columns), codings[0].value
         if len(codings) == 1 and isinstance(first, ColumnSet):
@@ -112,7 +131,7 @@ def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Float
             columns += first.columns
         else:
             names += _names(codings)
-            columns += _products(frame, label, codings)
+            columns += (_dummies if label in as_codes else _products)(frame, label, codings)
         factors += [label] * any(
             isinstance(c.value, Factor | Contrasts | Indicators) for c in codings
         )
@@ -134,6 +153,39 @@ def _names(codings: list[Coding]) -> list[str]:
         else:
             pieces.append([label + level for level in level_names(value.levels[skipped:])])
     return [":".join(reversed(combination)) for combination in product(*pieces)]
+
+
+def _product(frame: Frame, label: str, columns: list[Floats]) -> Floats:
+    with np.errstate(all="ignore"):
+        values = reduce(np.multiply, columns)
+    frame.check_finite(label, values)
+    return values
+
+
+def _dummies(frame: Frame, label: str, codings: list[Coding]) -> list[Any]:
+    """As `_products`, with a code for each row's cell. The code 0 is for rows at a baseline."""
+    cells, factors = 1, []
+    choices: list[Sequence[tuple[int, int | None]]] = []  # what it adds to the code; which numbers
+    for _, value, skipped, count in codings:
+        if isinstance(value, Factor):
+            factors.append((value.codes, skipped, cells))
+            choices.append([(k * cells, None) for k in range(count)])
+            cells *= count
+        else:
+            choices.append([(0, k) for k in range(count)])
+    codes = np.add(factors[0][0], 1 - factors[0][1], dtype=np.int32, casting="unsafe")
+    for own, skipped, stride in factors[1:]:
+        codes = np.where((codes > 0) & (own >= skipped), codes + (own - skipped) * stride, 0)
+    codes = codes.astype(np.int32, copy=False)
+
+    @cache
+    def cells_for(numbers: tuple[int | None, ...]) -> CellCodes:
+        sets: list[Any] = [own.value for own in codings]
+        columns = [own.columns[k] for own, k in zip(sets, numbers, strict=True) if k is not None]
+        return CellCodes(codes, cells + 1, _product(frame, label, columns) if columns else None)
+
+    combinations = (zip(*reversed(own), strict=True) for own in product(*reversed(choices)))
+    return [Dummy(cells_for(numbers), 1 + sum(shifts)) for shifts, numbers in combinations]
 
 
 def _products(frame: Frame, label: str, codings: list[Coding]) -> list[Floats]:
@@ -158,9 +210,7 @@ def _products(frame: Frame, label: str, codings: list[Coding]) -> list[Floats]:
         if not combination:
             result.ravel()[places] = 1.0
             continue
-        with np.errstate(all="ignore"):
-            values = reduce(np.multiply, [column for _, column in combination])
-        frame.check_finite(label, values)
+        values = _product(frame, label, [column for _, column in combination])
         if factors:
             result[shift:].ravel()[places] = values[rows]
         else:

@@ -131,6 +131,17 @@ class PooledSum(Sum):
     def products(self, d1: _Floats, d2: _Floats | None = ...) -> tuple[_Floats, _Floats]: ...
 
 @disjoint_base
+class CodedSum(PooledSum):
+    def __init__(
+        self,
+        source: Source,
+        entries: _Ints,
+        feeds: Sequence[tuple[object, ...]],
+        size: int,
+        starts: _Ints | None = ...,
+    ) -> None: ...
+
+@disjoint_base
 class Bundles(Arena):
     count: int
     units: int

@@ -29,6 +29,9 @@ cdef class PooledSum(Sum):
         self.segment_parts[self.segments], self.part_rows[parts] = parts, start[self.segments]
         self.focus(0, 1)
 
+    cdef void take_params(self, const double* params) noexcept nogil:
+        pass
+
     cdef void load_block(self, Py_ssize_t row, Py_ssize_t count, const double* params) noexcept nogil:
         """The last vector is padded with copies of the last row, of weight zero."""
         cdef Py_ssize_t j, i, whole = count // LANES, n = (count + LANES - 1) // LANES
@@ -86,6 +89,7 @@ cdef class PooledSum(Sum):
         with nogil:
             for s in range(self.segments):
                 end = self.part_rows[self.segment_parts[s + 1]]
+                self.take_params(point + s * self.size)
                 while row < end:
                     count = min(BLOCK * LANES, end - row)
                     self.load_block(row, count, point + s * self.size)

@@ -61,14 +61,13 @@ cdef class Sum(Objective):
         self.add_part(self.first + k * self.thinning, params, order, out)
 
     cdef void merge(self, const double* part, int order, double* out) noexcept nogil:
-        cdef Py_ssize_t i, j, size = self.size
+        cdef Py_ssize_t i, size = self.size
         for i in range(1 + size):
             out[i] += part[i]
         if order > GRADIENT:
             for i in range(size):
-                for j in range(i + 1):
-                    out[1 + size + i * size + j] -= part[1 + size + i * size + j]
-                    out[1 + size + j * size + i] = out[1 + size + i * size + j]
+                add_doubles(out + 1 + size + i * size, -1.0, part + 1 + size + i * size, i + 1)
+            mirror(out + 1 + size, size)
 
     cdef int compute(self, const double* params, int order, double* out) except -1 nogil:
         cdef Py_ssize_t k

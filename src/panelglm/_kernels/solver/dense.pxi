@@ -1,5 +1,41 @@
 # Dense row-major matrices of parameters: Cholesky's factor, solves, inverses and congruences.
 
+cdef enum:
+    LARGE = 160  # from this many parameters BLAS and LAPACK repay the cost of calling them
+    PANEL = 32  # columns that are factorised between their matrix products
+
+
+cdef square(const double* data, Py_ssize_t n):
+    cdef cnp.npy_intp[2] shape = [n, n]
+    return cnp.PyArray_SimpleNewFromData(2, shape, cnp.NPY_DOUBLE, <void*>data)
+
+
+cdef bint start_panel(const double* a, double* root, Py_ssize_t n, Py_ssize_t j) noexcept with gil:
+    """Write the next columns of a to root, less what the earlier ones explain. False on failure."""
+    lower = square(root, n)
+    with np.errstate(all="ignore"):
+        explained = lower[j:, :j] @ lower[j : j + PANEL, :j].T
+        np.subtract(square(a, n)[j:, j : j + PANEL], explained, out=lower[j:, j : j + PANEL])
+    return True
+
+
+cdef double factorise_by_lapack(const double* a, double* root, Py_ssize_t n) noexcept with gil:
+    """As `factorise`; but 0 unless every pivot is safely positive."""
+    from scipy.linalg.lapack import dpotrf
+
+    cdef Py_ssize_t j
+    cdef double least = 1.0
+    copy(root, a, n * n)
+    if dpotrf(square(root, n).T, clean=False, overwrite_a=True)[1]:
+        return 0.0
+    for j in range(n):
+        if not root[j * n + j] > 1e-145:
+            return 0.0
+        least = min(least, root[j * n + j] * root[j * n + j] / a[j * n + j])
+        root[j * n + j] = 1.0 / root[j * n + j]
+    return least if least > 1e-14 else 0.0
+
+
 cdef double factorise(const double* a, double* root, Py_ssize_t n) noexcept nogil:
     """Cholesky's factor of a, or of a positive matrix near it, with its diagonal inverted.
 
@@ -7,14 +43,22 @@ cdef double factorise(const double* a, double* root, Py_ssize_t n) noexcept nogi
     0, which freezes that parameter. Once one is negative, pivots are raised to keep the factor bounded
     (Gill and Murray).
     """
-    cdef Py_ssize_t i, j
+    cdef Py_ssize_t i, j, done = 0  # the columns whose part is already taken from `left`
     cdef double pivot, size, least = 1.0, inverse
+    cdef const double* left = a
+    if n >= LARGE:
+        pivot = factorise_by_lapack(a, root, n)
+        if pivot:
+            return pivot
     for j in range(n):
+        if n >= LARGE and j % PANEL == 0:
+            done = j if start_panel(a, root, n, j) else 0
+            left = <const double*>root if done else a
         size = fabs(a[j * n + j])
-        pivot = a[j * n + j] - dot(root + j * n, root + j * n, j)
+        pivot = left[j * n + j] - dot(root + j * n + done, root + j * n + done, j - done)
         least = min(least, pivot / size if size > 0.0 else 0.0)
         for i in range(j + 1, n):
-            root[i * n + j] = a[i * n + j] - dot(root + i * n, root + j * n, j)
+            root[i * n + j] = left[i * n + j] - dot(root + i * n + done, root + j * n + done, j - done)
         pivot = fabs(pivot)
         if least < -1e-10:
             for i in range(j + 1, n):
@@ -40,20 +84,42 @@ cdef double solve(const double* root, const double* b, double* x, Py_ssize_t n) 
     return square
 
 
+cdef bint invert_by_lapack(const double* root, double* out, Py_ssize_t n) noexcept with gil:
+    """To the lower triangle of out; False on failure. A frozen parameter is inverted as if alone."""
+    from scipy.linalg.lapack import dpotri
+
+    cdef Py_ssize_t i
+    for i in range(n):
+        clear(out + i * n, n)
+        copy(out + i * n, root + i * n, i if root[i * n + i] else 0)
+        out[i * n + i] = 1.0 / root[i * n + i] if root[i * n + i] else 1.0
+    failed = dpotri(square(out, n).T, overwrite_c=True)[1]
+    for i in range(n):
+        if root[i * n + i] == 0.0:
+            out[i * n + i] = 0.0
+    return not failed
+
+
+cdef inline void mirror(double* out, Py_ssize_t n) noexcept nogil:
+    """Copy the lower triangle to the upper, sixteen columns at a time so that they stay in cache."""
+    cdef Py_ssize_t i, j, first
+    for first in range(0, n, 16):
+        for i in range(first, n):
+            for j in range(first, min(first + 16, i)):
+                out[j * n + i] = out[i * n + j]
+
+
 cdef void invert_factor(const double* root, double* out, Py_ssize_t n) noexcept nogil:
     """The inverse of L L', as U U' with U = inverse(L)', which is built in out's upper triangle."""
-    cdef Py_ssize_t i, j, first
-    for first in range(0, n, 16):  # sixteen rows stay in cache while the others stream past
-        for i in range(first, n):
-            for j in range(first, min(first + 16, i + 1)):
+    cdef Py_ssize_t i, j
+    if n < LARGE or not invert_by_lapack(root, out, n):
+        for i in range(n):
+            for j in range(i + 1):
                 out[j * n + i] = ((i == j) - dot(root + i * n + j, out + j * n + j, i - j)) * root[i * n + i]
-    for first in range(0, n, 16):
-        for j in range(min(first + 16, n)):
-            for i in range(max(first, j), min(first + 16, n)):
+        for j in range(n):
+            for i in range(j, n):
                 out[i * n + j] = dot(out + i * n + i, out + j * n + i, n - i)
-    for i in range(n):
-        for j in range(i):
-            out[j * n + i] = out[i * n + j]
+    mirror(out, n)
 
 
 def invert(information):
@@ -71,6 +137,21 @@ def invert(information):
     return inverse
 
 
+cdef sparse_product(transform, matrix):
+    """transform @ matrix, passing over the transform's zeros."""
+    cdef Py_ssize_t i, j, m = len(transform), n = len(matrix), width = matrix.shape[1]
+    result = np.zeros((m, width))
+    cdef const double* left = floats(transform, m * n)
+    cdef const double* right = floats(matrix, n * width)
+    cdef double* out = floats(result, m * width)
+    with nogil:
+        for i in range(m):
+            for j in range(n):
+                if left[i * n + j] != 0.0:
+                    add_doubles(out + i * width, left[i * n + j], right + j * width, width)
+    return result
+
+
 def congruent(transform, matrix):
     """transform @ matrix @ transform', where either or both may have a leading axis of fits."""
     transform, matrix = contiguous(transform), contiguous(matrix)
@@ -79,6 +160,8 @@ def congruent(transform, matrix):
     cdef Py_ssize_t fits = middles if lefts == 1 else lefts
     if extent(matrix, 1) != n or extent(matrix, 2) != n or middles not in (1, fits):
         raise ValueError(f"a transform of shape {transform.shape} does not fit {matrix.shape}")
+    if n >= LARGE and transform.ndim == matrix.ndim == 2 and np.count_nonzero(transform != 0) < 8 * n:
+        return sparse_product(transform, contiguous(sparse_product(transform, matrix).T))
     if n > 8 or n == 8 and fits > 1:  # BLAS is quicker from here
         return transform @ matrix @ np.ascontiguousarray(transform.swapaxes(-1, -2))
     result = np.empty((fits, m, m)) if transform.ndim + matrix.ndim > 4 else np.empty((m, m))

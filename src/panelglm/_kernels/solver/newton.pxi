@@ -12,9 +12,12 @@ cdef double ROUNDING = 1e-8
 
 
 cdef inline bint usable(const double* result, Py_ssize_t n) noexcept nogil:
-    cdef double s = 0.0
+    cdef vec zero = 0.0
     cdef Py_ssize_t i
-    for i in range(n):
+    for i in range(n // LANES):
+        zero = zero + 0.0 * load(result + i * LANES)
+    cdef double s = lane_sum(zero)
+    for i in range(n // LANES * LANES, n):
         s += 0.0 * result[i]
     return s == 0.0
 

@@ -1,0 +1,96 @@
+"""The columns of large factor terms, held as a code for each row."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import NDArray
+
+from panelglm._errors import DataError
+
+MOST_BYTES = 8 * 2**30  # of columns that are written out
+
+
+class CellCodes(NamedTuple):
+    """Columns that share the rows out: each row has its value in one of them, and 0 in the rest."""
+
+    codes: NDArray[np.int32]  # from 0 to `size` - 1
+    size: int
+    values: NDArray[np.float64] | None  # None for ones
+
+
+class Dummy(NDArrayOperatorsMixin):
+    """One cell's column. To NumPy it is an array, which is written out at each use."""
+
+    __slots__ = ("cells", "code")
+
+    def __init__(self, cells: CellCodes, code: int) -> None:
+        self.cells, self.code = cells, code
+
+    def __len__(self) -> int:
+        return len(self.cells.codes)
+
+    def __getitem__(self, rows: Any) -> NDArray[np.float64]:
+        codes, _, values = self.cells
+        inside = codes[rows] == self.code
+        return inside.astype(float) if values is None else np.where(inside, values[rows], 0.0)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
+        arrays = (own[:] if isinstance(own, Dummy) else own for own in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self.__slots__:  # as pickle and NumPy probe for
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+
+def any_coded(columns: Sequence[Any]) -> bool:
+    return Dummy in map(type, columns)
+
+
+def by_cells(columns: Iterable[Any]) -> list[tuple[CellCodes, NDArray[np.intp]]]:
+    """For each set of cells, each code's position among the columns, or -1."""
+    found: dict[int, tuple[CellCodes, NDArray[np.intp]]] = {}
+    for j, column in enumerate(columns):
+        if type(column) is Dummy:
+            if (key := id(column.cells)) not in found:
+                found[key] = column.cells, np.full(column.cells.size, -1)
+            found[key][1][column.code] = j
+    return list(found.values())
+
+
+def written_out(columns: Sequence[Any]) -> tuple[NDArray[np.float64], ...]:
+    """As arrays, for what cannot work on codes."""
+    if not any_coded(columns):
+        return tuple(columns)
+    if (size := 8 * len(columns) * len(columns[0])) > MOST_BYTES:
+        raise DataError(
+            f"This needs the {len(columns):,} columns written out, which would take "
+            f"{size / 2**30:.1f} GB, and the limit is {MOST_BYTES >> 30} GB; absorb the largest "
+            "factor with fe(), and centre any numbers that interact with a factor."
+        )
+    return tuple(map(np.asarray, columns))
+
+
+def join_columns(
+    parts: Sequence[Sequence[Any]], join: Callable[[list[Any]], Any]
+) -> tuple[Any, ...]:
+    """Each column from its rows in the parts, which have the same terms. Codes stay codes."""
+    joined: dict[int, CellCodes] = {}
+
+    def column(own: tuple[Any, ...]) -> Any:
+        first = own[0]
+        if type(first) is not Dummy:
+            return join(list(own))
+        if id(first.cells) not in joined:
+            codes, _, values = map(list, zip(*(part.cells for part in own), strict=True))
+            numbers = None if values[0] is None else join(values)
+            joined[id(first.cells)] = CellCodes(join(codes), first.cells.size, numbers)
+        return Dummy(joined[id(first.cells)], first.code)
+
+    return tuple(map(column, zip(*parts, strict=True)))

@@ -1,0 +1,136 @@
+"""The likelihood of independent rows whose large factors stay codes, and their aliasing."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from panelglm._design import MAIN, Floats, Grouping, Mask
+from panelglm._dummies import Dummy, by_cells
+from panelglm._estimation.basis import ALIASED, Basis
+from panelglm._estimation.layout import Entry
+from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._families.continuous import LEAST_SQUARES
+from panelglm._kernels import core
+
+PANEL = 64  # columns that are eliminated between matrix products
+SUSPECT = 1e-7  # of a column's square; if less is new, cross-products cannot say how much
+
+
+class CodedColumns:
+    """Columns, and the coefficient that each entry is, sorted into the ordinary and the coded."""
+
+    def __init__(
+        self, columns: tuple[Any, ...], centre: Floats, scale: Floats, entries: tuple[Entry, ...]
+    ) -> None:
+        predictor, column, level = np.array(entries, np.intp).T
+        coded = np.array([*(type(own) is Dummy for own in columns), False])
+        coded[column[level >= 0]] = False  # an ordinal model's nominal terms follow the outcome
+        self.size, self.plain = len(entries), np.flatnonzero(~coded[column])
+        kept, renumbered = np.flatnonzero(~coded[:-1]), np.append((~coded[:-1]).cumsum() - 1, -1)
+        self.columns = tuple(np.asarray(columns[j]) for j in kept), centre[kept], scale[kept]
+        self.entries = [(predictor[e], renumbered[column[e]], level[e]) for e in self.plain]
+        self.feeds, sets = [], by_cells(columns)
+        for k in np.unique(predictor).tolist():
+            own = np.flatnonzero(coded[column] & (predictor == k))
+            entry = np.full(len(coded), -1)
+            entry[column[own]] = own
+            self.feeds += [
+                (cells.codes, cells.values, entry[at], scale[at], k)
+                for cells, at in sets
+                if entry[at].max() >= 0
+            ]
+
+    def kernel(
+        self, family: Any, y: Floats, weights: Floats | None, offsets: Any, starts: Any = None
+    ) -> core.CodedSum:
+        source = core.Source(family, y, weights, *self.columns, offsets, self.entries)
+        return core.CodedSum(source, self.plain, self.feeds, self.size, starts)
+
+    def scores(self, slopes: Floats, y: Floats) -> Any:
+        """A sparse matrix of rows by entries, from each row's slopes in its predictors."""
+        from scipy.sparse import csr_array
+
+        (columns, centre, scale), count = self.columns, len(self.plain) + len(self.feeds)
+        values, places = np.empty((len(y), count)), np.empty((len(y), count), np.int32)
+        for k, (predictor, j, level) in enumerate(self.entries):
+            x = 1.0 if j < 0 else (columns[j] - centre[j]) * scale[j]
+            values[:, k], places[:, k] = slopes[predictor] * x, self.plain[k]
+            if level >= 0:
+                values[:, k] *= y == level
+        for k, (codes, x, entry, own, predictor) in enumerate(self.feeds, len(self.plain)):
+            values[:, k] = slopes[predictor] * (own * (entry >= 0))[codes]
+            values[:, k] *= 1.0 if x is None else x
+            places[:, k] = entry.clip(0)[codes]
+        starts = count * np.arange(len(y) + 1)
+        return csr_array((values.ravel(), places.ravel(), starts), (len(y), self.size))
+
+
+class CodedLikelihood(Likelihood):
+    @cached_property
+    def table(self) -> CodedColumns:
+        bases = self.layout.bases.values()
+        centre, scale = (np.concatenate([basis[k] for basis in bases]) for k in range(2))
+        return CodedColumns(self.columns, centre, scale, self.layout.entries)
+
+    def kernel(self) -> core.CodedSum:
+        own = self.family.kernel, self.y, self.weights, self.offsets, self.rows.starts
+        return self.table.kernel(*own)
+
+    def objective(self, settings: Settings) -> core.Objective:
+        return self.assemble(self.kernel)
+
+    def predictors(self, params: Floats) -> Floats:
+        return self.kernel().predictors(self.layout.for_kernel(params))
+
+    def scores(self, params: Floats, settings: Settings) -> tuple[Any, Grouping | None]:
+        slopes = self.family.derivatives(self.y, self.weights, self.predictors(params))[1]
+        scores, mapping = self.table.scores(slopes, self.y), self.layout.mapping
+        return (scores if mapping is None else scores @ type(scores)(mapping)).toarray(), None
+
+    def least_squares(self, part: str, coefficients: Floats) -> tuple[float, Floats, Floats]:
+        """Of a part's columns, at these coefficients, for a response of zero."""
+        basis, columns = self.layout.bases[part], self.rows.design.part(part).columns
+        weights = self.informative_weights() if part == MAIN else self.rows.weights
+        entries = tuple((0, j, -1) for j in range(-basis.intercept, len(columns)))
+        table = CodedColumns(columns, basis.centre, basis.scale, entries)
+        kernel = table.kernel(LEAST_SQUARES.kernel, np.zeros(len(self.y)), weights, ())
+        return kernel.evaluate(coefficients)
+
+
+def independent_columns(products: Floats) -> Mask:
+    """Which columns add to those before them: Cholesky's method, passing over the others."""
+    left, floors = products.copy(), SUSPECT * products.diagonal()
+    kept = np.zeros(len(left), bool)
+    for first in range(0, len(left), PANEL):
+        panel = left[first : first + PANEL, first:]
+        for k, row in enumerate(panel):
+            row -= panel[:k, k] @ panel[:k]
+            kept[first + k] = row[k] > floors[first + k]
+            row *= 1 / np.sqrt(row[k]) if kept[first + k] else 0.0
+        left[first + PANEL :, first + PANEL :] -= panel[:, PANEL:].T @ panel[:, PANEL:]
+    return kept
+
+
+def without_aliased(plain: Basis, least_squares: Callable[[Floats], Any]) -> Basis | None:
+    """None if columns are nearly collinear but not aliased, which only their rows can resolve."""
+    from scipy.linalg import cho_factor, cho_solve
+
+    products = least_squares(np.zeros(len(plain.transform)))[2]
+    kept, sizes = independent_columns(products), np.sqrt(products.diagonal())
+    suspects = ~kept & (sizes > 0)
+    if suspects.any():
+        # If one random sum of them lies among the kept columns, then each does.
+        mix = np.zeros(len(kept))
+        mix[suspects] = np.random.default_rng(0).uniform(1, 2, suspects.sum()) / sizes[suspects]
+        factor, gradient = cho_factor(products[np.ix_(kept, kept)]), -products @ mix
+        for _ in range(3):  # each pass over the rows recovers digits that the products lost
+            mix[kept] += cho_solve(factor, gradient[kept])
+            value, gradient, _ = least_squares(mix)
+        if -2 * value > ALIASED**2:
+            return None
+    own = kept[plain.intercept :]
+    return Basis(
+        plain.centre[own], plain.scale[own], plain.intercept, plain.transform[:, kept], ~kept
+    )

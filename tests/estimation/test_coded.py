@@ -1,0 +1,111 @@
+"""Large factors stay codes, and give what their dummies give when written out."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import panelglm as pg
+from panelglm._dummies import any_coded
+from panelglm._formula import matrix
+from panelglm._kernels import core
+
+pytestmark = pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, n = np.random.default_rng(0), 2500
+    d = pd.DataFrame({"a": rng.integers(36, size=n), "b": rng.integers(6, size=n)})
+    d = d.assign(x=rng.normal(size=n), w=rng.integers(1, 4, n), id=rng.integers(80, size=n))
+    eta = 0.4 * d.x + 0.3 * rng.normal(size=36)[d.a]
+    return d.assign(
+        a=d.a.map("a{:02}".format),
+        b=d.b.map("b{}".format),
+        region=(d.a // 6).map("r{}".format),
+        year=rng.integers(2000, 2010, n),
+        day=20240101 + rng.integers(9, size=n),
+        g=eta + rng.normal(size=n),
+        c=rng.poisson(np.exp(1 + eta) * rng.gamma(3, 1 / 3, n)) * (rng.random(n) < 0.8),
+        rare=rng.poisson(np.exp(eta)) * (d.a != 7),
+        o=np.digitize(eta + rng.logistic(size=n), [-0.7, 0.7]),
+    )
+
+
+MODELS = [
+    ("g ~ x + a + b", "gaussian", {"weights": "w"}),
+    ("g ~ 0 + a + b:poly(x, 2)", "gaussian", {"vcov": "HC3"}),
+    ("g ~ a * b", "gaussian", {}),  # large enough for LAPACK
+    ("g ~ region + x + a + I(2 * x)", "gaussian", {"cluster": "id"}),
+    ("g ~ a * year", "gaussian", {}),
+    ("g ~ a * day", "gaussian", {}),  # too nearly collinear for cross-products
+    ("c ~ a * x + offset(x / 10)", "poisson", {"cluster": ["id", "year"]}),
+    ("rare ~ x + a", "poisson", {}),
+    ("c ~ x + a + b", "negbin", {"vcov": "HC1"}),
+    ("c ~ x + a | a + x", "hurdle_poisson", {"cluster": "id"}),
+    ("o ~ x + a", "multinomial", {"cluster": "id"}),
+    ("o ~ x + a", "ordinal", {"thresholds": "symmetric", "cluster": "id"}),
+    ("o ~ x + b", "ordinal", {"nominal": "~ a", "vcov": "HC0"}),
+]
+
+
+@pytest.mark.parametrize(("formula", "family", "options"), MODELS)
+def test_codes_give_the_fit_of_dummies(data, monkeypatch, formula, family, options):
+    coded = pg.fit(formula, data, family, **options)
+    assert any(any_coded(own.columns) for own in coded._fitted.held.design.parts.values())
+    predicted = coded.predict(data.head(50))
+    monkeypatch.setattr(matrix, "MANY_DUMMIES", 10**9)
+    plain = pg.fit(formula, data, family, **options)
+    assert coded.converged
+    assert coded.loglik == pytest.approx(plain.loglik, abs=1e-6)
+    pd.testing.assert_series_equal(coded.coef, plain.coef, rtol=1e-5, atol=1e-6)
+    pd.testing.assert_series_equal(coded.se, plain.se, rtol=1e-5)
+    np.testing.assert_allclose(predicted, plain.predict(data.head(50)), rtol=1e-5, atol=1e-6)
+
+
+def test_what_follows_a_fit_takes_codes(data, monkeypatch):
+    def results():
+        fit = pickle.loads(pickle.dumps(pg.fit("c ~ x + a + b", data, "poisson")))
+        many = pg.fit_many("c ~ x + a", data, "poisson", by="w")
+        yield from (fit.margins(), fit.drop1(), fit.anova(), fit.tests(), many.coef, many.se)
+        yield from (fit.predict(data.head(), interval=0.95), fit.bootstrap(4, seed=1).draws)
+
+    coded = list(results())
+    monkeypatch.setattr(matrix, "MANY_DUMMIES", 10**9)
+    for own, plain in zip(coded, results(), strict=True):
+        pd.testing.assert_frame_equal(own, plain, rtol=1e-5, atol=1e-7)
+
+
+def test_partitions_share_their_codes(data):
+    frame = pytest.importorskip("dask.dataframe").from_pandas(data, npartitions=3)
+    whole, parts = (pg.fit("c ~ region + a * x", own, "poisson") for own in (data, frame))
+    pd.testing.assert_frame_equal(whole.tidy(), parts.tidy(), rtol=1e-5, atol=1e-7)
+
+
+def test_memory_does_not_grow_with_rows_times_levels():
+    rng, n = np.random.default_rng(1), 60_000
+    a = rng.integers(1100, size=n)
+    table = {"a": a, "y": rng.normal(size=n)}
+    tracemalloc.start()
+    fit = pg.fit("y ~ 0 + factor(a)", table)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * n * 1100 / 5
+    np.testing.assert_allclose(fit.coef, np.bincount(a, table["y"]) / np.bincount(a), atol=1e-10)
+
+
+def test_threads_leave_the_bits_alone(data):
+    large = pd.concat([data] * 16)
+    one, two = (pg.fit("c ~ x + a + b", large, "poisson", threads=k) for k in (1, 2))
+    assert one.tidy().equals(two.tidy())
+
+
+def test_a_large_inverse_is_zero_where_a_column_is_aliased():
+    x = np.random.default_rng(2).normal(size=(400, 210))
+    x[:, 70] = 0.0
+    kept, inverse = np.arange(210) != 70, core.invert(x.T @ x)
+    assert not inverse[70].any()
+    expected = np.linalg.inv(x[:, kept].T @ x[:, kept])
+    np.testing.assert_allclose(inverse[np.ix_(kept, kept)], expected, atol=1e-12)
