@@ -491,6 +491,9 @@ class Fit:
     def __repr__(self) -> str:
         return str(summary.brief(self._fitted))
 
+    def _repr_html_(self) -> str:
+        return summary.brief_html(self._fitted)
+
     def plot(self, kind: str = "coef", ax: Any = None, **options: Any) -> Any:
         """Draw the fit, and return the matplotlib figure. It needs the ``plot`` extra.
 

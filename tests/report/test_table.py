@@ -4,6 +4,7 @@ import dataclasses
 import html
 import re
 import unicodedata
+import warnings
 from xml.etree import ElementTree
 
 import numpy as np
@@ -153,6 +154,17 @@ def test_line_breaks_in_names_do_not_break_rows(fits):
         ({"fits": MALES}, "is DataFrame"),
         ({"omit": "wage("}, "matches none"),
         ({"omit": 3}, "omit must be"),
+        ({"keep": "waeg"}, "Did you mean 'wage'"),
+        ({"labels": {"waeg": "Wage", "marriedyes": "Married"}}, "Did you mean 'wage'"),
+        ({"labels": {"zzz": "Z"}}, "matches none"),
+        ({"labels": ["Wage"]}, "labels must map"),
+        ({"labels": {"wage": "X", "marriedyes": "X"}}, "Two terms"),
+        ({"stats": ["devaince"]}, "Did you mean 'deviance'"),
+        ({"stars": [0.1, 5]}, "between 0 and 1"),
+        ({"stars": "*"}, "between 0 and 1"),
+        ({"rows": {"Controls": ["yes"]}}, "has 1 cells"),
+        ({"rows": {"Controls": {"poled": 1}}}, "Did you mean 'pooled'"),
+        ({"rows": {"Famly": None}}, "Did you mean 'Family'"),
         ({"note": 3}, "note must be"),
         ({"digits": 99}, "digits must be"),
         ({"intervals": 0.9}, "True or False"),
@@ -161,3 +173,109 @@ def test_line_breaks_in_names_do_not_break_rows(fits):
 def test_bad_arguments(fits, options, message):
     with pytest.raises(pg.PanelGLMError, match=message):
         pg.table(**{"fits": fits, **options})
+
+
+def test_labels_keep_and_stars(fits):
+    labels = {"wage": "Log wage", "union": "Member", "nr": "Man", "Rows": "N", "unused": "spare"}
+    table = pg.table(fits, keep=["married", "wage"], labels=labels, stars=[0.01, 0.5, 0.1])
+    frame = table.to_frame()
+    assert list(frame.index[:5:2]) == ["marriedyes", "Log wage", "sd(Man)"]
+    assert frame.loc["marriedyes", "pooled"] == "0.057*" and "Groups: Man" in frame.index
+    assert frame.loc[["Response", "N"], "pooled"].tolist() == ["Member", "4,360"]
+    assert "*** p < 0.01, ** p < 0.1, * p < 0.5" in str(table)
+    assert not any("*" in str(pg.table(fits, stars=none)) for none in (None, False, []))
+
+
+def test_terms_with_one_label_share_a_row_and_interactions_take_their_pieces_labels(fits):
+    hybrid = pg.fit("union ~ within(wage, nr) * exper", MALES, "binomial")
+    labels = {"wage": "Wage", "within(wage, nr)": "Wage", "exper": "Years"}
+    frame = pg.table([fits["pooled"], hybrid], labels=labels).to_frame()
+    assert all(frame.loc["Wage"]) and frame.loc["Wage:Years", "(2)"]
+
+
+def test_chosen_statistics_in_their_order(fits):
+    fit = fits["pooled"].update(cluster="nr")
+    chosen = ["Deviance", "events", "pseudo_r2", "clusters", "r2", "nobs"]
+    linear = pg.fit("wage ~ exper", MALES)
+    frame = pg.table([fit, linear], stats=chosen).to_frame()
+    assert frame.iloc[-6:, 0].to_dict() == {
+        "Deviance": f"{fit.deviance:.2f}",
+        "Events": f"{(MALES.union == 'yes').sum():,}",
+        "Pseudo R-squared": f"{fit.pseudo_r2().mcfadden:.3f}",
+        "Clusters: nr": "545",
+        "R-squared": "",
+        "Rows": "4,360",
+    }
+    assert frame.loc["R-squared", "(2)"] == f"{linear.r2:.3f}" and "AIC" not in frame.index
+
+
+def test_own_rows_are_added_replace_or_remove(fits):
+    rows = {
+        "Controls": [True, None, 2.5],
+        "Sample": "men",
+        "Effects": None,
+        "Family": {"random": 7},
+    }
+    frame = pg.table(fits, rows=rows).to_frame()
+    assert frame.loc[["Controls", "Sample", "Family"]].to_numpy().tolist() == [
+        ["yes", "", "2.500"],
+        ["men"] * 3,
+        ["", "", "7"],
+    ]
+    assert "Effects" not in frame.index and frame.index.is_unique
+
+
+def test_weights_have_a_row_and_their_likelihood_stands_apart():
+    data = MALES.assign(w=1 + MALES["nr"] % 3)
+    table = pg.table([pg.fit("union ~ wage", data, "binomial", weights=w) for w in (None, "w")])
+    frame = table.to_frame()
+    assert frame.loc["Weights", "(1)"] == "none" and frame.loc["Weights", "(2)"].startswith("w")
+    assert frame.loc[["Log-likelihood", "AIC"], "(2)"].tolist() == ["", ""]
+    assert "Estimator: maximum likelihood." in str(table)
+
+
+def test_frames_are_columns_and_are_never_exponentiated(fits):
+    fit = fits["pooled"]
+    margins, at = fit.margins(), fit.margins(at={"married": ["no", "yes"]})
+    frame = pg.table({"fit": fit, "margins": margins, "at": at}, exponentiate=True).to_frame()
+    assert frame.loc["wage", "margins"] == f"{margins.loc['wage', 'estimate']:.3f}***"
+    assert frame.loc["wage, married = yes", "at"] and not frame.loc["Rows", "margins"]
+    assert "95%" not in str(pg.table(fit.margins(level=0.5), intervals=True))
+
+
+def test_five_gravity_models_fit_a_page():
+    rng = np.random.default_rng(0)
+    exporter, importer, year = np.indices((8, 8, 4)).reshape(3, -1)
+    data = {"exporter": exporter, "importer": importer, "year": year}
+    data["rta"], data["distance"] = rng.integers(2, size=256), rng.uniform(1, 9, 256)
+    data["trade"] = rng.poisson(1e5 * rng.exponential(size=256)) * (exporter != importer)
+    yearly = "fe(exporter:year) + fe(importer:year)"
+    effects = ["1", "fe(exporter) + fe(importer)", yearly, f"{yearly} + fe(exporter:importer)"]
+    models = [(effect, "poisson") for effect in effects] + [(effects[-1], "quasipoisson")]
+    options = {"cluster": ["exporter", "importer"]}
+    with warnings.catch_warnings(action="ignore"):
+        table = pg.table(
+            [pg.fit(f"trade ~ log(distance) + rta + {e}", data, f, **options) for e, f in models]
+        )
+    assert max(map(len, str(table).splitlines())) <= 100
+    assert table.to_frame().loc["exporter:year FE"].tolist() == ["no", "no", "yes", "yes", "yes"]
+    assert "clustered by exporter and importer" in str(table)
+    assert r"\multicolumn{5}{c}{clustered by exporter and importer}" in table.to_latex()
+
+
+def test_labels_rows_and_marks_stay_text(fits):
+    text = "<b>a_$|"
+    table = pg.table(
+        fits["pooled"], labels={"wage": text}, rows={text + "2": text}, stars={text: 0.1}
+    )
+    root = ElementTree.fromstring(table.to_html())
+    assert root.find(".//b") is None and "".join(root.itertext()).count(text) == 6
+    assert table.to_markdown().count(r"&lt;b&gt;a\_\$\|") == 6
+    assert table.to_latex().count(r"\textless{}b\textgreater{}a\_\$\textbar{}") == 6
+
+
+def test_a_fit_shows_as_html_with_its_names_as_text():
+    fit = pg.fit("wage ~ `<b>` + (1 | nr)", MALES.assign(**{"<b>": MALES["exper"]}))
+    root = ElementTree.fromstring(f"<div>{fit._repr_html_()}</div>")
+    assert [cell.text for cell in root.findall("table/tbody/tr/th")] == ["(Intercept)", "`<b>`"]
+    assert root.find(".//b") is None and "Random effects" in root[-1].text

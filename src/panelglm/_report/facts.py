@@ -20,8 +20,8 @@ def scale_name(meanings: Mapping[str, Meaning]) -> str:
     return " or ".join(dict.fromkeys(map(str, ratios or meanings.values())))
 
 
-def term_label(term: str, fits: Iterable[Mapping[str, Meaning]]) -> str:
-    """Of an exponentiated coefficient. Intercepts and thresholds are not ratios."""
+def baseline_tag(term: str, fits: Iterable[Mapping[str, Meaning]]) -> str:
+    """To follow an exponentiated coefficient's name. Intercepts and thresholds are not ratios."""
     found = dict.fromkeys(meanings[term] for meanings in fits if term in meanings)
     baselines = [meaning.quantity for meaning in found if not meaning.is_ratio]
-    return f"{term}: baseline {' or '.join(baselines)}" if baselines else term
+    return f": baseline {' or '.join(baselines)}" if baselines else ""

@@ -4,6 +4,8 @@ import html
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple
 
 import pandas as pd
@@ -26,6 +28,7 @@ LATEX_ESCAPES = str.maketrans(
     }
 )
 LEAST_NOTE_WIDTH = 60
+PAGE_WIDTH = 100
 
 
 class Cell(NamedTuple):
@@ -42,6 +45,7 @@ class Row(NamedTuple):
     label: str
     cells: tuple[Cell, ...]
     continues: bool = False  # the row above, so its label shows only in the frame
+    across: str = ""  # on a narrow page, words that stand once for all its cells
 
     @property
     def shown(self) -> str:
@@ -60,19 +64,41 @@ class RegressionTable:
     def _rows(self) -> list[Row]:
         return [row for block in self.blocks for row in block]
 
+    @cached_property
+    def _paged(self) -> "RegressionTable":
+        """With the words under the coefficients folded as little as makes it fit the page."""
+        paged, (first, *others) = self, self.blocks
+        unbroken = [("", *self.names), *((row.shown, *map(str, row.cells)) for row in first)]
+        least, *sizes = (max(map(width, column)) for column in zip(*unbroken, strict=True))
+        for room in range(24, 7, -2):
+            if width(paged._text_lines()[0]) <= PAGE_WIDTH:
+                break
+            rooms = [max(2 * room + 4, least), *(max(room, size) for size in sizes)]
+            blocks = (tuple(r for row in block for r in _folded(row, *rooms)) for block in others)
+            paged = RegressionTable(self.names, (first, *blocks), self.notes)
+        return paged
+
     def _text_lines(self) -> list[str]:
         rows = self._rows
         columns = [
-            _points_in_line(cells) for cells in zip(*(row.cells for row in rows), strict=True)
+            [text for block in self.blocks for text in _points_in_line([r.cells[k] for r in block])]
+            for k in range(len(self.names))
         ]
         body = zip((row.shown for row in rows), *columns, strict=True)
-        return ["  ".join(cells) for cells in padded([("", *self.names), *body], "<^")]
+        lines = [
+            (label, "  ".join(cells)) for label, *cells in padded([("", *self.names), *body], "<^")
+        ]
+        across = ["", *(row.across for row in rows)]
+        return [
+            f"{label}  {pad(words, width(cells), '^') if words else cells}"
+            for (label, cells), words in zip(lines, across, strict=True)
+        ]
 
     def __repr__(self) -> str:
-        header, *body = self._text_lines()
+        header, *body = self._paged._text_lines()
         size = width(header)
         lines = ["=" * size, header]
-        for block in self.blocks:
+        for block in self._paged.blocks:
             lines += ["-" * size, *body[: len(block)]]
             del body[: len(block)]
         lines += ["=" * size, *self._note_lines(size)]
@@ -129,13 +155,29 @@ class RegressionTable:
         """A ``tabular`` that needs no package. Japanese names need an engine that can set them."""
         lines = [f"\\begin{{tabular}}{{l{'c' * len(self.names)}}}", r"\hline"]
         lines += [_latex_row(["", *map(_latex, self.names)]), r"\hline"]
-        for block in self.blocks:
-            lines += [_latex_row([_latex(r.shown), *map(_latex_cell, r.cells)]) for r in block]
+        for block in self._paged.blocks:
+            lines += [_latex_row([_latex(row.shown), *_latex_cells(row)]) for row in block]
             lines.append(r"\hline")
-        for note in self._note_lines(width(self._text_lines()[0])):
+        for note in self._note_lines(width(self._paged._text_lines()[0])):
             span = f"\\multicolumn{{{len(self.names) + 1}}}{{l}}"
             lines.append(_latex_row([f"{span}{{\\footnotesize {_latex(note)}}}"]))
         return "\n".join([*lines, r"\end{tabular}"]) + "\n"
+
+
+def _folded(row: Row, label_room: int, *rooms: int) -> list[Row]:
+    """Words that overflow go on further lines, or across the columns if they all say the same."""
+    cells = [
+        [cell]
+        if cell.numeric
+        else [Cell(line, numeric=False) for line in wrapped(cell.text, room, "")]
+        for cell, room in zip(row.cells, rooms, strict=True)
+    ]
+    lines = [Row("", own) for own in zip_longest(*cells, fillvalue=Cell())]
+    blank = Row("", (Cell(),) * len(rooms))
+    if len(lines) > 1 and len(set(row.cells)) == 1:
+        lines = [blank._replace(across=line) for line in wrapped(row.cells[0].text, sum(rooms), "")]
+    pairs = zip_longest(wrapped(row.label, label_room), lines)
+    return [(line or blank)._replace(label=label or "") for label, line in pairs]
 
 
 def _points_in_line(cells: Sequence[Cell]) -> list[str]:
@@ -164,7 +206,7 @@ def _html(tag: str, content: str, align: str = "center", scope: str = "") -> str
 
 
 def _html_cell(cell: Cell) -> str:
-    stars = cell.stars
+    stars = html.escape(cell.stars)
     if stars and not cell.after:  # they take no room, so that the number is centred
         stars = f'<span style="display:inline-block;width:0">{stars}</span>'
     return f"{html.escape(cell.text)}{stars} {cell.after}".rstrip()
@@ -178,8 +220,17 @@ def _latex_cell(cell: Cell) -> str:
     if not cell.numeric:
         return _latex(cell.text)
     stars = cell.stars and f"$^{{{cell.stars}}}$"
+    if cell.stars.strip("*"):  # a mark of the user's own
+        stars = f"\\textsuperscript{{{_latex(cell.stars)}}}"
     stars = stars if cell.after or not stars else f"\\rlap{{{stars}}}"
-    return f"{cell.text}{stars} {cell.after}".rstrip().replace("-", "\\ensuremath{-}")
+    text, after = (part.replace("-", "\\ensuremath{-}") for part in (cell.text, cell.after))
+    return f"{text}{stars} {after}".rstrip()
+
+
+def _latex_cells(row: Row) -> list[str]:
+    if row.across:
+        return [f"\\multicolumn{{{len(row.cells)}}}{{c}}{{{_latex(row.across)}}}"]
+    return list(map(_latex_cell, row.cells))
 
 
 def _latex_row(cells: Sequence[str]) -> str:

@@ -51,7 +51,7 @@ def coef(
     ax.plot(estimate[rows], rows, "o")
     if exponentiate:
         _ratio_axis(ax)
-    labels = [facts.term_label(name, [meanings]) for name in names]
+    labels = [name + facts.baseline_tag(name, [meanings]) for name in names]
     for k in np.flatnonzero(~drawn):
         labels[k] += f" ({'0' if estimate[k] == 0 else not_finite(estimate[k])})"
     name_ticks(ax.yaxis, labels)

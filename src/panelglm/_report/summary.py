@@ -11,6 +11,7 @@ from panelglm._errors import ModelError
 from panelglm._formula.syntax import Call, Node
 from panelglm._inference.hypotheses import wald
 from panelglm._report import facts
+from panelglm._report.formats import Cell, RegressionTable, Row
 from panelglm._report.text import (
     STAR_LEGEND,
     Text,
@@ -32,6 +33,7 @@ from panelglm._results.residuals import residual_quantiles
 
 Lines = Iterator[str]
 MOST_IN_REPR = 30
+BRIEF_COLUMNS = ("Estimate", "Std. Error")
 DEVIANCES = null.deviance, null.null_deviance, null.df_null
 TEST_NAMES = {"lr": "Likelihood ratio", "wald": "Wald", "score": "Score"}
 
@@ -52,17 +54,26 @@ def summary(fitted: Fitted) -> Text:
 
 def brief(fitted: Fitted) -> Text:
     """Only what the fit has worked out already, so that showing it is instant and cannot fail."""
+    rows, rest = _first_estimates(fitted)
+    lines = aligned([("", *BRIEF_COLUMNS), *rows]) if rows else []
+    return _joined(_heading(fitted), iter(lines + rest), _random_effects(fitted), _notes(fitted))
+
+
+def brief_html(fitted: Fitted) -> str:
+    rows, rest = _first_estimates(fitted)
+    block = tuple(Row(one_line(name), tuple(map(Cell, cells))) for name, *cells in rows)
+    table = RegressionTable(BRIEF_COLUMNS, (block,), tuple(rest)).to_html() if rows else ""
+    below = _joined(_random_effects(fitted), _notes(fitted))
+    return _joined(_heading(fitted))._repr_html_() + table + (below and below._repr_html_())
+
+
+def _first_estimates(fitted: Fitted) -> tuple[list[tuple[str, ...]], list[str]]:
+    """Their rows, and a line about any others."""
     names = fitted.parameters.names
-    shown = slice(MOST_IN_REPR)
-    rows = zip(
-        names,
-        *(numbers(own(fitted)[shown]) for own in (coefficients, standard_errors)),
-        strict=False,
-    )
-    lines = aligned([("", "Estimate", "Std. Error"), *rows]) if names else []
-    if len(names) > MOST_IN_REPR:
-        lines.append(f"... and {len(names) - MOST_IN_REPR:,} more; see summary()")
-    return _joined(_heading(fitted), iter(lines), _random_effects(fitted), _notes(fitted))
+    columns = (numbers(own(fitted)[:MOST_IN_REPR]) for own in (coefficients, standard_errors))
+    rest = len(names) - MOST_IN_REPR
+    rows = list(zip(names, *columns, strict=False))
+    return rows, [f"... and {rest:,} more; see summary()"] * (rest > 0)
 
 
 def _joined(*sections: Lines) -> Text:

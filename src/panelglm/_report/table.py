@@ -1,21 +1,26 @@
 """Fits side by side."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from panelglm._errors import ModelError, listed
+from panelglm._errors import ModelError, choose
 from panelglm._inference.intervals import exponentiated
 from panelglm._options import is_count
-from panelglm._report import facts
-from panelglm._report.column import Column
+from panelglm._report import facts, statistics
+from panelglm._report.column import Column, frame_column
 from panelglm._report.formats import Cell, RegressionTable, Row
-from panelglm._report.text import STAR_LEGEND, count, fixed, one_line, stars
+from panelglm._report.statistics import union, value_rows
+from panelglm._report.terms import labelled, read_labels, shown_terms
+from panelglm._report.text import STARS, Stars, fixed, one_line, star_legend
+from panelglm._report.text import stars as stars_for
 
+MOST_STARS = 5
 MOST_DIGITS = 15
 
 
@@ -28,6 +33,11 @@ def table(
     note: str | None = None,
     *,
     digits: int = 3,
+    labels: Mapping[str, str] | None = None,
+    keep: str | Sequence[str] | None = None,
+    stars: bool | float | Sequence[float] | Mapping[str, float] | None = True,
+    stats: str | Sequence[str] | None = None,
+    rows: Mapping[str, Any] | None = None,
 ) -> RegressionTable:
     """Fits side by side, with their variances, counts and fit statistics.
 
@@ -37,7 +47,7 @@ def table(
     Parameters
     ----------
     fits : mapping of names to fits, list of fits, or one fit
-        Each a `Fit` or a `Posterior`.
+        Each a `Fit`, a `Posterior`, or a frame from `margins`, `means` or `contrasts`.
     exponentiate : bool
         Show odds, rate or hazard ratios. A fit whose link gives none keeps its coefficients.
     omit : str or list of str
@@ -51,6 +61,20 @@ def table(
         Text to put under the table.
     digits : int
         Decimals in the estimates.
+    labels : mapping of names to text
+        What to print for coefficients, responses, grouping factors and the table's own rows.
+        Terms of different fits that get one label share a row.
+    keep : str or list of str
+        The coefficients to show, in that order; matched as in `omit`.
+    stars : list of float, mapping of marks to floats, or None
+        The p-values that earn each further star, such as ``[0.1, 0.05, 0.01]``. None or False
+        for no stars.
+    stats : list of str
+        The statistics to show, in that order: any of nobs, groups, clusters, events, r2, adj_r2,
+        pseudo_r2, deviance, loglik, aic and bic.
+    rows : mapping of labels to cells
+        Rows of your own, each a list with a cell for each column, a mapping by column, or one
+        value for all. One with the label of a row of the table replaces it, and None removes it.
 
     Returns
     -------
@@ -66,43 +90,41 @@ def table(
     >>> within = pg.fit("union ~ wage + strata(nr)", males, "binomial")
     >>> pg.table({"pooled": pooled, "within": within}).to_frame().loc["wage"].tolist()
     ['0.702***', '0.514***']
+    >>> short = pg.table([pooled], keep="wage", labels={"wage": "Log wage"}, stars=None)
+    >>> short.to_frame().iloc[0].name, short.to_frame().iloc[0, 0]
+    ('Log wage', '0.702')
     """
     _check(note, digits, exponentiate=exponentiate, single_row=single_row, intervals=intervals)
     names, columns = _columns(fits)
-    frames = [column.coefficients for column in columns]
-    terms = _union(frame.index for frame in frames)
-    omitted = _omitted(terms, omit)
-    labels = {term: term for term in terms if term not in omitted}
-    descriptions = [column.description for column in columns]
-    notes = ["95% intervals in brackets." if intervals else "Standard errors in parentheses."]
-    if any(frame["p_value"].notna().any() for frame in frames):
-        notes.append(f"{STAR_LEGEND}.")
+    marks, asked = _read_stars(stars), statistics.read_statistics(stats)
+    own_rows = statistics.read_rows(rows, names, digits)
+    terms = union(column.coefficients.index for column in columns)
+    shown = shown_terms(terms, keep, omit)
+    notes = [_spread_note(columns, intervals)]
+    if marks and any(column.coefficients["p_value"].notna().any() for column in columns):
+        notes.append(f"{star_legend(marks)}.")
+    if exponentiate:
+        columns = _as_ratios(columns)
+        notes += ["The standard errors of ratios are by the delta method."] * (not intervals)
+    decimal = partial(fixed, decimals=digits)
+    variances = value_rows([column.variances for column in columns], decimal)
+    counts, measures, cautions = statistics.statistic_blocks(columns, asked, digits)
+    below = [*variances, *statistics.description_rows(columns, {}), *counts, *measures]
+    renamed = _labels(labels, terms + [row.label for row in below], columns)
+    row_of = {term: labelled(term, renamed) for term in shown}
     if exponentiate:
         meanings = [column.meanings for column in columns]
-        if not any(meanings):
-            raise ModelError(
-                "Under these links, exponentiated coefficients are not ratios of anything; "
-                "leave out exponentiate=."
-            )
-        frames = [exponentiated(f) if m else f for f, m in zip(frames, meanings, strict=True)]
-        scales = [facts.scale_name(each) or "coefficient" for each in meanings]
-        descriptions = [{**d, "Scale": s} for d, s in zip(descriptions, scales, strict=True)]
-        labels = {term: facts.term_label(term, meanings) for term in labels}
-        if not intervals:
-            notes.append("The standard errors of ratios are by the delta method.")
-    likelihoods, cautions = _likelihoods(columns)
-    decimal = partial(fixed, decimals=digits)
-    blocks = (
-        _coefficient_rows(frames, labels, decimal, single_row, intervals),
-        _rows([column.variances for column in columns], decimal),
-        _rows(descriptions, one_line, numeric=False)
-        + _rows([column.counts for column in columns], count, numeric=False),
-        _rows([column.statistics for column in columns], decimal)
-        + _rows(likelihoods, partial(fixed, decimals=2)),
-    )
-    notes += [f"Coefficients not shown: {len(omitted):,}."] * bool(omitted) + cautions
+        row_of = {term: text + facts.baseline_tag(term, meanings) for term, text in row_of.items()}
+    cell = partial(_coefficient_cell, decimal=decimal, marks=marks, intervals=intervals)
+    described = statistics.description_rows(columns, renamed)
+    lower = _with_own_rows([variances, described + counts, measures], own_rows, renamed)
+    blocks = [_coefficient_rows(columns, row_of, cell, single_row, intervals), *lower]
+    notes += [f"Coefficients not shown: {len(terms) - len(shown):,}."] * (len(shown) < len(terms))
+    notes += _estimator_notes(names, columns) + cautions
     notes += [f"{name}: {text}" for name, c in zip(names, columns, strict=True) for text in c.notes]
     notes += filter(str.strip, (note or "").splitlines())
+    if not any(blocks):
+        raise ModelError("The table would have no rows; keep a term or a statistic.")
     return RegressionTable(names, tuple(filter(None, blocks)), tuple(map(one_line, notes)))
 
 
@@ -118,101 +140,147 @@ def _check(note: object, digits: int, **switches: object) -> None:
 
 def _columns(fits: Any) -> tuple[tuple[str, ...], list[Column]]:
     if not isinstance(fits, Mapping):
-        several = isinstance(fits, Iterable) and not isinstance(fits, str | pd.DataFrame)
+        several = isinstance(fits, Iterable) and not isinstance(
+            fits, str | pd.DataFrame | pd.Series
+        )
         fits = {f"({k})": fit for k, fit in enumerate(fits if several else [fits], 1)}
     if not fits:
         raise ModelError('table() needs at least one fit, as in table({"pooled": fit}).')
     for name, fit in fits.items():
-        if not hasattr(fit, "_table_column"):
+        if not (hasattr(fit, "_table_column") or isinstance(fit, pd.DataFrame | pd.Series)):
             raise ModelError(
-                f"table() takes results of fit() or sample(), but {name} is {type(fit).__name__}; "
+                f"table() takes results of fit(), sample() or margins(), but {name} is "
+                f"{type(fit).__name__}; "
                 'pass them as in table({"pooled": fit}).'
             )
-    return tuple(map(one_line, fits)), [fit._table_column() for fit in fits.values()]
+    return tuple(map(one_line, fits)), [
+        frame_column(name, fit)
+        if isinstance(fit, pd.DataFrame | pd.Series)
+        else fit._table_column()
+        for name, fit in fits.items()
+    ]
 
 
-def _union(groups: Iterable[Iterable[str]]) -> list[str]:
-    return list(dict.fromkeys(name for group in groups for name in group))
+def _read_stars(given: Any) -> Stars:
+    if given is None or isinstance(given, bool | np.bool_):
+        return STARS if given else ()
+    levels = given.values() if isinstance(given, Mapping) else given
+    levels = list(levels) if isinstance(levels, Collection) else [levels]
+    valid = all(isinstance(level, Real) and 0 < float(level) < 1 for level in levels)
+    if not (valid and len(set(levels)) == len(levels) <= MOST_STARS):
+        raise ModelError(
+            f"stars must be up to {MOST_STARS} different p-values between 0 and 1, such as "
+            f"[0.1, 0.05, 0.01], or None; not {given!r}."
+        )
+    if isinstance(given, Mapping):
+        return tuple(sorted((float(level), one_line(mark)) for mark, level in given.items()))
+    return tuple((float(level), "*" * (len(levels) - k)) for k, level in enumerate(sorted(levels)))
 
 
-def _omitted(terms: list[str], omit: Any) -> set[str]:
-    patterns = [] if omit is None else omit if isinstance(omit, list | tuple | set) else [omit]
-    omitted: set[str] = set()
-    for pattern in patterns:
-        if not (isinstance(pattern, str) and pattern):
-            raise ModelError(f"omit must be a name or pattern, or a list of them; not {pattern!r}.")
-        found = _matching(terms, pattern)
-        if not found:
-            raise ModelError(f"omit={pattern!r} matches none of the terms: {listed(terms)}.")
-        omitted.update(found)
-    return omitted
+def _spread_note(columns: list[Column], intervals: bool) -> str:
+    if not intervals:
+        return "Standard errors in parentheses."
+    level, *others = {column.level for column in columns}
+    if others or level is None:
+        fits = " Those of fits are at 95%." * any(column.is_model for column in columns)
+        return f"Intervals in brackets.{fits}"
+    return f"{100 * level:g}% intervals in brackets."
 
 
-def _matching(terms: list[str], pattern: str) -> list[str]:
-    """Names are full of brackets and bars, so the literal readings come first."""
-    literal = [pattern] if pattern in terms else [term for term in terms if pattern in term]
-    try:
-        return literal or list(filter(re.compile(pattern).search, terms))
-    except re.error:
-        return []
+def _estimator_notes(names: tuple[str, ...], columns: list[Column]) -> list[str]:
+    users: dict[str, list[str]] = {}
+    for name, column in zip(names, columns, strict=True):
+        users.setdefault(column.estimator, []).append(name)
+    return [
+        f"Estimator{' of ' + ', '.join(own) if len(users) > 1 else ''}: {estimator}."
+        for estimator, own in users.items()
+        if estimator
+    ]
+
+
+def _as_ratios(columns: list[Column]) -> list[Column]:
+    if not any(column.meanings for column in columns):
+        raise ModelError(
+            "Under these links, exponentiated coefficients are not ratios of anything; "
+            "leave out exponentiate=."
+        )
+
+    def converted(column: Column) -> Column:
+        frame, scale = column.coefficients, facts.scale_name(column.meanings)
+        description = column.description | {"Scale": scale or "coefficient" * column.is_model}
+        return replace(
+            column, coefficients=exponentiated(frame) if scale else frame, description=description
+        )
+
+    return list(map(converted, columns))
+
+
+def _labels(given: Any, names: list[str], columns: list[Column]) -> dict[str, str]:
+    """With the labels of the rows that name a grouping factor."""
+    groups = union(column.groups + column.clusters for column in columns)
+    entries = union(column.description.values() for column in columns)
+    weights = [column.weights[0] for column in columns if column.weights]
+    labels = read_labels(given, names + groups + entries + weights)
+    forms = ("Groups: {}", "Informative groups: {}", "Clusters: {}", "sd({})")
+    named = [(form, [group]) for form in forms for group in groups]
+    named += [("clustered by {}", list(column.clusters)) for column in columns]
+    return {
+        form.format(" and ".join(own)): form.format(" and ".join(labelled(g, labels) for g in own))
+        for form, own in named
+    } | labels
+
+
+def _with_own_rows(
+    blocks: list[tuple[Row, ...]], own: dict[str, Row | None], labels: Mapping[str, str]
+) -> list[tuple[Row, ...]]:
+    """New rows come first in the middle block, which describes the models."""
+    standing = [row.label for block in blocks for row in block]
+    standing += [labels[label] for label in standing if label in labels]
+    for label in (label for label, row in own.items() if row is None):
+        choose("A row to remove", label, standing)
+
+    def revised(row: Row) -> Row | None:
+        label = labels.get(row.label, row.label)
+        kept = own.get(row.label, own.get(label, row))
+        return kept and Row(one_line(label), kept.cells)
+
+    revisions = [tuple(filter(None, map(revised, block))) for block in blocks]
+    new = (row for label, row in own.items() if row and label not in standing)
+    revisions[1] = (*(Row(one_line(row.label), row.cells) for row in new), *revisions[1])
+    return revisions
+
+
+def _coefficient_cell(
+    entry: Any, decimal: Callable[[float], str], marks: Stars, intervals: bool
+) -> Cell:
+    spread = f"[{decimal(entry.lower)}, {decimal(entry.upper)}]"
+    spread = spread if intervals else f"({decimal(entry.se)})"
+    return Cell(
+        decimal(entry.estimate), stars_for(entry.p_value, marks), spread * pd.notna(entry.se)
+    )
 
 
 def _coefficient_rows(
-    frames: Sequence[pd.DataFrame],
-    labels: dict[str, str],
-    decimal: Callable[[float], str],
+    columns: Sequence[Column],
+    row_of: dict[str, str],
+    cell: Callable[[Any], Cell],
     single_row: bool,
     intervals: bool,
 ) -> tuple[Row, ...]:
-    def cell(entry: Any) -> Cell:
-        if entry is None:
-            return Cell()
-        spread = f"[{decimal(entry.lower)}, {decimal(entry.upper)}]"
-        spread = spread if intervals else f"({decimal(entry.se)})"
-        return Cell(decimal(entry.estimate), stars(entry.p_value), spread * pd.notna(entry.se))
-
-    entries = [dict(zip(frame.index, frame.itertuples(), strict=True)) for frame in frames]
+    by_label = {label: [Cell()] * len(columns) for label in row_of.values()}
+    for k, column in enumerate(columns):
+        for entry in column.coefficients.itertuples():
+            if (label := row_of.get(str(entry.Index))) is None:
+                continue
+            if by_label[label][k].text:
+                raise ModelError(f"Two terms of one fit are labelled {label!r}; change one label.")
+            by_label[label][k] = cell(entry)
     rows = []
-    for term, label in labels.items():
-        cells, label = tuple(cell(entry.get(term)) for entry in entries), one_line(label)
+    for label, cells in zip(map(one_line, by_label), by_label.values(), strict=True):
         if single_row:
-            rows.append(Row(label, cells))
+            rows.append(Row(label, tuple(cells)))
         else:
             below = f"{label} ({'interval' if intervals else 'se'})"
             rows.append(Row(label, tuple(c._replace(after="") for c in cells)))
             rows.append(Row(below, tuple(Cell(c.after) for c in cells), continues=True))
     return tuple(row for row in rows if any(cell.text for cell in row.cells))
-
-
-def _rows(
-    values: Sequence[Mapping[str, Any]], show: Callable[[Any], str], numeric: bool = True
-) -> tuple[Row, ...]:
-    return tuple(
-        Row(
-            one_line(key),
-            tuple(Cell(show(v[key]), numeric=numeric) if key in v else Cell() for v in values),
-        )
-        for key in _union(values)
-    )
-
-
-def _likelihoods(columns: list[Column]) -> tuple[list[dict[str, float]], list[str]]:
-    """For each column the rows that may be read across, and notes on those that may not."""
-    known, notes = [column.likelihood for column in columns], []
-    if len({each.fixed_part for each in known if each and each.fixed_part is not None}) > 1:
-        known = [each if each and each.fixed_part is None else None for each in known]
-        notes.append(
-            "REML likelihoods are left out: with different fixed parts they cannot be compared."
-        )
-    kinds = {each.name for each in known if each}
-    samples = {each.data for each in known if each}
-    if len(kinds) > 1:
-        notes.append("Log-likelihoods in different rows cannot be compared.")
-    if len(samples) > 1:
-        notes.append("The responses or rows differ, so likelihoods and AIC cannot be compared.")
-    compared = kinds if len(kinds) == 1 else {"Log-likelihood"}
-    rows = [
-        {each.name: each.value, **(each.criteria if each.name in compared else {})} if each else {}
-        for each in known
-    ]
-    return rows, notes

@@ -7,8 +7,15 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"))
-STAR_LEGEND = ", ".join(f"{mark} p < {cutoff}" for cutoff, mark in STARS)
+Stars = tuple[tuple[float, str], ...]  # each p-value and its mark, the smallest first
+STARS: Stars = ((0.001, "***"), (0.01, "**"), (0.05, "*"))
+
+
+def star_legend(marks: Stars) -> str:
+    return ", ".join(f"{mark} p < {cutoff:g}" for cutoff, mark in marks)
+
+
+STAR_LEGEND = star_legend(STARS)
 
 
 class Text(str):
@@ -96,8 +103,8 @@ def p_value(p: float) -> str:
     return "<2e-16" if p < 2e-16 else f"{p:.2e}" if p < 1e-4 else f"{p:.4f}"
 
 
-def stars(p: float) -> str:
-    return next((mark for cutoff, mark in STARS if p < cutoff), "")
+def stars(p: float, marks: Stars = STARS) -> str:
+    return next((mark for cutoff, mark in marks if p < cutoff), "")
 
 
 def count(value: float) -> str:
@@ -105,12 +112,12 @@ def count(value: float) -> str:
     return f"{value:,.2f}".removesuffix(".00")
 
 
-def wrapped(text: str, size: int) -> list[str]:
+def wrapped(text: str, size: int, indent: str = "  ") -> list[str]:
     """Lines of at most `size` cells, broken at spaces and between East Asian characters."""
     lines = [""]
     for piece in re.findall(r"\s*(?:[^\s\u2e80-\uffef]+|\S[、。）」]*)", text):
         if lines[-1] and width(lines[-1] + piece) > size:
-            lines.append("  " + piece.lstrip())
+            lines.append(indent + piece.lstrip())
         else:
             lines[-1] += piece
     return lines
