@@ -1,11 +1,12 @@
 """simulate, bootstrap and power."""
 
+import warnings
 from itertools import permutations
 
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 from sites import DATA, FAMILIES, RESPONSES, sites
 
 import panelglm as pg
@@ -184,6 +185,24 @@ def test_power_of_a_t_test_is_exact():
     assert (abs(table.power - [0.05, expected]) < 3.5 * table.mc_se).all()
 
 
+@pytest.mark.parametrize("test", ["wald", "lr"])
+def test_power_counts_separated_replicates_as_the_test_would(test):
+    """Against the enumeration of every two-by-two table."""
+    ones = np.stack(np.meshgrid(np.arange(41.0), np.arange(41.0)))
+    chances = stats.binom.pmf(ones, 40, special.expit([[[-1]], [[-4.5]]])).prod(axis=0)
+    cells = np.stack([ones, 40 - ones])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        wald = np.diff(special.logit(ones / 40), axis=0)[0] ** 2 / (1 / cells).sum(axis=(0, 1))
+    ratio = 2 * special.rel_entr(cells, cells.mean(axis=1, keepdims=True)).sum(axis=(0, 1))
+    expected = chances[{"wald": wald, "lr": ratio}[test] > stats.chi2.isf(0.05, 1)].sum()
+    design, run = {"x": np.repeat([0.0, 1.0], 40)}, {"reps": 400, "seed": 1, "test": test}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = pg.power("y ~ x", design, "binomial", coef=[-1, -3.5], **run)
+    assert len(caught) == (test == "wald") and result.failed == 0 < result.separated
+    assert abs(result.table.power["x"] - expected) < 3 * np.sqrt(expected * (1 - expected) / 400)
+
+
 def panel(rng):
     return {"id": np.arange(600) // 6, "x": rng.normal(size=600), "f": rng.choice(["a", "b"], 600)}
 
@@ -217,6 +236,26 @@ def test_intervals_cover_the_truth(formula, family, truth):
     np.testing.assert_allclose(result.fits[149].coef, result.fits.coef.loc[149], atol=2e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*uses the likelihood")
+@pytest.mark.parametrize(
+    ("formula", "family", "truth"),
+    [
+        ("y ~ x + f", "gaussian", {"coef": [1, 0.05, 0], "dispersion": 2}),
+        ("y ~ x + f", "negbin", {"coef": [1, 0.05, 0], "theta": 2}),
+        ("y ~ x + f | 1", "zip", {"coef": [1, 0.05, 0, -0.5]}),
+        ("y ~ x + (1 | id)", "binomial", {"coef": [0, 0.1], "re_cov": 1}),
+        ("y ~ x + (1 | id)", "gaussian", {"coef": [0, 0.1], "dispersion": 1, "re_cov": 1}),
+        ("y ~ x + strata(id)", "binomial", {"coef": [0.1]}),
+        ("y ~ x + fe(id)", "poisson", {"coef": [0.1]}),
+    ],
+)
+def test_power_by_likelihood_ratio_makes_the_tests_of_drop1(formula, family, truth):
+    result = pg.power(formula, panel, family, reps=6, seed=1, test="lr", **truth)
+    term = next(name for name in result.table.index if name.endswith("x"))
+    expected = [result.fits[k].drop1("lr").p_value[term] for k in range(6)]
+    np.testing.assert_allclose(result._p_values[term], expected, atol=2e-4)
+
+
 def test_a_replicate_out_of_range_stops_no_other():
     result = pg.power("y ~ x", panel, "poisson", coef=[3.3, 1], link="identity", reps=40, seed=1)
     assert 0 < result.fits.failed < 40 and result.table.power["x"] == 1
@@ -226,8 +265,10 @@ def test_a_replicate_out_of_range_stops_no_other():
 def test_power_counts_failures_and_plots():
     pytest.importorskip("matplotlib").use("Agg")
     with pytest.warns(pg.PanelGLMWarning, match="no test"):
-        result = pg.power("y ~ x", {"x": np.arange(8.0)}, "binomial", coef=[-3, 1], reps=60, seed=1)
-    assert result.failed == result.fits.p_value.isna().any(axis=1).sum() > 0
+        result = pg.power(
+            "y ~ x", panel, "poisson", coef=[3.3, 1], link="identity", reps=60, seed=1
+        )
+    assert result.failed == (~result.fits.converged).sum() > 0
     assert sum(bar.get_height() for bar in result.plot().axes[1].patches) == 60 - result.failed
 
 
@@ -241,6 +282,9 @@ def test_power_counts_failures_and_plots():
         ("y ~ x", "poisson", {"re_cov": {"id": 1}}, "applies only"),
         ("y ~ x", "poisson", {"reps": 10**7}, "1,000,000"),
         ("y ~ x", "poisson", {"alpha": 5}, "alpha"),
+        ("y ~ x", "poisson", {"test": "score"}, "wald, lr"),
+        ("y ~ x", "poisson", {"test": "lr", "cluster": "id"}, "not valid"),
+        ("y ~ x + strata(id)", "ordinal", {"test": "lr", "coef": CUTS}, "not valid"),
         ("y ~ z", "poisson", {}, "no column 'z'"),
         ("y ~ x", "negbin", {}, "needs theta"),
         ("y ~ x", "ordinal", {}, "levels are not known"),

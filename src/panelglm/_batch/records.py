@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from panelglm._batch.ratios import roots_alone, roots_together
 from panelglm._batch.spec import Spec
 from panelglm._batch.stack import Piece, Stack
 from panelglm._batch.stacked import Stacked
@@ -34,6 +35,7 @@ class Records:
     facts: Floats  # LOGLIK, NOBS, CONVERGED
     errors: dict[int, PanelGLMError] = field(default_factory=dict)
     warnings: dict[type, tuple[int, PanelGLMWarning]] = field(default_factory=dict)  # the first
+    roots: Floats | None = None  # of the likelihood ratios, if the spec has hypotheses
 
     @classmethod
     def blank(cls, fits: int, names: Sequence[str] = ()) -> "Records":
@@ -65,6 +67,10 @@ class Records:
         at = slice(None) if other.names == self.names else self.positions(other.names)
         self.coef[rows, at], self.se[rows, at], self.df[rows, at] = other.coef, other.se, other.df
         self.facts[rows] = other.facts
+        if other.roots is not None:
+            if self.roots is None:
+                self.roots = np.full((len(self.coef), *other.roots.shape[1:]), np.nan)
+            self.roots[rows] = other.roots
         self.errors |= {first + k: error for k, error in other.errors.items()}
         for kind, (k, warning) in other.warnings.items():
             self.warnings.setdefault(kind, (first + k, warning))
@@ -92,6 +98,7 @@ def _fit_alone(spec: Spec, stack: Stack, k: int) -> Records:
     with collecting_warnings() as found:
         try:
             fitted = spec.solve(stack.member(k))
+            roots = roots_alone(fitted, spec.hypotheses)[None] if spec.hypotheses else None
         except PanelGLMError as error:
             return _failed(error.with_traceback(None))
         except (ArithmeticError, np.linalg.LinAlgError) as error:
@@ -105,6 +112,7 @@ def _fit_alone(spec: Spec, stack: Stack, k: int) -> Records:
         coefficients.term_df(fitted)[None],
         np.array([facts], float),
         warnings={type(warning): (0, warning) for warning in found},
+        roots=roots,
     )
 
 
@@ -120,13 +128,16 @@ def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Records | None:
         return None
     model, solution, estimates = estimate(model.check())
     data.singles_out(~(np.einsum("sjj->s", solution.inverse) * data.outcome.weight < LOST))
-    count, covariance = model.parameters.count, estimates.covariance
+    count, covariance, roots = model.parameters.count, estimates.covariance, None
+    if spec.hypotheses:
+        roots = roots_together(model, solution, estimates.dispersion, spec.hypotheses)
+        roots[~data.pending] = np.nan
     df = model.effects.reference(lambda: (model, solution), covariance).each(np.eye(count))
     coef, se = estimates.values[:, :count], np.sqrt(covariance.matrix.diagonal(0, 1, 2)[:, :count])
     coef[~data.pending] = se[~data.pending] = np.nan
     facts = np.broadcast_arrays(estimates.loglik, estimates.nobs, data.pending)
     df = np.where(data.pending[:, None], df, np.nan)
-    return Records(model.parameters.names, coef, se, df, np.column_stack(facts))
+    return Records(model.parameters.names, coef, se, df, np.column_stack(facts), roots=roots)
 
 
 def fit_piece(spec: Spec, piece: Piece, pulse: Pulse) -> Records:

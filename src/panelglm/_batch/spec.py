@@ -54,6 +54,7 @@ class Spec:
     family: Family
     options: Options
     recipe: Recipe
+    hypotheses: Mapping[str, float] | None = None  # for likelihood-ratio tests; see `ratios`
 
     @classmethod
     def learn(cls, formula: str, data: Any, family: str, options: Options) -> tuple[Self, Design]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from panelglm._design import Floats
+from panelglm._design import Floats, Mask
 from panelglm._errors import ConvergenceWarning, ModelError, listed, warn
 from panelglm._kernels import CONVERGED, INVALID, core
 from panelglm._results.coefficients import coefficients, term_df
@@ -14,6 +14,15 @@ from panelglm._results.null import allow_likelihood, value_scale
 
 MOST_STEPS = 100
 FARTHEST = 1e4  # first steps; a likelihood that has not fallen by then never does
+
+
+def holding(contrast: Floats, value: float) -> tuple[Floats, Floats, Mask]:
+    """The params with `contrast @ params` at that value are base + matrix @ params[free]."""
+    pivot = int(np.abs(contrast).argmax())
+    free = np.arange(len(contrast)) != pivot
+    matrix, base = np.eye(len(contrast))[:, free], np.zeros(len(contrast))
+    matrix[pivot], base[pivot] = -contrast[free] / contrast[pivot], value / contrast[pivot]
+    return matrix, base, free
 
 
 class Profiler:
@@ -38,10 +47,7 @@ class Profiler:
 
     def held(self, contrast: Floats, value: float, start: Floats) -> tuple[float, Floats]:
         """The signed root's size, and where it is reached. Infinite if no parameters are valid."""
-        pivot = int(np.abs(contrast).argmax())
-        free = np.arange(len(contrast)) != pivot
-        matrix, base = np.eye(len(contrast))[:, free], np.zeros(len(contrast))
-        matrix[pivot], base[pivot] = -contrast[free] / contrast[pivot], value / contrast[pivot]
+        matrix, base, free = holding(contrast, value)
         objective = core.Mapped(self.objective, matrix, base)
         best, where = -math.inf, start
         starts = [start] if self.inside is None else [start, self.inside]

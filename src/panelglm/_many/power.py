@@ -1,6 +1,6 @@
 """Power, bias and coverage, by simulation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -14,67 +14,28 @@ from panelglm._batch.run import Slab, cut, run
 from panelglm._batch.spec import Columns, Spec, take_columns
 from panelglm._batch.stack import Piece, Stack, split_by_runs, stack_up, starts_of, take
 from panelglm._design import Design, Ints
-from panelglm._errors import DataError, ModelError
+from panelglm._errors import (
+    DataError,
+    ModelError,
+    PanelGLMWarning,
+    choose,
+    collecting_warnings,
+    warn,
+)
 from panelglm._families import get_family
 from panelglm._formula import parse
 from panelglm._formula.syntax import column_names, is_call
 from panelglm._formula.table import open_table
 from panelglm._many.fits import Fits
+from panelglm._many.rejections import TESTS, Power
 from panelglm._options import read_options
-from panelglm._report import figure
 from panelglm._results.fitted import Fitted
+from panelglm._results.null import allow_likelihood
 from panelglm._simulate.replicates import check_replicates, seed_sequence
 from panelglm._simulate.responses import check_distribution
 from panelglm._simulate.true_parameters import TrueParameters, outcome_levels
 
 PILOTS = 20  # draws of a random design, from which the factors' levels are learnt
-
-
-class Power:
-    """The result of :func:`panelglm.power`.
-
-    Attributes
-    ----------
-    table : frame
-        By term: `power`, the share of Wald tests that reject zero; its Monte Carlo standard error
-        `mc_se`; `bias`; and the `coverage` of the 1 - alpha interval. All are over the replicates
-        that converged with a finite estimate of that term.
-    failed : int
-        The replicates that are left out for some term.
-    fits : Fits
-    """
-
-    def __init__(self, fits: Fits, coef: Mapping[str, float], alpha: float) -> None:
-        self.fits, self.alpha = fits, alpha
-        usable = fits.p_value.notna() & fits.converged.to_numpy()[:, None]
-        self._p_values = fits.p_value.where(usable)
-        count = usable.sum().where(usable.any())
-        error = (fits.coef - [coef[name] for name in fits.coef]).where(usable)
-        share = (self._p_values < alpha).sum() / count
-        columns = {
-            "power": share,
-            "mc_se": np.sqrt(share * (1 - share) / count),
-            "bias": error.mean(),
-            "coverage": (error.abs() <= fits._margin(1 - alpha)).sum() / count,
-        }
-        self.table = pd.DataFrame(columns).rename_axis("term")
-        self.failed = int((~usable.all(axis=1)).sum())
-
-    def plot(self, ax: Any = None) -> Any:
-        """A histogram of each term's p-values, which is flat where the term has no effect."""
-        canvas, axes = figure.panels(ax, len(self.table), (4.0, 3.0))
-        for panel, (term, values) in zip(axes, self._p_values.items(), strict=True):
-            panel.hist(values.dropna(), np.linspace(0, 1, 21), edgecolor="white")
-            figure.reference_line(panel, x=self.alpha)
-            title = f"{term}: power {self.table.loc[term, 'power']:.1%}"
-            figure.label(panel, "p-value", "Replicates", title)
-        return canvas
-
-    def __repr__(self) -> str:
-        return (
-            f"Power at alpha = {self.alpha:g}, from {len(self.fits):,} replicates, "
-            f"{self.failed:,} failed\n{self.table!r}"
-        )
 
 
 def _read(data: Any, names: Any = None) -> tuple[Columns, int]:
@@ -206,6 +167,18 @@ class Experiment:
         return self.spec.solve(replace(design, response=response), recipe, data)
 
 
+def _check_ratios(reopen: Callable[[int], Fitted], reps: int) -> None:
+    """On the first replicate that can be fitted, before the rest are."""
+    for k in range(min(reps, PILOTS)):
+        try:
+            with collecting_warnings():
+                fitted = reopen(k)
+        except DataError:
+            continue
+        allow_likelihood(fitted, "A likelihood ratio", 'test="wald"')
+        return
+
+
 def power(
     formula: str,
     design: Any,
@@ -217,6 +190,7 @@ def power(
     re_cov: Any = None,
     reps: int = 10_000,
     alpha: float = 0.05,
+    test: str = "wald",
     seed: Any = None,
     executor: Any = None,
     **options: Any,
@@ -238,6 +212,9 @@ def power(
         ``fe()`` it is that of the groups' intercepts, whose mean may be given in `coef`.
     reps : int
         At most 1,000,000.
+    test : {"wald", "lr"}
+        Of each coefficient. The likelihood ratio keeps its power under separation, and goes with
+        the profile interval. Linear mixed models are then fitted by maximum likelihood.
     seed : int or numpy.random.Generator, optional
         It gives the same results for any number of threads or workers.
     executor : dask.distributed.Client or concurrent.futures.Executor, optional
@@ -247,7 +224,7 @@ def power(
     Returns
     -------
     Power
-        With `table`, `failed`, `fits` and `plot()`.
+        With `table`, `separated`, `failed`, `fits` and `plot()`.
 
     Examples
     --------
@@ -257,8 +234,10 @@ def power(
     >>> round(float(result.table.loc["x", "power"]), 1)
     1.0
     """
-    settings, reps = read_options(options), check_replicates("reps", reps)
-    seeds = seed_sequence(seed)
+    reps, seeds = check_replicates("reps", reps), seed_sequence(seed)
+    settings, by_ratio = read_options(options), choose("test", test, TESTS) == "lr"
+    if by_ratio and options.get("reml") is None:
+        settings = settings._replace(reml=False)
     if not (isinstance(alpha, Real) and 1e-15 < alpha < 1):
         raise ModelError(f"alpha lies between 0 and 1, such as 0.05; not {alpha!r}.")
     make = design if callable(design) else None
@@ -287,11 +266,22 @@ def power(
         Slab(len(fits), partial(experiment.pieces, len(fits), stream))
         for fits, stream in zip(cuts, streams, strict=True)
     ]
-    table = run(spec, slabs, truth.fitted_names, executor)
+    reopen, hypotheses = partial(experiment.reopen, cuts, streams), None
+    if by_ratio:
+        _check_ratios(reopen, reps)
+        hypotheses = {name: truth.coef[name] for name in truth.fitted_names}
+    table = run(replace(spec, hypotheses=hypotheses), slabs, truth.fitted_names, executor)
     if len(table.errors) == reps:
         raise table.errors[0]
     keys = pd.RangeIndex(reps, name="replicate")
-    fits = Fits(keys, table, partial(experiment.reopen, cuts, streams))
-    result = Power(fits, truth.coef, float(alpha))
+    fits = Fits(keys, table, reopen)
+    result = Power(fits, table, truth.coef, float(alpha), test)
+    if result.separated and not by_ratio:
+        warn(
+            PanelGLMWarning(
+                f"{result.separated:,} of {reps:,} replicates are separated, and Wald's test does "
+                'not reject an infinite coefficient; test="lr" gives the power of one that can.'
+            )
+        )
     table.warn_of_failures(result.failed, "test of some term, and do not enter its row")
     return result
