@@ -13,6 +13,7 @@ headers = run_command(
 ).stdout().strip().splitlines()
 
 cpp_args = ['-DNPY_NO_DEPRECATED_API=NPY_1_25_API_VERSION', '-DNPY_TARGET_VERSION=NPY_1_25_API_VERSION']
+cpp_args += '-D_USE_MATH_DEFINES'  # M_PI, on Windows
 foreach folder : headers
   cpp_args += '-I' + folder
 endforeach

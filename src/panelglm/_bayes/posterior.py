@@ -212,7 +212,7 @@ class Posterior:
         return plot_draws(self._draws, self._run.settings.chains, kind, names, ax)
 
     def to_arviz(self) -> Any:
-        """An ArviZ InferenceData, with the groups posterior and sample_stats.
+        """The groups posterior and sample_stats: an InferenceData, or from ArviZ 1 a DataTree.
 
         Examples
         --------
@@ -223,10 +223,13 @@ class Posterior:
         """
         shape, draws = self._run.settings[:2], self._draws.dropna(axis=1)
         renamed = {"logp": "lp", "depth": "tree_depth"}
-        return bayes_module("arviz").from_dict(
-            posterior={name: np.array(draws[name]).reshape(shape) for name in draws},
-            sample_stats={renamed.get(k, k): v.copy() for k, v in self._run.statistics.items()},
-        )
+        groups = {
+            "posterior": {name: np.array(draws[name]).reshape(shape) for name in draws},
+            "sample_stats": {renamed.get(k, k): v.copy() for k, v in self._run.statistics.items()},
+        }
+        arviz = bayes_module("arviz")
+        by_keyword = arviz.__version__.startswith("0.")
+        return arviz.from_dict(**groups) if by_keyword else arviz.from_dict(groups)
 
     def _table_column(self) -> Column:
         names, table = self._model.parameters.names, self._table
