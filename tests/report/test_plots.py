@@ -48,6 +48,52 @@ def test_each_kind_labels_its_axes_and_draws_where_told(kind):
     assert isinstance(fit.plot(kind), pyplot.Figure)
 
 
+@pytest.mark.parametrize(
+    "kind", ["coef", "event", "effect", "residuals", "ranef", "rootogram", "likelihood"]
+)
+def test_fits_share_an_axis_with_their_own_colours_and_labels(kind):
+    fit, ax = pg.fit("y ~ lbase + i(period) + (1 | subject)", EPIL, "poisson"), pyplot.subplots()[1]
+    fit.plot(kind, ax, label=r"_$\x$")
+    fit.plot(kind, ax, label="second", color="navy")
+    ax.figure.draw_without_rendering()
+    names = [text.get_text() for text in ax.get_legend().texts]
+    assert names[0] == r"_$\x$" and "second" in names
+    assert {"C0", "navy"} <= {each.get_color() for each in ax.lines}
+    ax.clear()
+    fit.plot(kind, ax, label="third")
+    assert not any("second" in text.get_text() for text in ax.get_legend().texts)
+
+
+def test_fits_with_different_terms_line_up_by_name_and_stand_apart():
+    first, second = pg.fit(*LOGIT), pg.fit("union ~ exper + wage", MALES, "binomial")
+    ax = first.plot("coef").axes[0]
+    second.plot("coef", ax)
+    assert tick_names(ax.yaxis) == ["wage", "marriedyes", "exper"]
+    one, other = ax.lines[1], ax.lines[3]
+    assert other.get_ydata().tolist() == [2, 0] and one.get_color() != other.get_color()
+    assert one.get_transform().transform((0, 0))[1] > other.get_transform().transform((0, 0))[1]
+
+
+def test_event_draws_coefficients_at_their_times_and_the_reference_at_zero(tmp_path):
+    data = MALES.assign(since=np.where(MALES["school"] > 11, MALES["year"] - 1984, -1000))
+    fit = pg.fit("wage ~ i(since, ref = c(-1, -1000)) + fe(nr) + fe(year)", data)
+    fit.save(tmp_path / "fit")
+    figure = pg.load(tmp_path / "fit").plot("event", level=0.9)
+    x, y = line(figure)
+    assert x.tolist() == list(range(-4, 4)) and figure.axes[0].get_xlabel() == "since"
+    assert y == pytest.approx(np.insert(fit.coef.to_numpy(), 3, 0))
+    limits = np.array(figure.axes[0].collections[0].get_segments())[:, :, 1]
+    assert limits == pytest.approx(fit.confint(0.9, "wald").to_numpy())
+
+
+def test_event_has_a_series_for_each_group_or_outcome():
+    fit = pg.fit("union ~ i(year, married, ref = 1980)", MALES, "binomial")
+    yes = line(fit.plot("event", exponentiate=True), 2)[1]
+    assert yes == pytest.approx(np.exp([0, *fit.coef.filter(like="married::yes")]))
+    ax = pg.fit("ethn ~ i(year)", MALES, "multinomial").plot("event").axes[0]
+    assert [text.get_text() for text in ax.get_legend().texts] == ["black", "hisp"]
+
+
 def test_coef_draws_the_intervals_and_names_the_intercept_odds():
     fit = pg.fit(*LOGIT)
     ax = fit.plot("coef", level=0.9).axes[0]
@@ -194,6 +240,10 @@ def test_japanese_labels_find_a_font():
         (LOGIT, "effect", {"bins": 0}, "bins must be"),
         (LOGIT, "effect", {"variable": "married", "bins": 4}, "applies only"),
         (WITHIN, "effect", {"observations": "points"}, "link scale"),
+        (LOGIT, "coef", {"color": "reed"}, "matplotlib colour"),
+        (LOGIT, "event", {}, "has none"),
+        (("wage ~ i(year)", MALES), "event", {"term": "yaer"}, "Did you mean 'year'"),
+        (("wage ~ i(year, industry)", MALES), "event", {}, "12 series"),
         (LOGIT, "ranef", {}, "random term"),
         (LOGIT, "rootogram", {}, "distribution of each count"),
         (MIXED, "rootogram", {"max_count": 10**9}, "max_count"),

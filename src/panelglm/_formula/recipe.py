@@ -19,7 +19,7 @@ from .plan import Plan, PlanOptions, make_plan
 from .signatures import FACTORS, HYBRIDS, bind
 from .syntax import Call, Name, Node
 from .table import Table, open_table
-from .values import Factor, Numbers
+from .values import Factor, Indicators, Numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +62,13 @@ class Recipe:
     def outline(self) -> Design:
         """The design of no rows, which has all the names."""
         return self.apply(dict.fromkeys(self.columns, ()))
+
+    def indicators(self) -> dict[str, Indicators]:
+        """By label, the levels and references of each i(), with no rows."""
+        table = open_table(dict.fromkeys(self.columns, ()))
+        frame = Frame(self.plan, table, self.constants, False)
+        values = {node.label: evaluate(frame, node) for node in self.plan.fixed_predictors}
+        return {label: own for label, own in values.items() if isinstance(own, Indicators)}
 
     def groupings(self) -> tuple[Grouping, ...]:
         """The fit's, with their labels and no rows."""

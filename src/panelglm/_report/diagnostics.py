@@ -8,7 +8,8 @@ import numpy as np
 from panelglm._design import Floats
 from panelglm._errors import ModelError, choose
 from panelglm._options import is_count
-from panelglm._report.figure import label, legend, name_ticks, panels, reference_line
+from panelglm._report.figure import label, panels, reference_line
+from panelglm._report.layers import Layer, Style
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
 from panelglm._results.predict import limiting_predictors, predict
@@ -45,7 +46,7 @@ def binned(x: Floats, y: Floats, weights: Floats | None, bins: int | None) -> Bi
     return Bins(*np.array([centres, means, se]))
 
 
-def scatter(ax: Any, x: Floats, y: Floats, color: str = "0.55") -> Any:
+def scatter(ax: Any, x: Floats, y: Floats, color: Any) -> Any:
     many = len(x) > MANY_POINTS
     style = {"markersize": 2, "alpha": 0.3} if many else {"markersize": 4, "alpha": 0.6}
     return ax.plot(x, y, "o", color=color, markeredgewidth=0, rasterized=many, zorder=1, **style)[0]
@@ -56,7 +57,9 @@ def check_panels(count: int, remedy: str) -> None:
         raise ModelError(f"This needs {count} panels, and the limit is {MOST_PANELS}; {remedy}.")
 
 
-def residuals(fitted: Fitted, ax: Any, *, type: str = "pearson", bins: int | None = None) -> Any:
+def residuals(
+    fitted: Fitted, ax: Any, style: Style, *, type: str = "pearson", bins: int | None = None
+) -> Any:
     check_bins(bins)
     weights = fitted.model("A plot of residuals").rows.weights
     kept = slice(None) if weights is None else weights > 0
@@ -72,15 +75,21 @@ def residuals(fitted: Fitted, ax: Any, *, type: str = "pearson", bins: int | Non
     series = list(zip(np.atleast_2d(means.T), np.atleast_2d(errors.T), strict=True))
     figure, axes = panels(ax, len(series))
     for each, (x, y), title in zip(axes, series, titles, strict=True):
-        points, mean = scatter(each, x, y), binned(x, y, None, bins)
-        bars = each.errorbar(mean.x, mean.y, 2 * mean.se, fmt="o", markersize=4, linewidth=1)
+        layer, mean = Layer(each, style), binned(x, y, None, bins)
+        points = scatter(each, x, y, "0.55" if layer.is_plain else layer.pale())
+        bars = each.errorbar(
+            mean.x, mean.y, 2 * mean.se, markersize=4, linewidth=1, **layer.marks()
+        )
         reference_line(each, y=0)
         label(each, x_label, f"{type.capitalize()} residual", title)
-    legend(axes[-1], [points, bars], ["Rows", "Binned mean ± 2 se"])
+    named = {"Rows": points, "Binned mean ± 2 se": bars}
+    layer.key(named if style.label is None else {style.label: bars})
     return figure
 
 
-def ranef(fitted: Fitted, ax: Any, *, group: str | None = None, level: float = 0.95) -> Any:
+def ranef(
+    fitted: Fitted, ax: Any, style: Style, *, group: str | None = None, level: float = 0.95
+) -> Any:
     critical = critical_value(level)
     modes, spreads = fitted.effects.ranef(fitted.effect_frames), _conditional_sds(fitted)
     if group is not None:
@@ -95,21 +104,27 @@ def ranef(fitted: Fitted, ax: Any, *, group: str | None = None, level: float = 0
         frame = modes[name]
         order = np.argsort(frame.iloc[:, k].to_numpy(), kind="stable")
         values, few = frame.iloc[order, k].to_numpy(), len(frame) <= MOST_NAMED_GROUPS
-        ranks, x_label = np.arange(len(frame)) + (not few), "Conditional mode"
+        ranks, x_label = np.arange(1.0, len(frame) + 1), "Conditional mode"
+        layer, artists = Layer(each, style), []
+        if few:
+            ranks = layer.places(each.yaxis, list(map(str, frame.index[order])), fontsize="small")
+            each.invert_yaxis()  # the largest at the top
+        pale = "0.75" if layer.is_plain else layer.pale()
         if name in spreads:
             low, high = values + np.outer((-critical, critical), spreads[name][order, k])
             if len(frame) > MANY_POINTS:
-                each.fill_betweenx(ranks, low, high, color="0.8", linewidth=0, rasterized=True)
+                each.fill_betweenx(ranks, low, high, color=pale, linewidth=0, rasterized=True)
             else:
-                each.hlines(ranks, low, high, color="0.7", linewidth=1.2 if few else 0.5, zorder=1)
+                thick = 1.2 if few else 0.5
+                artists.append(each.hlines(ranks, low, high, color=pale, linewidth=thick, zorder=1))
             x_label += f", with {100 * level:g}% interval"
-        each.plot(
-            values, ranks, "o", markersize=4 if few else 1.5, rasterized=len(frame) > MANY_POINTS
-        )
+        size, many = 4 if few else 1.5, len(frame) > MANY_POINTS
+        artists += each.plot(values, ranks, markersize=size, rasterized=many, **layer.marks())
         reference_line(each, x=0)
         if few:
-            name_ticks(each.yaxis, frame.index[order], fontsize="small")
+            layer.beside(each.yaxis, *artists)
         label(each, x_label, name if few else f"{name}, by rank", str(frame.columns[k]))
+    layer.key({layer.name(): artists[-1]})
     return figure
 
 
@@ -121,7 +136,7 @@ def _conditional_sds(fitted: Fitted) -> dict[str, Floats]:
     return fitted.effects.conditional_sds(fitted.family, rows, at, roots)
 
 
-def rootogram(fitted: Fitted, ax: Any, *, max_count: int | None = None) -> Any:
+def rootogram(fitted: Fitted, ax: Any, style: Style, *, max_count: int | None = None) -> Any:
     """The hanging rootogram, given any estimated effects."""
     family = fitted.family
     if not (family.counts and family.has_likelihood and fitted.effects.has_means):
@@ -147,11 +162,13 @@ def rootogram(fitted: Fitted, ax: Any, *, max_count: int | None = None) -> Any:
     observed = np.sqrt(np.bincount(codes, weights, len(counts))[: len(counts)])
     top = np.sqrt(expected)
     figure, (ax,) = panels(ax)
-    bars = ax.bar(counts, observed, bottom=top - observed, color="0.8")
-    (line,) = ax.plot(counts, top, "o-", markersize=4 if len(counts) < 50 else 0)
+    layer = Layer(ax, style)
+    fill = {"color": "0.8"} if layer.is_plain else {"color": layer.color(), "alpha": 0.25}
+    bars = ax.bar(counts, observed, bottom=top - observed, **fill)
+    (line,) = ax.plot(counts, top, "o-", markersize=4 * (len(counts) < 50), color=layer.color())
     ax.use_sticky_edges = False
     ax.locator_params(axis="x", integer=True)
     reference_line(ax, y=0)
     label(ax, fitted.target.name, "Square root of frequency")
-    legend(ax, [line, bars], ["Expected", "Observed"])
+    layer.key({"Expected": line, "Observed": bars} if style.label is None else {style.label: line})
     return figure

@@ -11,16 +11,22 @@ from panelglm._formula.syntax import Name, column_names
 from panelglm._formula.values import Factor, Numbers, factor_of_numbers, level_names
 from panelglm._inference import bands
 from panelglm._inference.scenarios import Scenarios
+from panelglm._report.curves import (
+    MOST_CURVES,
+    MOST_LEVELS,
+    draw_curve,
+    draw_points,
+    panel_size,
+    positions,
+)
 from panelglm._report.diagnostics import MANY_POINTS, binned, check_bins, scatter
-from panelglm._report.figure import PANEL, label, legend, name_ticks, panels
-from panelglm._report.text import width
+from panelglm._report.figure import label, panels
+from panelglm._report.layers import Layer, Style
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
 from panelglm._results.predict import limiting_predictors
 
 POINTS = 41
-MOST_LEVELS = 60  # along the axis
-MOST_CURVES = 10  # the colours then repeat
 
 
 class Variable(NamedTuple):
@@ -30,18 +36,11 @@ class Variable(NamedTuple):
     grid: list[Any]
     levels: list[str] | None
 
-    @property
-    def slanted(self) -> bool:
-        return sum(map(width, self.levels or ())) > 45
-
-    @property
-    def positions(self) -> Floats:
-        return np.array(self.grid) if self.levels is None else np.arange(float(len(self.grid)))
-
 
 def effect(
     fitted: Fitted,
     ax: Any,
+    style: Style,
     *,
     variable: str | None = None,
     by: str | None = None,
@@ -60,44 +59,53 @@ def effect(
         raise ModelError(f"by= must differ from the variable, which is {along.name!r}.")
     if len(family.levels) > MOST_CURVES:
         raise ModelError(f"The plot has a curve a level, up to {MOST_CURVES}; use predict().")
-    style = _observation_style(fitted, along, observations, bins)
+    shown = _observation_style(fitted, along, observations, bins)
     rows = AverageRows(fitted, scenarios)
     settings = [{}] if split is None else [{split.key: value} for value in split.grid]
     curves = [rows.band([at | {along.key: x} for x in along.grid], level) for at in settings]
-    groups = ["Predicted"] if split is None else split.levels or []
+    groups = [""] if split is None else split.levels or []
     responses, names = family.observed(observed.y), _curve_names(fitted, curves[0].shape[1])
-    size = (PANEL[0], PANEL[1] + 1.2 * along.slanted)
-    figure, axes = panels(ax, len(groups) if family.levels else 1, size)
+    figure, axes = panels(ax, len(groups) if family.levels else 1, panel_size(along.levels))
+    layers = [Layer(each, style, len(names if family.levels else groups)) for each in axes]
+    key = {}
     for g, (group, band) in enumerate(zip(groups, curves, strict=True)):
-        each = axes[g if family.levels else 0]
+        layer = layers[g if family.levels else 0]
+        places = positions(layer, along.grid, along.levels)
         kept = (rows.shares > 0) & (True if split is None else split.observed == g)
         weights = None if observed.weights is None else observed.weights[kept]
+        x = (
+            along.observed[kept]
+            if along.levels is None
+            else places[along.observed[kept].astype(int)]
+        )
         for k in range(band.shape[1]):
-            order, count = (k, band.shape[1]) if family.levels else (g, len(groups))
-            shift = 0.0 if along.levels is None else 0.5 * ((order + 0.5) / count - 0.5)
-            _draw_band(each, along, shift, band[:, k], f"C{order}")
-            x, y = along.observed[kept] + shift, responses[k][kept]
-            if style == "points":
-                scatter(each, x, y, "0.55" if count == 1 else f"C{order}")
-            elif style == "bins" and kept.any():
+            curve, y = k if family.levels else g, responses[k][kept]
+            if along.levels is None:
+                artists = [draw_curve(layer, curve, places, band[:, k])]
+            else:
+                artists = draw_points(layer, curve, places, band[:, k])
+            if shown == "points":
+                grey = layer.curves == 1
+                artists.append(scatter(layer.ax, x, y, "0.55" if grey else layer.color(curve)))
+            elif shown == "bins" and kept.any():
                 means = binned(x, y, weights, len(along.levels) if along.levels else bins)
-                each.scatter(means.x, means.y, 22, facecolors="none", edgecolors=f"C{order}")
+                hollow = {"facecolors": "none", "edgecolors": layer.color(curve)}
+                artists.append(
+                    layer.ax.scatter(means.x, means.y, 60 if along.levels else 22, **hollow)
+                )
+            if along.levels is not None:
+                layer.beside(layer.ax.xaxis, *artists)
+            key[layer.name(names[k] if family.levels else group, "Predicted")] = artists[0]
         titles = [f"{split.name} = {group}"] if split and family.levels else []
         titles += [f"Without {rows.perfect:,} rows predicted perfectly"] * bool(rows.perfect)
-        _label(each, along, f"{_quantity(fitted)},\nwith {100 * level:g}% interval", titles)
-    if family.levels:
-        _key(axes[-1], names, fitted.target.name, style)
-    else:
-        _key(axes[-1], groups, split.name if split else "", style)
+        quantity = f"{_quantity(fitted)},\nwith {100 * level:g}% interval"
+        label(layer.ax, along.name, quantity, "\n".join(titles))
+    if shown != "none":
+        filled = "0.55" if shown == "points" else "none"
+        mark = layer.ax.scatter([], [], 22, facecolors=filled, edgecolors="0.4")
+        key["Observed" if shown == "points" else "Observed mean"] = mark
+    layer.key(key, fitted.target.name if family.levels else split.name if split else "")
     return figure
-
-
-def _label(ax: Any, along: Variable, quantity: str, titles: list[str]) -> None:
-    if along.levels is not None:
-        slant = {"rotation": 40, "ha": "right"} if along.slanted else {}
-        name_ticks(ax.xaxis, along.levels, **slant)
-        ax.set_xlim(-0.5, len(along.levels) - 0.5)
-    label(ax, along.name, quantity, "\n".join(titles))
 
 
 def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -> Variable:
@@ -204,22 +212,3 @@ def _quantity(fitted: Fitted) -> str:
     if family.has_classes and not family.levels:
         return f"P({target.name} = {target.levels[1]})" if target.levels else f"P({target.name})"
     return "Probability" if family.levels else f"Mean of {target.name}"
-
-
-def _draw_band(ax: Any, along: Variable, shift: float, band: Floats, colour: str) -> None:
-    x, (estimate, lower, upper) = along.positions + shift, np.where(np.isfinite(band), band, np.nan)
-    if along.levels is None:
-        ax.fill_between(x, lower, upper, color=colour, alpha=0.2, linewidth=0)
-        ax.plot(x, estimate, color=colour)
-    else:
-        ax.vlines(x, lower, upper, color=colour)
-        ax.plot(x, estimate, "_", color=colour, markersize=14, markeredgewidth=2)
-
-
-def _key(ax: Any, names: list[str], title: str, style: str) -> None:
-    handles = [ax.plot([], [], color=f"C{k}")[0] for k in range(len(names))]
-    if style != "none":
-        filled = "0.55" if style == "points" else "none"
-        handles.append(ax.scatter([], [], 22, facecolors=filled, edgecolors="0.4"))
-        names = [*names, "Observed" if style == "points" else "Observed mean"]
-    legend(ax, handles, names, title)

@@ -6,6 +6,7 @@ from typing import Any
 
 from panelglm._errors import ModelError
 from panelglm._extras import require
+from panelglm._report.text import width
 
 # Han characters have regional shapes, so fonts made for Japanese are tried first.
 JAPANESE_FONTS = ("JP", "IPA", "Hiragino", "Yu Gothic", "Meiryo", "MS Gothic", "Takao")
@@ -42,6 +43,11 @@ def name_ticks(axis: Any, names: Sequence[object], **style: Any) -> None:
     """Name the positions 0, 1, 2, ... of `ax.xaxis` or `ax.yaxis`."""
     axis.set_ticks(range(len(names)), list(map(str, names)), **style)
     as_text(axis.get_ticklabels())
+
+
+def slant(names: Sequence[str]) -> dict[str, Any]:
+    """The style of names along the x axis that would otherwise run into each other."""
+    return {"rotation": 40, "ha": "right"} if sum(map(width, names)) > 45 else {}
 
 
 def legend(ax: Any, handles: Sequence[Any], names: Sequence[object], title: str = "") -> None:

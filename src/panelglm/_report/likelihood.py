@@ -13,7 +13,8 @@ from panelglm._errors import ModelError, choose
 from panelglm._inference.profile import Profiler
 from panelglm._inference.variances import sd_contrast
 from panelglm._kernels import core
-from panelglm._report.figure import label, legend, panels, reference_line
+from panelglm._report.figure import label, panels, reference_line
+from panelglm._report.layers import Layer, Style
 from panelglm._report.text import numbers
 from panelglm._results import coefficients
 from panelglm._results.distributions import critical_value
@@ -35,7 +36,12 @@ class Profiled(NamedTuple):
 
 
 def likelihood(
-    fitted: Fitted, ax: Any, *, terms: str | Sequence[str] | None = None, level: float = 0.95
+    fitted: Fitted,
+    ax: Any,
+    style: Style,
+    *,
+    terms: str | Sequence[str] | None = None,
+    level: float = 0.95,
 ) -> Any:
     if objection := likelihood_objection(fitted, asked=True):
         raise ModelError(f'A profile likelihood is not valid {objection}; use plot("coef").')
@@ -52,10 +58,10 @@ def likelihood(
     if len(chosen) == 1:
         df = dict(zip(fitted.parameters.names, coefficients.term_df(fitted), strict=True))
         critical = critical_value(level, df.get(chosen[0].name, math.inf))  # as in confint()
-        return _curve(ax, profiler, chosen[0], critical, level)
+        return _curve(ax, style, profiler, chosen[0], critical, level)
     if len(chosen) != 2 or names[0] == names[1]:
         raise ModelError(f"terms= takes one parameter or two different ones, not {terms!r}.")
-    return _contours(ax, profiler, chosen, level)
+    return _contours(ax, style, profiler, chosen, level)
 
 
 def _parameters(fitted: Fitted, profiler: Profiler) -> list[Profiled]:
@@ -80,7 +86,9 @@ def _parameters(fitted: Fitted, profiler: Profiler) -> list[Profiled]:
     return found
 
 
-def _curve(ax: Any, profiler: Profiler, parameter: Profiled, critical: float, level: float) -> Any:
+def _curve(
+    ax: Any, style: Style, profiler: Profiler, parameter: Profiled, critical: float, level: float
+) -> Any:
     contrast, params = parameter.contrast, profiler.solution.params
     centre, limits = float(contrast @ params), []
     se = math.sqrt(abs(contrast @ profiler.solution.inverse @ contrast) * profiler.scale)
@@ -101,14 +109,16 @@ def _curve(ax: Any, profiler: Profiler, parameter: Profiled, critical: float, le
     x = np.union1d(np.linspace(knots[0], knots[-1], 100), centre)
     y = -(PchipInterpolator(knots, [roots[knot] for knot in knots])(x) ** 2) / 2
     figure, (ax,) = panels(ax)
-    lines = ax.plot(parameter.shown(x), y)
+    layer = Layer(ax, style)
+    (curve,) = ax.plot(parameter.shown(x), y, **layer.line())
     lower, upper = numbers(parameter.shown(np.array(limits)), 3)
     span = parameter.shown(np.clip(limits, x[0], x[-1]))
     reference_line(ax, y=-(critical**2) / 2)
-    lines += ax.plot(span, [-(critical**2) / 2] * 2, "|-", color="C1")
-    ax.plot(parameter.shown(centre), 0, "o", color="C0")
+    (interval,) = ax.plot(span, [-(critical**2) / 2] * 2, "|-", color=layer.color(), linewidth=2.5)
+    ax.plot(parameter.shown(centre), 0, **layer.marks())
     label(ax, parameter.name, "Profile log-likelihood, less its maximum")
-    legend(ax, lines, ["Profile", f"{100 * level:g}% interval: {lower} to {upper}"])
+    limits_text = f"{100 * level:g}% interval: {lower} to {upper}"
+    layer.key({layer.name(alone="Profile"): curve, layer.name(limits_text): interval})
     return figure
 
 
@@ -123,7 +133,7 @@ def _holding(profiler: Profiler, contrasts: Floats, values: Floats, start: Float
     return inner.held(second @ plane, values[1] - second @ base, start @ plane)[0]
 
 
-def _contours(ax: Any, profiler: Profiler, pair: list[Profiled], level: float) -> Any:
+def _contours(ax: Any, style: Style, profiler: Profiler, pair: list[Profiled], level: float) -> Any:
     """On a polar grid in the estimates' own metric, so that a narrow ridge is well resolved."""
     contrasts, params = np.array([p.contrast for p in pair]), profiler.solution.params
     tangents = profiler.solution.inverse @ contrasts.T * profiler.scale
@@ -148,10 +158,15 @@ def _contours(ax: Any, profiler: Profiler, pair: list[Profiled], level: float) -
         )
     x, y = (p.shown(centre[k] + steps[..., k]) for k, p in enumerate(pair))
     figure, (ax,) = panels(ax)
-    colours = [f"C{k}" for k in range(len(heights))][::-1]
-    lines = ax.contour(x, y, np.ma.masked_invalid(roots), list(heights), colors=colours)
-    ax.plot(x[0, 0], y[0, 0], "+", color="black")
-    drawn = np.vstack([[x[0, 0], y[0, 0]], *(path.vertices for path in lines.get_paths())])
+    layer, dashes = Layer(ax, style), [":", "--", "-"][-len(heights) :]
+    lines = ax.contour(
+        x, y, np.ma.masked_invalid(roots), list(heights), colors=[layer.color()], linestyles=dashes
+    )
+    ax.plot(x[0, 0], y[0, 0], "+", color=layer.color())
+    regions = (own for own in ax.collections if isinstance(own, type(lines)))  # earlier fits' too
+    drawn = np.vstack(
+        [[x[0, 0], y[0, 0]], *(p.vertices for own in regions for p in own.get_paths())]
+    )
     for parameter, values, set_limits in zip(
         pair, drawn.T, (ax.set_xlim, ax.set_ylim), strict=True
     ):
@@ -159,5 +174,6 @@ def _contours(ax: Any, profiler: Profiler, pair: list[Profiled], level: float) -
         least = 0 if parameter.positive else -math.inf
         set_limits(max(values.min() - margin, least), values.max() + margin)
     label(ax, pair[0].name, pair[1].name, "Joint regions from the profile likelihood")
-    legend(ax, lines.legend_elements()[0], [f"{100 * p:g}%" for p in heights.values()])
+    names = (layer.name(f"{100 * p:g}%") for p in heights.values())
+    layer.key(dict(zip(names, lines.legend_elements()[0], strict=True)))
     return figure

@@ -1,0 +1,37 @@
+"""Predictions along one variable, as a curve in its band or as a point and interval by level."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from panelglm._design import Floats
+from panelglm._report.figure import PANEL, slant
+from panelglm._report.layers import Layer
+
+MOST_LEVELS = 60  # along the axis
+MOST_CURVES = 10  # the colours then repeat
+
+
+def panel_size(levels: Sequence[str] | None) -> tuple[float, float]:
+    return PANEL[0], PANEL[1] + 1.2 * bool(slant(levels or ()))
+
+
+def positions(layer: Layer, values: Sequence[Any], levels: Sequence[str] | None) -> Floats:
+    if levels is None:
+        return np.array(values, float)
+    return layer.places(layer.ax.xaxis, levels, **slant(levels))
+
+
+def draw_curve(layer: Layer, curve: int, x: Floats, band: Floats) -> Any:
+    """`band` is the estimates, lower limits and upper limits. The result is for the legend."""
+    estimate, lower, upper = np.where(np.isfinite(band), band, np.nan)
+    layer.ax.fill_between(x, lower, upper, color=layer.color(curve), alpha=0.2, linewidth=0)
+    return layer.ax.plot(x, estimate, **layer.line(curve))[0]
+
+
+def draw_points(layer: Layer, curve: int, x: Floats, band: Floats) -> list[Any]:
+    """The points and their intervals, to be set beside others."""
+    estimate, lower, upper = np.where(np.isfinite(band), band, np.nan)
+    bars = layer.ax.vlines(x, lower, upper, color=layer.color(curve))
+    return [*layer.ax.plot(x, estimate, **layer.marks(curve)), bars]
