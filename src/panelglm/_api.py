@@ -16,6 +16,7 @@ def fit(
     *,
     link: str | None = None,
     weights: str | None = None,
+    weight_type: str | None = None,
     vcov: str | None = None,
     cluster: str | Sequence[str] | None = None,
     panel: Sequence[str] | None = None,
@@ -43,9 +44,13 @@ def fit(
     link : str, optional
         R's default for the family if left out.
     weights : str, optional
-        The column of prior weights.
-    vcov : {"HC0", "HC1", "HC2", "HC3"}, optional
-        A robust covariance.
+        The column of weights. A row of weight zero is as if absent.
+    weight_type : {"precision", "frequency", "sampling"}, optional
+        What they are. By default precisions in families with a dispersion, and the trials of
+        binomial shares; else frequencies if they are whole and no sandwich is asked for; else
+        sampling weights, which get a sandwich.
+    vcov : {"model", "HC0", "HC1", "HC2", "HC3"}, optional
+        A robust covariance, or the model's own where a robust one is the default.
     cluster : str or two of them, optional
         The columns to cluster the covariance by.
     panel : (str, str), optional
@@ -76,7 +81,7 @@ def fit(
     0.51015
     """
     given = link, weights, vcov, cluster, panel, quadrature, reml, thresholds, nominal, reference
-    options = Options(*given, variance, bias_correction, threads)
+    options = Options(*given, variance, bias_correction, threads, weight_type)
     if type(data).__module__.startswith("dask"):
         from panelglm._dask import fit_partitions
 

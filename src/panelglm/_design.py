@@ -142,6 +142,9 @@ class Design:
     absorbed: tuple[Grouping, ...] = ()
     random: tuple[RandomTerm, ...] = ()
     weights: Floats | None = None
+    weight_type: str | None = None  # once `weighed` has decided it
+    group_weights: Floats | None = None  # see `Rows`
+    weightless: int = 0  # input rows that were dropped for a weight of zero
     clusters: tuple[Grouping, ...] = ()
     used: Mask | None = None  # over the input rows; None when all are used
     index: pd.Index | None = None  # of all the input rows; None for 0, 1, 2, ...

@@ -100,7 +100,13 @@ class Fit:
         return self._fitted.estimates.nobs
 
     @property
+    def weight_type(self) -> str | None:
+        """How the weights were read: "precision", "frequency" or "sampling"; None without any."""
+        return self._fitted.estimates.weight_type
+
+    @property
     def df_resid(self) -> int:
+        """The observations that carry information, less what the fit spends on them."""
         return self._fitted.estimates.df_resid
 
     @property
@@ -201,6 +207,8 @@ class Fit:
         family = options.pop("family", self.family)
         if family != self.family:
             kept = kept._replace(link=None, variance=None)
+        if options.get("weights", kept.weights) is None:
+            kept = kept._replace(weight_type=None)
         if kept.vcov == "model" and options.get("cluster") is not None:
             kept = kept._replace(vcov=None)
         changed = self.formula if formula is None else update_formula(self.formula, formula)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from panelglm._errors import ModelError, choose
+from panelglm._errors import ModelError, choose, inapplicable
+
+PRECISION, FREQUENCY, SAMPLING = WEIGHT_TYPES = "precision", "frequency", "sampling"
 
 
 class Options(NamedTuple):
@@ -24,6 +26,7 @@ class Options(NamedTuple):
     variance: str | None = None
     bias_correction: bool = False
     threads: int | None = None
+    weight_type: str | None = None
 
     @property
     def robust(self) -> bool:
@@ -64,5 +67,9 @@ def check_values(options: Options) -> None:
     for name in ("reml", "bias_correction"):
         if getattr(options, name) not in (True, False):
             raise ModelError(f"{name} must be True or False, not {getattr(options, name)!r}.")
+    if options.weight_type is not None:
+        choose("weight_type", options.weight_type, WEIGHT_TYPES)
+        if options.weights is None:
+            raise inapplicable("weight_type", "fits with weights=")
     if options.thresholds != "flexible":
         choose("thresholds", options.thresholds, ("flexible", "equidistant", "symmetric"))

@@ -8,10 +8,9 @@ import pandas as pd
 
 from panelglm._design import Design, Floats, Ints, Mask
 from panelglm._kernels import core
+from panelglm._options import FREQUENCY, PRECISION
 
 ByFit = Any  # a number or an array, with a leading axis of fits if they are stacked
-
-PRECISION, FREQUENCY, SAMPLING = WEIGHT_TYPES = "precision", "frequency", "sampling"
 
 
 def whole(count: ByFit) -> ByFit:
@@ -38,7 +37,7 @@ class Outcome(NamedTuple):
     total: ByFit  # of the weighted responses
     low: ByFit
     high: ByFit
-    trials: ByFit  # of a binomial; else the rows
+    trials: ByFit  # of a binomial; else the size
     fractional: ByFit = 0  # counts that are not whole
     by_class: Floats | None = None  # the weight of each level, or of zeros and positive counts
     weight_type: str | None = None
@@ -64,7 +63,22 @@ class Rows(NamedTuple):
     weights: Floats | None  # for binomial shares, times the trials
     trials: Floats | None = None
     starts: Ints | None = None  # each stacked fit's first row, and then the number of rows
-    weight_type: str | None = None
+
+    @property
+    def weight_type(self) -> str | None:
+        return self.design.weight_type
+
+    @property
+    def group_weights(self) -> Floats | None:
+        """By row, the part of `weights` that multiplies its group's marginal log-likelihood."""
+        return self.design.group_weights
+
+    @property
+    def weights_in_groups(self) -> Floats | None:
+        """The rest, which multiplies the row's own inside the integral."""
+        if self.weights is None or self.group_weights is None:
+            return self.weights
+        return self.weights / self.group_weights
 
     @property
     def copies(self) -> Floats | None:
@@ -126,6 +140,8 @@ class Rows(NamedTuple):
             nobs, weight = self.reduce(self.weights > 0), self.reduce(self.weights)
             nobs, total = int(nobs) if self.starts is None else nobs, self.weighted_sum(self.y)
             size = nobs if self.copies is None else self.observations(self.weights > 0)
-        trials = rows if self.trials is None else self.reduce(self.trials)
+        trials = size if self.trials is None else self.reduce(self.trials)
+        if self.copies is not None:
+            trials = weight
         numbers = rows, nobs, size, weight, total, low, high, trials
         return Outcome(target, *numbers, 0, None, self.weight_type), integers

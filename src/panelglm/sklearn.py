@@ -175,7 +175,12 @@ class Classifier(ClassifierMixin, _Estimator):
         values = self._target(y)
         check_classification_targets(values)
         self.classes_, codes = np.unique(values, return_inverse=True)
-        if len(self.classes_) < 2:
+        counted = (
+            np.asarray(sample_weight) != 0
+            if np.asarray(sample_weight).shape == codes.shape
+            else True
+        )
+        if len(np.unique(codes[counted])) == 1:
             raise DataError("y has only one class; a classifier needs two or more.")
         family = self.family or ("binomial" if len(self.classes_) == 2 else "multinomial")
         if not get_family(family).has_classes:

@@ -164,7 +164,7 @@ def test_strata_predict_without_a_level_that_has_no_weight():
     fit, kept = cell.fit(rows, weights="w"), rows[rows.w > 0]
     assert_allclose(fit.predict().loc[kept.index], cell.fit(kept).predict(), atol=1e-6)
     assert_allclose(fit.predict(kept), fit.predict().loc[kept.index])
-    with pytest.raises(pg.PanelGLMError, match="no weight"):
+    with pytest.raises(pg.PanelGLMError, match="not seen"):
         fit.predict(rows)
 
 
@@ -212,8 +212,7 @@ def test_rows_of_weight_zero_have_no_residual(cell):
     rows.loc["row 3", ["x", "w"]] = -40.0, 0.0
     fit = cell.fit(rows, weights="w")
     assert_allclose(fit.coef, cell.fit(rows.drop("row 3")).coef, atol=1e-4)
-    assert fit.residuals()["row 3"] == 0
-    assert (fit.residuals("pearson").loc[["row 3"]] == 0).all(axis=None)
+    assert fit.residuals().index.equals(rows.index.drop("row 3"))
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ from panelglm._dummies import Dummy
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.layout import Bases
 from panelglm._estimation.solve import Search, Solution
+from panelglm._estimation.weights import default_types, weighed
 from panelglm._families.base import Family
 from panelglm._kernels import CONVERGED, INVALID, core
+from panelglm._options import Options
 from panelglm._parameters import Parameters
 from panelglm._rows import ByFit
 
@@ -63,11 +65,17 @@ class Stacked(InMemory):
     # A stack pays for steps and not for calls, and each rule's step corrects the last's.
     early_tolerances = (1.0, 1e-1, 1e-3, 1e-6)
 
-    def __init__(self, family: Family, stack: Stack, pulse: Callable[[], None]) -> None:
+    def __init__(
+        self, family: Family, stack: Stack, options: Options, pulse: Callable[[], None]
+    ) -> None:
         design, self.scaling = _rescaled(stack)
         design = design.with_groupings(lambda grouping: split_by_runs(grouping, stack.starts))
-        super().__init__(*family.read(design, stack.starts))
+        self.family, weighted = weighed(family, design, options, stack.starts)
+        super().__init__(*self.family.read(weighted, stack.starts))
         self.pending, self.pulse = self.outcome.nobs > 0, pulse
+        if design.weights is not None and options.weight_type is None:
+            own = default_types(family, design, options, stack.starts, np.asarray)
+            self.singles_out(own != weighted.weight_type)
 
     @property
     def large(self) -> bool:

@@ -30,8 +30,9 @@ def _nodes(text: str) -> int | str:
 Flags = dict[str, dict[str, Any]]
 MODEL: Flags = {
     "link": {"help": "such as probit or log; by default R's for the family"},
-    "weights": {"metavar": "COL", "help": "prior weights"},
-    "vcov": {"help": "a robust covariance, HC0 to HC3"},
+    "weights": {"metavar": "COL", "help": "the column of weights"},
+    "weight_type": {"metavar": "TYPE", "help": "precision, frequency or sampling"},
+    "vcov": {"help": "a robust covariance, HC0 to HC3; or model"},
     "cluster": {"metavar": "COL", "action": "append", "help": "cluster by it; twice for two-way"},
     "panel": {"metavar": ("UNIT", "TIME"), "nargs": 2, "help": "the index that lag() follows"},
     "quadrature": {"metavar": "NODES", "type": _nodes, "help": "auto, or a count; 1 is Laplace"},

@@ -40,6 +40,7 @@ def describe(fit: Fit) -> dict[str, Any]:
     return {name: getattr(fit, name) for name in names} | {
         "p_value": fit.tidy()["p_value"],
         "infinite": {term: f"{b:+}" for term, b in fit.coef.items() if math.isinf(b)},
+        "weight_type": fit.weight_type,
         "converged": fit.converged,
         "missing": fit.sample.missing,
         "groups": fit.sample.groups,

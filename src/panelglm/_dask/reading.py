@@ -16,10 +16,12 @@ from panelglm._dask.data import Shard
 from panelglm._design import Design, Grouping, Ints, Matrix
 from panelglm._dummies import join_columns
 from panelglm._errors import DataError, NoRowsError, PanelGLMWarning, collecting_warnings
+from panelglm._estimation.weights import weighed
 from panelglm._families.base import Family
 from panelglm._formula import Recipe
 from panelglm._formula.table import Table, open_table
 from panelglm._formula.values import Factor, Value, objects
+from panelglm._formula.weightless import weightless_rows
 from panelglm._options import Options
 from panelglm._results.pipeline import checked_effects, read_design
 from panelglm._rows import Outcome
@@ -96,6 +98,7 @@ class Report(NamedTuple):
 
     counts: Ints  # of rows, by input partition
     dropped: Ints  # positions
+    weightless: int  # of those
     why_empty: str | None = None
     recipe: Recipe | None = None
     summary: tuple[Family, Design, Outcome] | None = None  # the design without its arrays
@@ -122,16 +125,20 @@ class Reading:
                 chosen, design, recipe = read_design(formula, table, family, options)
             checked_effects(chosen, design, options)
             chosen = chosen.on_levels(design, options, add_up)
+            chosen, design = weighed(chosen, design, options, None, add_up)
             rows, outcome = chosen.read(design, None, add_up)
         except _Unanswered as stop:
             self.reply = stop.args[0]
         except NoRowsError as error:
-            self.reply = Report(counts, positions, str(error))
+            zero = weightless_rows(table, options.weights)
+            self.reply = Report(counts, positions, 0 if zero is None else zero.sum(), str(error))
         else:
             dropped = positions[:0] if design.used is None else positions[~design.used]
             self.shard = Shard(rows._replace(design=replace(design, index=None, used=None)))
             summary = chosen, _outline(design), outcome
-            self.reply = Report(counts, dropped, None, recipe, summary, tuple(warnings))
+            self.reply = Report(
+                counts, dropped, design.weightless, None, recipe, summary, tuple(warnings)
+            )
 
     def __sizeof__(self) -> int:
         return 0 if self.shard is None else self.shard.__sizeof__()
@@ -146,7 +153,9 @@ def _outline(design: Design) -> Design:
         columns = join_columns([matrix.columns], lambda own: own[0][:0].copy())
         return replace(matrix, columns=columns, offset=offset)
 
-    bare = replace(design, response=None, weights=None, used=None, index=None, views=())
+    bare = replace(
+        design, response=None, weights=None, group_weights=None, used=None, index=None, views=()
+    )
     return bare.with_matrices(emptied).with_groupings(
         lambda own: Grouping(
             own.name, none.astype(np.intp), own.count, partial(pd.RangeIndex, own.count)

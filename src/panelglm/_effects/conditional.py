@@ -22,7 +22,7 @@ from panelglm._estimation.solve import Collinear, Solution, least
 from panelglm._families.base import Family, Predictors
 from panelglm._families.links import IDENTITY
 from panelglm._kernels import core
-from panelglm._options import Options
+from panelglm._options import PRECISION, Options
 from panelglm._rows import Rows
 
 
@@ -47,6 +47,11 @@ class Conditional(Effects):
         super().check_design(family, design, options)
         if family.linear:
             raise ModelError("In a linear model, fe() does what strata() would; use fe().")
+        if options.weight_type == PRECISION:
+            raise ModelError(
+                'With strata(), weights count whole strata; use weight_type="frequency" or '
+                '"sampling", or fe() for precisions.'
+            )
         what, instead = f'family="{family.name}"', family.instead_of_strata
         if family.conditioning is not None and family.has_likelihood:
             if family.link is (link := family.conditioning[1]):
@@ -98,6 +103,10 @@ class Conditional(Effects):
             return solution.inverse
         products = model.total("score_products", solution.params, model.settings)
         return core.congruent(solution.inverse, products)
+
+    def conditioned_df(self, model: Model) -> float:
+        informative, copies = model.likelihood.strata.informative, model.likelihood.group_copies()
+        return informative.sum() if copies is None else informative @ copies
 
     def own_clusters(self, family: Family, design: Design) -> dict[str, int]:
         return {own.name: own.count for own in design.groupings if _is_composite(family)}

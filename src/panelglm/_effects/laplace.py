@@ -137,6 +137,12 @@ class _JointLaplace:
         self.cells.sort(key=lambda cell: cell[0])
         self.z, self.spread = np.empty((2, depth, design.rows))
         self.eta = np.empty((owner.family.predictor_count, design.rows))
+        # Sampling weights multiply all that belongs to an outermost group: its rows and effects.
+        self.row_weights, self.effect_weights = owner.rows.group_weights, np.ones(1)
+        if self.row_weights is not None:
+            ones = np.ones_like(self.z)
+            totals = (self.effects.collect(ones, own) for own in (self.row_weights, ones[0]))
+            self.effect_weights = np.divide(*totals)
 
     def entry_columns(self) -> Floats:
         origin = self.rows.predictors(np.zeros(self.size))
@@ -155,6 +161,10 @@ class _JointLaplace:
         if mode is None:
             return None
         owner.modes = mode.u + mode.step
+        value, weights = mode.value - 0.5 * np.log(self.system.pivots).sum(), self.row_weights
+        if weights is not None:
+            value = weights @ owner.family.derivatives(owner.y, owner.weights, eta)[0]
+            value -= 0.5 * self.effect_weights @ (mode.u**2 + np.log(self.system.pivots))
         # The arrays of the mode and of eta are free by now, and are written over.
         spread, slopes, work = self.spread, mode.d3, eta[0]
         self.system.inverse_times(z, spread)
@@ -164,8 +174,11 @@ class _JointLaplace:
         slopes += mode.d1
         self.finder.add_move(slopes, mode.d2, z, v)
         effects.sensitivities(spread, mode.d2[0], mode.u, slopes[0], v, mode.d1[0])
+        if weights is not None:
+            for by_row in (slopes, mode.d2, spread):
+                by_row *= weights
         cells = [spread[b] if column is None else spread[b] * column for _, column, b in self.cells]
-        return mode.value - 0.5 * np.log(self.system.pivots).sum(), slopes, mode.d2, cells
+        return value, slopes, mode.d2, cells
 
     def evaluate(self, params: Floats, order: int) -> tuple[float, Floats, Floats]:
         information = np.eye(len(params))
@@ -176,5 +189,6 @@ class _JointLaplace:
         gradient, own = self.rows.products(slopes, None if order == GRADIENT else d2)
         if order != GRADIENT:
             cross = self.effects.collect_entries(self.z, self.rows, d2)
-            information[: self.size, : self.size] = own - cross.T @ self.system.solve(cross)
+            moves = self.system.solve(cross / self.effect_weights[:, None])
+            information[: self.size, : self.size] = own - cross.T @ moves
         return value, np.concatenate([gradient, [cell.sum() for cell in cells]]), information

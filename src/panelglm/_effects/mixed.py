@@ -36,6 +36,7 @@ ONLY_INTERCEPT = Basis(np.empty(0), np.empty(0), True, np.ones((1, 1)))
 class MixedLikelihood(ModalLikelihood):
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         super().__init__(rows, family, layout, threads)
+        self.weights = rows.weights_in_groups
         if layout.scale == 1.0:
             return
         main = rows.design.main
@@ -160,7 +161,7 @@ class Mixed(Effects):
         return make_layout(parameters, bases, family.predictor_count, slopes, scale)
 
     def check(self, model: Model) -> None:
-        data, nobs = model.data, model.outcome.nobs
+        data, nobs = model.data, model.outcome.size
         for k, own in enumerate(model.parameters.covariances):
             count, name, basis = data.group_count(k), own.group, model.layout.effect_bases[k]
             if data.singles_out(count < 2):
@@ -213,7 +214,7 @@ class Mixed(Effects):
             _check_residual(model, exact | (outcome.low == outcome.high))
             dispersion = dispersion / 2  # half of what the pooled fit leaves
             if family.linear:
-                own = np.sqrt(dispersion * outcome.nobs / outcome.weight)
+                own = np.sqrt(dispersion * outcome.size / outcome.weight)
                 model = model.but(scale=(scale := model.data.common(own)))
                 params, dispersion, sd = params / scale, dispersion / scale**2, own / scale
             start[..., count] = np.log(dispersion)

@@ -54,13 +54,18 @@ class GroupedLikelihood(MixedLikelihood):
         nodes, _, log_weights = hermite_rule(settings.nodes, self.modes.shape[1])
         # Rough modes leave noise in the value, which only a large fit's tolerance ignores.
         rough, cells = settings.settled and settings.large, self.covariance.cells
-        kernel = core.GroupedSum(self.bundles, self.modes, cells, nodes, log_weights, rough)
+        weights = self.rows.group_weights
+        weights = None if weights is None else weights[self.groups.first_rows()]
+        kernel = core.GroupedSum(
+            self.bundles, self.modes, cells, nodes, log_weights, rough, weights
+        )
         kernel.remember = settings.remember
         return kernel
 
     def objective(self, settings: Settings) -> core.Objective:
         variances = self.layout.variance_count
-        if self.family.linear and self.rows.starts is None:
+        plain = self.family.precisions or self.weights is None  # each row counts once
+        if self.family.linear and plain and self.rows.starts is None:
             assert settings.origin is not None
             closed_form = core.LinearMixed(self.bundles, self.covariance.cells, settings.origin)
             return self.mapped(closed_form, variances + 1)
@@ -244,7 +249,9 @@ class Quadrature(Mixed):
         if len(at.eta) > 1:
             return {}
         (term,), (root,) = rows.design.random, roots
-        curvature = -family.derivatives(rows.y, rows.weights, family.for_kernel(at, rows.y))[2][0]
+        curvature = -family.derivatives(
+            rows.y, rows.weights_in_groups, family.for_kernel(at, rows.y)
+        )[2][0]
         z = root.T @ term.matrix.dense(len(curvature))
         sums = [[np.bincount(term.group.codes, curvature * a * b) for a in z] for b in z]
         unit = np.linalg.inv(np.eye(len(z)) + np.transpose(sums))

@@ -154,6 +154,10 @@ class Effects(ABC):
         """What the fit takes from the residual degrees of freedom."""
         return coefficients
 
+    def conditioned_df(self, model: Model) -> float:
+        """How many totals the residuals are held to, besides what `spent_df` counts."""
+        return 0
+
     def inverse(self, model: Model, solution: Solution) -> Floats:
         """Of the information, at a dispersion of one."""
         return solution.inverse
@@ -206,7 +210,7 @@ class Effects(ABC):
 
     def sampler(self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]) -> Sampler:
         """Of new responses for the fitted rows. `at` has no random effects."""
-        weights = rows.trials if family.has_trials else rows.weights
+        weights = rows.weights_of_one
         return lambda rng: family.draw(self.redrawn(at, rows.design, roots, rng), weights, rng)
 
     def redrawn(

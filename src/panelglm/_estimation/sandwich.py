@@ -14,7 +14,8 @@ from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Notice
 from panelglm._kernels import EXPECTED, core
-from panelglm._rows import SAMPLING, ByFit, whole
+from panelglm._options import SAMPLING
+from panelglm._rows import ByFit, whole
 
 LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
 

@@ -13,7 +13,7 @@ from panelglm._design import MAIN, Design, Floats, Ints, Mask
 from panelglm._errors import DataError, ModelError, PanelGLMWarning, RowError, inapplicable
 from panelglm._families.links import Link
 from panelglm._kernels import OBSERVED, core
-from panelglm._options import Options
+from panelglm._options import PRECISION, Options
 from panelglm._parameters import Block, Parameters, name_parameters
 from panelglm._rows import ByFit, Outcome, Rows, Target
 
@@ -78,6 +78,7 @@ class Family(ABC):
     has_likelihood: bool = True  # a quasi family gives a mean and a variance, but no distribution
     levels: tuple[str, ...] = ()  # those that have a column each in predictions
     base: int = 0  # the position of the level that the others are compared with
+    precisions: bool = False  # the weights divide the variance; else they multiply the log-density
 
     likelihood_kernel: ClassVar[str]
     variance_kernel: ClassVar[str | None] = None
@@ -152,9 +153,9 @@ class Family(ABC):
         return 1 + self.shaped
 
     @cached_property
-    def kernel(self) -> tuple[str, str, str | None, int, int, bool]:
+    def kernel(self) -> tuple[str, str, str | None, int, int, bool, bool]:
         codes = self.likelihood_kernel, self.link.kernel, self.variance_kernel
-        return *codes, self.predictor_count, len(self.levels), self.shaped
+        return *codes, self.predictor_count, len(self.levels), self.shaped, self.precisions
 
     def but(self, **changes: Any) -> Self:
         return _changed(self, **changes)
@@ -185,6 +186,17 @@ class Family(ABC):
             )
         if options.reference is not None:
             raise inapplicable("reference", "multinomial models")
+
+    def check_weight_type(self, options: Options) -> None:
+        if options.weight_type == PRECISION:
+            raise ModelError(
+                f"A {self.name} response has no variance for weights to divide; use weight_type="
+                '"frequency" or "sampling", or an offset() for an exposure.'
+            )
+
+    def shares_of_trials(self, design: Design) -> Mask | None:
+        """The rows whose response shows that the weights are its trials."""
+        return None
 
     def blocks(self, own_intercept: bool) -> tuple[Block, ...]:
         return (Block(),)
@@ -266,6 +278,10 @@ class Family(ABC):
     def lacks_a_class(self, outcome: Outcome) -> DataError:
         return DataError(f"A level of {outcome.target.name!r} has no rows.")
 
+    def can_be_overdispersed(self, outcome: Outcome) -> bool:
+        """Whether it takes the dispersion to be one, which the data may contradict."""
+        return False
+
     def events(self, outcome: Outcome) -> float | None:
         return None
 
@@ -302,7 +318,7 @@ class Family(ABC):
 
     def replicates(self, outcome: Outcome) -> ByFit:
         """What the deviance is divided by to give the dispersion of greatest likelihood."""
-        return outcome.weight
+        return outcome.size
 
     # Its likelihood.
 
@@ -316,7 +332,7 @@ class Family(ABC):
     def constant(self, rows: Rows) -> ByFit:
         """The terms of the log-likelihood that hold no parameter, which the kernel leaves out."""
 
-    def loglik(self, value: ByFit, outcome: Outcome) -> ByFit:
+    def loglik(self, value: ByFit, outcome: Outcome, over: OverRows) -> ByFit:
         """From the kernel's value, and but for `constant`."""
         return value
 

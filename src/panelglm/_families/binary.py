@@ -31,9 +31,7 @@ class Binomial(GLM):
         assert response is not None
         if response.second is None:
             rows = super().code(design, starts, add_up)
-            weighted = weights is not None and self.has_likelihood
-            shares = weighted and add_up(int(not core.describe(rows.y)[3]))
-            return rows._replace(trials=weights) if shares else rows
+            return rows._replace(trials=weights) if self.precisions else rows
         negative = (response.values < 0) | (response.second < 0)
         if negative.any():
             self.refuse(design, "counts of successes and failures", negative, "negative values")
@@ -44,7 +42,18 @@ class Binomial(GLM):
                 f"{response.name!r} has no trials in any row, so there is nothing to fit."
             )
         y = response.values / np.where(trials > 0, trials, 1.0)
-        return Rows(design, y, weights, trials, starts)
+        return Rows(design, y, weights, weights if self.precisions else trials, starts)
+
+    def shares_of_trials(self, design: Design) -> Mask | None:
+        response = design.response
+        assert response is not None
+        if response.second is not None or core.describe(response.values)[3]:
+            return None
+        return (response.values > 0) & (response.values < 1)
+
+    def can_be_overdispersed(self, outcome: Outcome) -> bool:
+        """A single trial's variance is fixed by its mean."""
+        return self.has_likelihood and outcome.trials > outcome.size * (1 + 1e-9)
 
     def check_levels(self, name: str, levels: tuple[str, ...]) -> None:
         if len(levels) != 2:

@@ -33,7 +33,7 @@ class Categorical(Family):
         return self.but(levels=levels, base=base)
 
     def on_levels(self, design: Design, options: Options, add_up: AddUp = np.asarray) -> Self:
-        """A level without weight is left out."""
+        """A level without rows, as in one fit of a batch, is left out."""
         response, reference = design.response, options.reference
         assert response is not None
         if response.levels is None or response.classes is None:
@@ -47,7 +47,7 @@ class Categorical(Family):
                 f"factor({response.name}, levels = c({shown})), or use an ordered categorical."
             )
         codes, count = response.values.astype(np.intp), len(response.levels)
-        present = add_up(np.bincount(codes, design.weights, count)).nonzero()[0].tolist()
+        present = add_up(np.bincount(codes, None, count)).nonzero()[0].tolist()
         if numbers is not None:  # levels that are all numbers have the numbers' order
             present.sort(key=numbers.item)
         levels = tuple([response.levels[k] for k in present])
@@ -83,11 +83,11 @@ class Categorical(Family):
         y = response.values
         if response.levels != self.levels:
             y = pd.Index(self.levels).get_indexer(response.levels)[y.astype(np.intp)]
-            if ((y < 0) & (weights is None or weights > 0)).any():
+            if (y < 0).any():
                 raise DataError(
-                    f"{response.name!r} has a level that had no weight in the fit; drop those rows."
+                    f"{response.name!r} has a level that the fit has not seen; drop those rows."
                 )
-            y = np.maximum(y, 0.0)  # rows of weight zero may take any level that remains
+            y = y.astype(float)
         if self.base:
             y = np.where(y == self.base, 0.0, y + (y < self.base))
         return Rows(design, y, weights, None, starts)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from panelglm._design import Floats
-from panelglm._families.base import Family, Predictors
+from panelglm._families.base import Family, OverRows, Predictors
 from panelglm._families.glm import GLM
 from panelglm._families.links import IDENTITY, INVERSE, INVERSE_SQUARE, LOG, SQRT, Link
 from panelglm._kernels import core
@@ -25,7 +25,7 @@ class Continuous(GLM):
     def saturated(self, rows: Rows, log_shape: float) -> Floats:
         return np.zeros(len(rows.y))
 
-    def loglik(self, value: ByFit, outcome: Outcome) -> ByFit:
+    def loglik(self, value: ByFit, outcome: Outcome, over: OverRows) -> ByFit:
         """As in R, at the dispersion that is the mean deviance."""
         if not self.profiled:
             return value
@@ -37,10 +37,20 @@ class Continuous(GLM):
     def per_row(self, precision: ByFit) -> ByFit:
         return 0.5 * (np.log(precision) - 1)
 
+    def density_total(self, rows: Rows, terms: Floats) -> ByFit:
+        """Of terms of each row's log-density, which a precision does not multiply."""
+        return rows.reduce(terms) if self.precisions else rows.weighted_sum(terms)
+
+    def root_precisions(self, rows: Rows) -> ByFit:
+        """Their logs' total, which a normal or inverse Gaussian density has."""
+        if not self.precisions or rows.weights is None:
+            return 0.0
+        return 0.5 * rows.reduce(np.log(rows.weights))
+
     def spread(self, at: Predictors, weights: Floats | None) -> Any:
-        """Each row's dispersion. A row of weight zero is drawn as though it had weight one."""
+        """Each row's dispersion."""
         dispersion = math.exp(at.log_shape)
-        return dispersion if weights is None else dispersion / np.where(weights > 0, weights, 1.0)
+        return dispersion / weights if self.precisions and weights is not None else dispersion
 
 
 class Gaussian(Continuous):
@@ -64,14 +74,8 @@ class Gaussian(Continuous):
     def unit(self, outcome: Outcome) -> ByFit:
         return 1.0 if self.free_dispersion else super().unit(outcome)
 
-    def replicates(self, outcome: Outcome) -> ByFit:
-        return outcome.nobs
-
     def constant(self, rows: Rows) -> ByFit:
-        if rows.weights is None:
-            return -0.5 * LOG_2PI * (len(rows.y) if rows.starts is None else np.diff(rows.starts))
-        precisions = np.where(rows.weights > 0, rows.weights / (2 * math.pi), 1.0)
-        return 0.5 * rows.reduce(np.log(precisions))
+        return self.root_precisions(rows) - 0.5 * LOG_2PI * rows.observations(None)
 
     def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
         mean = self.mean_to_draw(at)
@@ -81,7 +85,7 @@ class Gaussian(Continuous):
         return "sd(Residual)", 0.5
 
     def typical_dispersion(self, outcome: Outcome, spread: float) -> float:
-        return spread * math.sqrt(outcome.weight / outcome.nobs)
+        return spread * math.sqrt(outcome.weight / outcome.size)
 
 
 class Positive(Continuous):
@@ -102,7 +106,17 @@ class Gamma(Positive):
     links = (INVERSE, LOG, IDENTITY, SQRT)
 
     def constant(self, rows: Rows) -> ByFit:
-        return _log_reciprocals(rows)
+        return -self.density_total(rows, np.log(rows.y))
+
+    def loglik(self, value: ByFit, outcome: Outcome, over: OverRows) -> ByFit:
+        if not (self.precisions and self.profiled):
+            return super().loglik(value, outcome, over)
+        precision = self.replicates(outcome) / np.maximum(-2 * value, 1e-100)
+        return np.where(value < 0, over(self._at_own_shapes, precision), math.inf)[()]
+
+    def _at_own_shapes(self, rows: Rows, precision: ByFit) -> ByFit:
+        assert rows.weights is not None
+        return rows.reduce(self.per_row(rows.weights * rows.by_row(precision)))
 
     def per_row(self, precision: ByFit) -> ByFit:
         log_factorial = core.log_factorial(np.atleast_1d(precision)).reshape(np.shape(precision))
@@ -125,11 +139,12 @@ class InverseGaussian(Positive):
     links = (INVERSE_SQUARE, *Gamma.links)
 
     def constant(self, rows: Rows) -> ByFit:
-        return rows.weighted_sum(-1.5 * np.log(rows.y) - 0.5 * LOG_2PI)
+        terms = -1.5 * np.log(rows.y) - 0.5 * LOG_2PI
+        return self.density_total(rows, terms) + self.root_precisions(rows)
 
     def mixed_pilot(self) -> tuple[Family, Callable[[Rows], ByFit]]:
         """Its likelihood is bounded as means grow, and so has false optima that gamma's lacks."""
-        return Gamma(self.name, self.link, True), _log_reciprocals
+        return Gamma(self.name, self.link, True, precisions=self.precisions), _log_reciprocals
 
     def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
         mean = np.maximum(self.mean_to_draw(at), 1e-300)

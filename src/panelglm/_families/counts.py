@@ -11,7 +11,7 @@ from panelglm._families.glm import GLM, WithExpectedInformation
 from panelglm._families.links import IDENTITY, INVERSE, LOG, SQRT
 from panelglm._kernels import core
 from panelglm._parameters import Block, Parameters
-from panelglm._rows import ByFit, Rows
+from panelglm._rows import ByFit, Outcome, Rows
 
 
 class Counts(Family):
@@ -88,6 +88,29 @@ class Poisson(Counts, GLM):
     variance_kernel, variance_name, power, canonical = "MU", "mu", 1, LOG
     links = (LOG, IDENTITY, SQRT, INVERSE)
     conditioning = ("count", LOG)
+
+    # Under precisions, y is the mean of w counts, so w y is Poisson with mean w mu.
+
+    def fractional(self, rows: Rows) -> Mask | None:
+        return super().fractional(_totals(rows) if self.precisions else rows)
+
+    def constant(self, rows: Rows) -> ByFit:
+        if not self.precisions or rows.weights is None:
+            return super().constant(rows)
+        totals = _totals(rows).y
+        return rows.reduce(totals * np.log(rows.weights) - core.log_factorial(totals))
+
+    def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
+        if not self.precisions or weights is None:
+            return super().draw(at, weights, rng)
+        return rng.poisson(np.minimum(self.mean_to_draw(at, 1e15) * weights, 1e18)) / weights
+
+    def can_be_overdispersed(self, outcome: Outcome) -> bool:
+        return self.has_likelihood
+
+
+def _totals(rows: Rows) -> Rows:
+    return rows if rows.weights is None else rows._replace(y=rows.y * rows.weights)
 
 
 class NegativeBinomial(Counts, WithExpectedInformation):

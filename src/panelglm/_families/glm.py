@@ -9,6 +9,7 @@ from panelglm._design import Floats
 from panelglm._families.base import Family, Predictors
 from panelglm._families.links import Link
 from panelglm._kernels import EXPECTED
+from panelglm._options import Options
 from panelglm._rows import ByFit, Outcome
 
 
@@ -44,6 +45,9 @@ class GLM(WithExpectedInformation):
     def title(self) -> str:
         variance = f", variance {self.variance_name}" * self.chosen_variance
         return f"{self.name} ({self.link.name} link{variance})"
+
+    def check_weight_type(self, options: Options) -> None:
+        """Any will do."""
 
     def unit(self, outcome: Outcome) -> ByFit:
         weight = outcome.weight / outcome.nobs

@@ -1,6 +1,7 @@
 """A plan and a table to a Design: drop rows, code the variables, make the columns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -17,6 +18,7 @@ from .plan import Group, RandomSide
 from .syntax import Node, column_names
 from .terms import Side
 from .values import ColumnSet, Factor, Numbers, Value, level_names, union
+from .weightless import SomeRows, weightless_rows
 
 RESPONSE = "~"  # the key of the response's levels, which no label can clash with
 
@@ -26,14 +28,27 @@ def fitting_design(frame: Frame, subset: Any = None) -> Design:
     plan = frame.plan
     if not frame.rows:
         raise NoRowsError("The data has no rows; check the filter or file that it came from.")
+    if (weightless := weightless_rows(frame.table, plan.options.weights)) is None:
+        return _design_of_table(frame, subset)
+    if weightless.all():
+        raise NoRowsError(
+            f"No rows are left to fit: all the weights in {plan.options.weights!r} are 0."
+        )
+    used, index = ~weightless, frame.table.index
+    frame.table = SomeRows(frame.table, used)
+    frame.rows = frame.table.rows
+    design = _design_of_table(frame, None if subset is None else np.asarray(subset)[used])
+    if design.used is not None:
+        used[~weightless] = design.used
+    return replace(design, used=used, index=index, weightless=int(weightless.sum()))
+
+
+def _design_of_table(frame: Frame, subset: Any) -> Design:
+    plan = frame.plan
     if plan.options.panel:
         frame.panel_index  # noqa: B018 - raises for duplicates, with or without a lag
     used = _drop_rows(frame, plan.all_inputs, subset)
     weights = find_weights(frame)
-    if weights is not None and not frame.add_up(int(weights.any())):
-        raise NoRowsError(
-            f"No rows are left to fit: all the weights in {plan.options.weights!r} are 0."
-        )
     groupings = [_own_grouping(frame, group) for group in plan.groups]
     if not plan.strata:
         for group in plan.groups:

@@ -31,9 +31,9 @@ def pseudo_r2(fitted: Fitted) -> pd.Series:
             f"pseudo_r2() needs probabilities of discrete outcomes, which a {fitted.family.name} "
             "fit does not give; use r2 for a linear fit, or deviance and null_deviance."
         )
-    loglik, nobs = fitted.estimates.loglik, fitted.model("pseudo_r2()").outcome.nobs
+    loglik, size = fitted.estimates.loglik, fitted.model("pseudo_r2()").outcome.size
     null = null_fit(fitted).estimates.loglik
-    cox_snell, most = (-math.expm1(2 * (null - top) / nobs) for top in (loglik, 0.0))
+    cox_snell, most = (-math.expm1(2 * (null - top) / size) for top in (loglik, 0.0))
     return pd.Series(
         {
             "mcfadden": 1 - loglik / null if null else math.nan,

@@ -93,7 +93,7 @@ class _Averages:
         )
         if not all(isinstance(name, str) for name in self.names):
             raise ModelError("by= is a column name, or a list of them.")
-        rows, weights = model.design.rows, model.rows.weights
+        rows, weights = model.design.rows, model.rows.represented
         self.codes = np.zeros(rows, np.intp)
         self.keys: list[tuple[Any, ...]] = [()]
         if self.names:

@@ -11,7 +11,7 @@ from typing_extensions import disjoint_base
 _Floats: TypeAlias = NDArray[np.float64]
 _Ints: TypeAlias = NDArray[np.intp]
 # likelihood, link, variance, predictors, levels, shaped
-_Family: TypeAlias = tuple[str, str, str | None, int, int, bool]
+_Family: TypeAlias = tuple[str, str, str | None, int, int, bool, *tuple[bool, ...]]
 _Entry: TypeAlias = tuple[int, int, int]  # predictor, column, level
 _Evaluation: TypeAlias = tuple[float, _Floats, _Floats]  # value, gradient, information
 
@@ -177,6 +177,7 @@ class GroupedSum(ModeSum):
         nodes: _Floats | None = ...,  # nodes, effects
         log_weights: _Floats | None = ...,
         settling: bool = ...,
+        group_weights: _Floats | None = ...,  # groups
     ) -> None: ...
 
 @disjoint_base

@@ -25,7 +25,13 @@ from panelglm._results.pipeline import fit_formula, make_model, solve
 EFFECTS = {"strata": "strata(group)", "fe": "fe(group)", "random": "(1 | group)"}
 ROLES = ("y", "group", "offset", "weights", "cluster")
 DEFAULTS = Options()
-SIMPLE = {"link", "variance", "vcov", "threads"}  # options that leave the design as it is
+SIMPLE = {
+    "link",
+    "variance",
+    "vcov",
+    "threads",
+    "weight_type",
+}  # options that leave the design as it is
 
 
 def fit_arrays(
@@ -127,8 +133,8 @@ def _fit_directly(
             if columns[name].dtype.kind not in "fiu":
                 return None
             columns[name] = columns[name].astype(float)  # a copy, which later edits cannot reach
-            low, high, total, _ = core.describe(columns[name])
-            if not math.isfinite(total) or (name == "weights" and (low < 0 or high == 0)):
+            low, _, total, _ = core.describe(columns[name])
+            if not math.isfinite(total) or (name == "weights" and low <= 0):
                 return None
     if not (isinstance(options.link, str | None) and isinstance(options.variance, str | None)):
         return None

@@ -27,12 +27,13 @@ from panelglm._report.text import (
 )
 from panelglm._results import null
 from panelglm._results.coefficients import coefficients, standard_errors, theta, wald_table
-from panelglm._results.distributions import f_tail
+from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.fitted import Fitted
-from panelglm._results.residuals import residual_quantiles
+from panelglm._results.residuals import pearson_dispersion, residual_quantiles
 
 Lines = Iterator[str]
 MOST_IN_REPR = 30
+OVERDISPERSED = 1.25  # the model's 95% intervals then cover 92% of the time
 BRIEF_COLUMNS = ("Estimate", "Std. Error")
 DEVIANCES = null.deviance, null.null_deviance, null.df_null
 TEST_NAMES = {"lr": "Likelihood ratio", "wald": "Wald", "score": "Score"}
@@ -83,6 +84,8 @@ def _joined(*sections: Lines) -> Text:
 def _heading(fitted: Fitted) -> Lines:
     nobs, sample, family = fitted.estimates.nobs, fitted.sample, fitted.family
     rows = f"{nobs:,} used"
+    if (size := fitted.estimates.size) != nobs:
+        rows += f" (for {count(size)} observations)"
     weightless = len(sample.used) - sample.missing - nobs
     for dropped, reason in ((sample.missing, "for missing values"), (weightless, "of weight zero")):
         rows += f", {dropped:,} dropped {reason}" if dropped > 0 else ""
@@ -94,13 +97,14 @@ def _heading(fitted: Fitted) -> Lines:
         for name, total in sample.groups.items()
         for idle in [sample.uninformative[name]]
     ]
+    kind = fitted.estimates.weight_type  # which format 1 did not record
     entries = {
         "Model": f"{family.title}, {fitted.effects.title}",
         "Formula": fitted.recipe.formula,
         "Nominal": fitted.options.nominal,
         "Modelled": family.modelled(fitted.target, len(fitted.recipe.plan.response) == 2),
         "Method": fitted.estimates.method,
-        "Weights": fitted.options.weights,
+        "Weights": f"{fitted.options.weights} ({kind})" if kind else fitted.options.weights,
         "Rows": rows,
         "Groups": "; ".join(groups),
         "Std. errors": facts.covariance_name(fitted),
@@ -188,10 +192,12 @@ def _fit_statistics(fitted: Fitted) -> Lines:
         yield from _linear_statistics(fitted)
     elif estimates.dispersion is not None and (family.profiled or not _has_residual_sd(fitted)):
         yield f"Dispersion{' (Pearson)' * family.profiled}: {number(estimates.dispersion)}"
+    if fitted.knows(pearson_dispersion) and (pearson := pearson_dispersion(fitted)):
+        yield from _overdispersion(fitted, *pearson)
     if fitted.is_glm and not linear and fitted.knows(*DEVIANCES):
         yield from aligned(
             [
-                (f"{name} deviance:", fixed(value, 2), "on", f"{df:,}", "degrees of freedom")
+                (f"{name} deviance:", fixed(value, 2), "on", count(df), "degrees of freedom")
                 for name, value, df in (
                     ("Null", null.null_deviance(fitted), null.df_null(fitted)),
                     ("Residual", null.deviance(fitted), estimates.df_resid),
@@ -211,6 +217,18 @@ def _fit_statistics(fitted: Fitted) -> Lines:
         )
 
 
+def _overdispersion(fitted: Fitted, dispersion: float, df: float) -> Lines:
+    yield f"Pearson dispersion: {number(dispersion)} (the model takes it to be 1)"
+    if dispersion > OVERDISPERSED and chi_squared_tail(dispersion * df, df) < 1e-3:
+        consequence = (
+            "the robust standard errors allow for that, but the likelihood and AIC do not"
+            if fitted.estimates.covariance.is_sandwich
+            else "the standard errors are too small; use a robust covariance, or a family with a "
+            "dispersion"
+        )
+        yield from wrapped(f"Overdispersion: that is plainly above 1, and {consequence}.", 100)
+
+
 def _has_tests(fitted: Fitted) -> bool:
     slopes = coefficients(fitted)[~fitted.parameters.baselines]
     return fitted.knows(null.tests) and not np.isnan(slopes).all()
@@ -218,7 +236,7 @@ def _has_tests(fitted: Fitted) -> bool:
 
 def _linear_statistics(fitted: Fitted) -> Lines:
     sigma, df = number(math.sqrt(null.value_scale(fitted))), fitted.estimates.df_resid
-    yield f"Residual standard error: {sigma} on {df:,} degrees of freedom"
+    yield f"Residual standard error: {sigma} on {count(df)} degrees of freedom"
     if fitted.knows(*DEVIANCES) and (r2 := null.r_squared(fitted)):
         within = "Within " * fitted.effects.has_unit_effects
         r, plain, adjusted = (fixed(round(v, 4), 4) for v in (math.sqrt(max(r2[0], 0.0)), *r2))

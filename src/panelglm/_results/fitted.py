@@ -102,7 +102,7 @@ class Specification:
 def sample_of(model: Model, used: Mask) -> Sample:
     groups = {grouping.name: grouping.count for grouping in model.design.groupings}
     idle = dict(zip(groups, model.total("uninformative").tolist(), strict=True))
-    return Sample(used, len(used) - model.design.rows, groups, idle)
+    return Sample(used, len(used) - model.design.rows - model.design.weightless, groups, idle)
 
 
 @dataclass(frozen=True, eq=False)

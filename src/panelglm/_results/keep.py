@@ -5,9 +5,9 @@ from contextlib import suppress
 from panelglm._errors import ModelError
 from panelglm._results import null
 from panelglm._results.fitted import Fitted
-from panelglm._results.residuals import residual_quantiles
+from panelglm._results.residuals import pearson_dispersion, residual_quantiles
 
-WITH_NULL_MODEL = (null.deviance, null.null_deviance, null.df_null, null.tests)
+WITH_NULL_MODEL = (null.deviance, null.null_deviance, null.df_null, null.tests, pearson_dispersion)
 EVERYTHING = (*WITH_NULL_MODEL, residual_quantiles)
 
 

@@ -10,6 +10,7 @@ from panelglm._estimation.data import InMemory
 from panelglm._estimation.effects import Effects
 from panelglm._estimation.finish import estimate
 from panelglm._estimation.model import Model
+from panelglm._estimation.weights import weighed
 from panelglm._families import get_family
 from panelglm._families.base import Family
 from panelglm._formula import Recipe, build_design
@@ -39,12 +40,14 @@ def checked_effects(family: Family, design: Design, options: Options) -> Effects
     effects = effects_of(design)
     check_values(options)
     family.check_design(design, options)
+    family.check_weight_type(options)
     effects.check_design(family, design, options)
     return effects
 
 
 def make_model(family: Family, design: Design, options: Options) -> Model:
     effects, family = checked_effects(family, design, options), family.on_levels(design, options)
+    family, design = weighed(family, design, options)
     return Model(family, effects, InMemory(*family.read(design)), options).check()
 
 

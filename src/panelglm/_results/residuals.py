@@ -10,7 +10,7 @@ from panelglm._results.predict import by_level, limiting_predictors
 
 
 def residuals(fitted: Fitted, type: str) -> Any:
-    """They are not scaled by a mixed model's dispersion, as they are not by a GLM's."""
+    """As in R, their squares add up to the whole sample's. No dispersion scales them."""
     choose("type", type, ("deviance", "pearson", "response"))
     family, rows = fitted.family.with_dispersion(False), fitted.model("A residual").rows
     at = limiting_predictors(fitted, rows.design)
@@ -25,7 +25,7 @@ def residuals(fitted: Fitted, type: str) -> Any:
         values = (family.residual_signs(errors) * sizes)[None]
     else:
         values = np.sign(errors) * pearson * np.sqrt(weights)
-    # Nothing keeps the means in range where the weight is zero.
+    # Nothing keeps the means in range in a row without trials.
     return by_level(fitted, rows.design, np.where(weights > 0, values, 0.0))
 
 
@@ -35,6 +35,32 @@ def residual_quantiles(fitted: Fitted) -> list[float]:
     kind = fitted.family.summary_residuals
     if kind is None or not fitted.effects.has_means:
         return []
-    values, weights = residuals(fitted, kind).to_numpy(), fitted.model().rows.weights
-    values = values if weights is None else values[weights > 0]
-    return np.quantile(values, (0, 0.25, 0.5, 0.75, 1)).tolist()
+    values, rows = residuals(fitted, kind).to_numpy(), fitted.model().rows
+    counts = np.ones(len(values)) if rows.copies is None else rows.copies
+    values = values / np.sqrt(counts)
+    counts = counts if rows.weights is None else counts * (rows.weights > 0)
+    order = values.argsort()
+    # As though each were written out as often as it counts.
+    ends = counts[order].cumsum()
+    places = np.linspace(0, max(ends[-1] - 1, 0), 5)
+    below, above = (
+        values[order[ends.searchsorted(np.minimum(k + 1, ends[-1]))]]
+        for k in (np.floor(places), np.ceil(places))
+    )
+    with np.errstate(invalid="ignore"):
+        return np.where(below == above, below, below + (above - below) * (places % 1)).tolist()
+
+
+@remembered
+def pearson_dispersion(fitted: Fitted) -> list[float]:
+    """And its degrees of freedom. Empty unless the family takes it to be one, as it need not be."""
+    model, solution = fitted.solved("The Pearson dispersion")
+    if not fitted.family.can_be_overdispersed(model.outcome):
+        return []
+    df = fitted.estimates.df_resid
+    if fitted.effects.independent_rows:
+        total = model.total("pearson", solution.params)
+    else:
+        total = (residuals(fitted, "pearson") ** 2).sum()
+        df -= fitted.effects.conditioned_df(model)
+    return [float(total / df), float(df)] if df > 0 else []

@@ -48,7 +48,7 @@ def simulate(fitted: Fitted, n: int, seed: Any) -> pd.DataFrame:
         return _as_levels(fitted, labelled(design, values.astype(np.intp), names))
     if rows.trials is not None and design.response.second is None:
         values /= np.maximum(rows.trials, 1)  # shares, as the response was
-    elif family.discrete:
+    elif family.discrete and (family.has_trials or not family.precisions):
         return labelled(design, values.astype(np.int64), names)
     return labelled(design, values, names)
 

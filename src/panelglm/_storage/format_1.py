@@ -5,6 +5,7 @@ from typing import Any
 
 from panelglm._estimation.covariance import Uniform
 from panelglm._families import get_family
+from panelglm._options import FREQUENCY
 from panelglm._storage.codecs import NUMBER, REFERENCE
 
 
@@ -13,6 +14,9 @@ def upgraded(content: Any) -> Any:
     random, clusters = bool(estimates["covariances"]), robust["clusters"] if robust else {}
     name, link = content["family"]["name"], content["family"]["link"]
     family = get_family(name, link, options["variance"], random)
+    # Weights multiplied the log-density in these mixed models, and were precisions in the Gaussian.
+    copied = options["weights"] and random and family.dispersed and name != "gaussian"
+    options["weight_type"] = FREQUENCY if copied else None
     if robust is None:
         options["vcov"] = "model"
         if family.ordered and estimates["kind"] == "conditional":  # always a sandwich

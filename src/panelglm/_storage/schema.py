@@ -51,6 +51,7 @@ _FIT = record(
         Options,
         link=_NAME,
         weights=_NAME,
+        weight_type=_NAME,
         vcov=_NAME,
         cluster=optional(text_or(_NAMES)),
         panel=optional(_NAMES),
@@ -120,6 +121,7 @@ _KNOWN = {
     "df_null": COUNT,
     "tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
     "residual_quantiles": sequence(NUMBER, list),
+    "pearson_dispersion": sequence(NUMBER, list),
 }
 
 
@@ -178,6 +180,7 @@ def decode(content: Any) -> Fitted:
     estimates = Estimates._make(getattr(stored, field) for field in Estimates._fields)
     known = {name: own.read(statistics[name]) for name, own in _KNOWN.items() if name in statistics}
     check(len(known.get("residual_quantiles", ())) in (0, 5), "there are not five quantiles")
+    check(len(known.get("pearson_dispersion", ())) in (0, 2), "the dispersion lacks its df")
     known["group_effects"] = {name: own.values for name, own in found.effects.items()}
     known |= {"sample": found.sample, "events": target.events, "reference": found.reference}
     target = Target(target.name, target.levels, target.classes)

@@ -8,12 +8,14 @@ cdef class GroupedSum(ModeSum):
     """The parameters are the entries and then the cells of L in `cells`, as (row, column).
 
     With no `nodes` the effects are fixed. `modes` is shared between threads, and updated.
+    `group_weights` multiply each group's log-likelihood, after the integral is taken.
     """
 
     cdef Py_ssize_t cell_count, node_count
     cdef bint settling
     cdef (Py_ssize_t*) cell_row, cell_column
-    cdef (const double*) nodes, log_weights
+    cdef (const double*) nodes, log_weights, group_weights
+    cdef vec* whole_weights  # by row, its own times its group's
     cdef RowBlock at_mode, at_node
     cdef Point node
     cdef Py_ssize_t mean_count
@@ -26,7 +28,7 @@ cdef class GroupedSum(ModeSum):
 
     def __init__(
         self, Bundles bundles not None, modes, cells=(), nodes=None, log_weights=None,
-        bint settling=False,
+        bint settling=False, group_weights=None,
     ):
         cdef Py_ssize_t d = bundles.source.effects, m = len(cells)
         self.cell_count, self.settling = m, settling
@@ -53,6 +55,9 @@ cdef class GroupedSum(ModeSum):
         self.spread = self.vectors(3 * d * d)
         self.pull = self.vectors(4 * d)
         self.term = self.vectors(self.capacity)
+        if group_weights is not None:
+            self.group_weights = <double*>self.hold(group_weights, cnp.NPY_DOUBLE, len(modes))
+            self.whole_weights = self.vectors(self.capacity)
 
     cdef void begin(self, const double* params) noexcept nogil:
         cdef Py_ssize_t k
@@ -64,7 +69,7 @@ cdef class GroupedSum(ModeSum):
         cdef Py_ssize_t a, k
         self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
         cdef RowBlock mode = window(self.at_mode, b), mean = window(self.rows, b)
-        cdef vec live = live_lanes(b), value, volume = 1.0
+        cdef vec weight = self.weight_of(b), live = live_lanes(b) * weight, value, volume = 1.0
         # With enough nodes (`settling`) the result hardly depends on the mode, so a rough one serves. With
         # few, the solver takes differences of the gradient, which need the mode to nearly full precision.
         if self.settling:
@@ -86,13 +91,33 @@ cdef class GroupedSum(ModeSum):
         for k in range(self.cell_count):
             out[1 + self.source.entries + k] += lane_sum(live * self.mean_score[k])
             if self.scores:
-                self.scatter(b, self.mean_score[k], self.scores + self.source.entries + k, self.size)
+                self.scatter(
+                    b, weight * self.mean_score[k], self.scores + self.source.entries + k, self.size
+                )
         if order > GRADIENT:
             self.add_curvature(b, &mean, live, out)
+        if self.group_weights:
+            a = self.family.predictors
+            for k in range(a + (pair(a, 0) if order > GRADIENT else 0)):
+                scale_by(mean.d1 + k * self.capacity, weight, b.length)  # d2 follows d1
+            for k in range(b.length):
+                self.whole_weights[b.at + k] = weight * mean.w[k]
+
+    cdef inline vec weight_of(self, const Bundle* b) noexcept nogil:
+        """In each lane, that of the group whose rows it holds."""
+        cdef vec weight = 1.0
+        cdef Py_ssize_t lane
+        for lane in range(LANES if self.group_weights else 0):
+            (<double*>&weight)[lane] = self.group_weights[
+                self.bundles.unit[b.first + min(lane, b.count - 1)]
+            ]
+        return weight
 
     cdef void add_chunk(self, int order, double* out) noexcept nogil:
         cdef RowBlock r = self.rows
         r.eta = self.base
+        if self.group_weights:
+            r.w = self.whole_weights
         fill(r.value, r.n, 0.0)
         add_eta_free_terms(self.family, &r)
         self.add_rows(order, out)
@@ -249,7 +274,7 @@ cdef class GroupedSum(ModeSum):
         cdef vec* root = self.spread
         cdef vec* weight = self.queue_weight + self.queued
         cdef vec* score
-        cdef vec centre
+        cdef vec centre, group_weight = self.weight_of(b)
         for k in range(self.family.predictors):
             first = start[k]
             for a in range(d):
@@ -265,7 +290,7 @@ cdef class GroupedSum(ModeSum):
                     self.x + first, start[k + 1] - first, b.at, b.length, self.lane_sums, 1,
                 )
                 for j in range(start[k + 1] - first):
-                    hessian[(entries + c) * size + first + j] += lane_sum(self.lane_sums[j])
+                    hessian[(entries + c) * size + first + j] += lane_sum(group_weight * self.lane_sums[j])
         for k in range(m):
             for j in range(k + 1):
                 hessian[(entries + k) * size + entries + j] += lane_sum(live * self.mean_cells[k * m + j])

@@ -12,6 +12,7 @@ cdef enum:
 cdef struct KernelFamily:
     int likelihood, link, variance, predictors, levels
     bint shaped
+    bint precisions  # the weights divide the dispersion; else they multiply the log-density
 
 
 cdef struct RowBlock:

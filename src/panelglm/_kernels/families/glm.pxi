@@ -65,13 +65,13 @@ cdef inline void glm_rows(const KernelFamily* f, RowBlock r, bint expected) noex
         store_row(&r, i, r.w[i] * precision, Jet2(q.v, q.d1, -q.v, q.d2, -q.d1, q.v, q.d3, -q.d2), last)
 
 
-cdef inline Jet dispersion_term(int variance, double log_dispersion) noexcept nogil:
+cdef inline Jet dispersion_term(int variance, vec log_dispersion) noexcept nogil:
     """The normalising term of a density with a dispersion, as a function of its logarithm."""
     if variance in (CONSTANT, MU_CUBED):
         return Jet(-0.5 * log_dispersion, -0.5, 0.0, 0.0)
     if variance != MU_SQUARED:
         return undefined()
-    cdef double nu = exp(-log_dispersion)
+    cdef vec nu = vexp(-log_dispersion)
     cdef Rising one = rising_from(1.0)
     cdef Jet g = log_rising(nu, &one)  # lgamma(nu + 1), by way of differences from lgamma(1)
     cdef vec psi = g.d1 + nu - 0.5772156649015329
@@ -85,5 +85,13 @@ cdef inline Jet dispersion_term(int variance, double log_dispersion) noexcept no
 cdef inline void add_dispersion_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
     cdef Jet term = dispersion_term(f.variance, shape_of(f, r))
     cdef Py_ssize_t i
-    for i in range(r.n):  # Gaussian weights are precisions, as in lmer, so each row counts once
-        add_term(r, i, where(less(0.0, r.w[i]), 1.0, 0.0) if f.variance == CONSTANT else r.w[i], term, 1)
+    cdef vec present
+    for i in range(r.n):
+        if not f.precisions:
+            add_term(r, i, r.w[i], term, 1)
+            continue
+        # The other densities' terms in the weight hold no parameter, and are left to the constant.
+        present = where(less(0.0, r.w[i]), 1.0, 0.0)
+        if f.variance == MU_SQUARED:
+            term = dispersion_term(f.variance, shape_of(f, r) - vlog(r.w[i] + (1.0 - present)))
+        add_term(r, i, present, term, 1)
