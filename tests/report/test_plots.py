@@ -265,3 +265,15 @@ def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(pg.PanelGLMError, match=r"panelglm\[plot\]"):
         pg.fit(*LOGIT).plot("coef")
+
+
+def test_posteriors_and_power_take_a_colour_and_a_label():
+    posterior = pg.sample("y ~ lbase", EPIL, "poisson", seed=1)
+    ax = posterior.plot("density", names="lbase", color="navy", label="wide").axes[0]
+    assert {each.get_color() for each in ax.lines} == {"navy"}
+    power = pg.power(
+        "y ~ lbase", EPIL, "poisson", coef={"(Intercept)": 1, "lbase": 0}, reps=20, seed=1
+    )
+    bars = power.plot(color="red", label="null").axes[-1]
+    assert bars.patches[0].get_facecolor()[:3] == (1, 0, 0)
+    assert [each.get_legend().texts[0].get_text() for each in (ax, bars)] == ["wide", "null"]

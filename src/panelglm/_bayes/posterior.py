@@ -13,6 +13,7 @@ from panelglm._bayes.run import Run
 from panelglm._design import NOMINAL
 from panelglm._errors import ModelError, choose
 from panelglm._report.column import Column, describe
+from panelglm._report.layers import read_style
 from panelglm._report.text import Text, aligned, number
 from panelglm._results.distributions import critical_value
 from panelglm._results.predict import design_for, labelled
@@ -191,7 +192,15 @@ class Posterior:
         columns = pd.MultiIndex.from_product([names, levels]) if levels else names
         return labelled(design, parts, columns, every_row)
 
-    def plot(self, kind: str = "trace", ax: Any = None, *, names: Any = None) -> Any:
+    def plot(
+        self,
+        kind: str = "trace",
+        ax: Any = None,
+        *,
+        names: Any = None,
+        color: Any = None,
+        label: str | None = None,
+    ) -> Any:
         """A matplotlib figure with a panel a parameter and a line a chain.
 
         Parameters
@@ -201,6 +210,8 @@ class Posterior:
         ax : Axes, or one for each parameter, optional
         names : str or list of str, optional
             The parameters to show; by default all.
+        color, label : optional
+            To tell this posterior from others on the same axes.
 
         Examples
         --------
@@ -209,7 +220,8 @@ class Posterior:
         >>> len(post.plot("density").axes)
         2
         """
-        return plot_draws(self._draws, self._run.settings.chains, kind, names, ax)
+        style = read_style(color, label)
+        return plot_draws(self._draws, self._run.settings.chains, kind, names, ax, style)
 
     def to_arviz(self) -> Any:
         """The groups posterior and sample_stats: an InferenceData, or from ArviZ 1 a DataTree.

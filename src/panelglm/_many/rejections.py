@@ -9,6 +9,7 @@ import pandas as pd
 from panelglm._batch.records import Records
 from panelglm._many.fits import Fits
 from panelglm._report import figure
+from panelglm._report.layers import Layer, read_style
 from panelglm._results.distributions import two_sided_tail
 
 TESTS = {"wald": "Wald", "lr": "likelihood-ratio"}
@@ -61,14 +62,18 @@ class Power:
         self.table = pd.DataFrame(columns).rename_axis("term")
         self.separated, self.failed = int(separated.sum()), int((~usable.all(axis=1)).sum())
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Any = None, *, color: Any = None, label: str | None = None) -> Any:
         """A histogram of each term's p-values, which is flat where the term has no effect."""
+        style = read_style(color, label)
         canvas, axes = figure.panels(ax, len(self.table), (4.0, 3.0))
         for panel, (term, values) in zip(axes, self._p_values.items(), strict=True):
-            panel.hist(values.dropna(), np.linspace(0, 1, 21), edgecolor="white")
+            layer = Layer(panel, style)
+            fill = {"color": layer.color(), "alpha": 1.0 if layer.is_plain else 0.6}
+            bars = panel.hist(values.dropna(), np.linspace(0, 1, 21), edgecolor="white", **fill)[2]
             figure.reference_line(panel, x=self.alpha)
             title = f"{term}: power {self.table.loc[term, 'power']:.1%}"
             figure.label(panel, "p-value", "Replicates", title)
+        layer.key({layer.name(): bars})
         return canvas
 
     def __repr__(self) -> str:
