@@ -1,5 +1,6 @@
 """Every test and interval of a term refers to one distribution; what has no variance is NaN."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -95,6 +96,17 @@ def test_one_treated_unit_gives_no_error(model, family, term, tmp_path):
     baselines = fit.se.drop(["x", term])  # with `off` they describe the treated unit
     assert (baselines.isna() == (term == "off")).all()
     assert pg.fit(model.format(term), policy(2), family, cluster="id").se.notna().all()
+
+
+@pytest.mark.parametrize("effects", ["", "+ fe(id)", "+ fe(id) + fe(t)"])
+@pytest.mark.parametrize("treated", [1, 2, 600])
+def test_a_sample_of_many_rows_hides_no_lone_cluster(effects, treated):
+    rng = np.random.default_rng(treated)
+    unit, time = np.divmod(rng.permutation(12_000), 10)
+    data = {"id": unit, "t": time, "on": (unit < treated) & (time > 4), "y": rng.random(12_000)}
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        fit = pg.fit(f"y ~ on {effects}", data, cluster="id")
+    assert np.isnan(fit.se["onTRUE"]) == bool(seen) == (treated == 1)
 
 
 def test_a_contrast_that_avoids_the_lone_cluster_keeps_its_test():

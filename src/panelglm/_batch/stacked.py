@@ -75,7 +75,7 @@ class Stacked(InMemory):
         self.pending, self.pulse = self.outcome.nobs > 0, pulse
         if design.weights is not None and options.weight_type is None:
             own = default_types(family, design, options, stack.starts, np.asarray)
-            self.singles_out(own != weighted.weight_type)
+            self.singles_out(np.array(own) != weighted.weight_type)
 
     @property
     def large(self) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping, Ints, Mask
+from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood
@@ -18,7 +18,9 @@ from panelglm._rows import Rows
 WHOLE = 1 - 1e-9  # of the information in a direction
 # Absorbed factors that cross the clusters spread a lone cluster's share over the others.
 SUSPECT = 0.3
-GLANCE = 256  # rows
+GLANCE = 256  # rows that show whether a column has ties
+SAMPLE = 2000  # rows that may show that two halves of the clusters each identify every term
+MOST_DUMMIES = 100
 
 
 def lone_directions(model: Model, clusters: Grouping | None, by_row: bool) -> list[Floats]:
@@ -28,6 +30,8 @@ def lone_directions(model: Model, clusters: Grouping | None, by_row: bool) -> li
         if not model.total("apply", _has_ties, part):
             continue
         if isinstance(model.data, InMemory):
+            if model.design.rows > 4 * SAMPLE and _halves_suffice(model, part, clusters, by_row):
+                continue
             x = _columns(model.likelihood, part)
             shares = _largest_shares(model.likelihood, x, _whitener(x @ x.T), clusters, by_row)
         else:
@@ -44,19 +48,63 @@ def lone_directions(model: Model, clusters: Grouping | None, by_row: bool) -> li
 
 def _has_ties(likelihood: Likelihood, part: str) -> bool:
     """Columns that are constant outside one cluster have ties, so most designs need no more."""
+    if not len(likelihood.layout.bases[part].centre):
+        return False
     columns = likelihood.rows.design.part(part).columns
     step = likelihood.rows.design.rows // GLANCE + 1
     glance = np.sort(np.array([column[::step] for column in columns], ndmin=2))
     return bool((glance[:, 1:] == glance[:, :-1]).any())
 
 
+def _codes(design: Design, clusters: Grouping | None) -> Ints:
+    return (clusters or min(design.groupings, key=lambda own: own.count)).codes
+
+
+def _halves_suffice(model: Model, part: str, clusters: Grouping | None, by_row: bool) -> bool:
+    """A proof, from a sample of the rows, that no cluster is needed. It spares a pass over all."""
+    design, step = model.design, model.design.rows // SAMPLE
+    removed = () if model.effects.own_intercept or part != MAIN else design.groupings
+    removed = tuple(sorted(removed, key=lambda own: -own.count))
+    if removed and removed[0].count > 20 * step:  # whole groups, as only their differences count
+        chosen = _scrambled(np.arange(removed[0].count)) % step == 0
+        rows = np.flatnonzero(chosen[removed[0].codes])
+    else:
+        rows = np.arange(SAMPLE) * step + _scrambled(np.arange(SAMPLE)) % step
+    weights = model.likelihood.informative_weights() if part == MAIN else model.rows.weights
+    rows = rows if weights is None else rows[weights[rows] > 0]
+    first = _scrambled(rows if by_row else _codes(design, clusters)[rows]) // step % 2 == 0
+    return all(_has_full_rank(model, part, removed, rows[half]) for half in (first, ~first))
+
+
+def _scrambled(numbers: Ints) -> Ints:
+    """Treatments often follow the ids' order or parity, which this hash does not."""
+    return (numbers.astype(np.int64) * 2654435761 >> 9) % 1_000_003
+
+
+def _has_full_rank(model: Model, part: str, removed: tuple[Grouping, ...], rows: Ints) -> bool:
+    """On these rows, given an intercept for each level of the `removed`, largest first."""
+    if not len(rows) or sum(own.count for own in removed[1:]) > MOST_DUMMIES:
+        return False
+    basis, columns = model.layout.bases[part], model.design.part(part).columns
+    x = basis.standardised(tuple(column[rows] for column in columns))
+    x = np.vstack([np.ones(len(rows)), x]) if basis.intercept else x
+    x /= np.linalg.norm(x, axis=1)[:, None] + 1e-300
+    if removed:
+        dummies = [own.codes[rows] == np.arange(own.count)[:, None] for own in removed[1:]]
+        _, codes, sizes = np.unique(removed[0].codes[rows], return_inverse=True, return_counts=True)
+        both = np.vstack([x, *dummies])
+        both -= np.array([np.bincount(codes, own) / sizes for own in both])[:, codes]
+        x, others = both[: len(x)], both[len(x) :]
+        others = _whitener(others @ others.T) @ others
+        x = x - x @ others.T @ others
+    return bool(np.linalg.eigvalsh(x @ x.T).min() > 1e-6)
+
+
 def _columns(likelihood: Likelihood, part: str) -> Floats:
     """Columns by rows, as they inform the coefficients."""
     design, basis = likelihood.rows.design, likelihood.layout.bases[part]
-    x = np.empty((0, design.rows))
-    if len(basis.centre):
-        x = basis.standardised(design.part(part).columns)
-        x = likelihood.within(x) if part == MAIN else x
+    x = basis.standardised(design.part(part).columns)
+    x = likelihood.within(x) if part == MAIN else x
     x = np.vstack([np.ones(design.rows), x]) if basis.intercept else x
     weights = likelihood.informative_weights() if part == MAIN else likelihood.rows.weights
     return x if weights is None else x * np.sqrt(weights)
@@ -95,8 +143,9 @@ def _largest_shares(
     if by_row:
         members = list(np.flatnonzero(leverages > SUSPECT)[:, None])
     else:
-        codes = (clusters or min(rows.design.groupings, key=lambda own: own.count)).codes
-        large = np.bincount(codes, leverages) > SUSPECT
+        codes = _codes(rows.design, clusters)
+        if not (large := np.bincount(codes, leverages) > SUSPECT).any():
+            return []
         chosen = np.flatnonzero(large[codes])
         chosen = chosen[codes[chosen].argsort(kind="stable")]
         members = np.split(chosen, np.flatnonzero(np.diff(codes[chosen])) + 1)

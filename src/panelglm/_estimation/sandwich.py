@@ -69,8 +69,14 @@ def sandwich(
             'A robust covariance needs more rows than parameters; use fewer terms, or vcov="model".'
         )
     if design.clusters:
-        inner, covariance, notices = _by_clusters(model, solution, df_resid)
+        inner, covariance, notices, exact = _by_clusters(model, solution, df_resid)
         lone = [v for own in design.clusters for v in _lone_in(model, own)]
+        if exact and not (lone and (len(lone) < covariance.df or not model.options.robust)):
+            raise DataError(
+                f"Too few clusters: the terms fit each cluster of {design.clusters[0].name!r} "
+                "exactly, so every standard error would be zero; use finer clusters, or "
+                'vcov="model" in place of cluster=.'
+            )
     else:
         inner, covariance, notices, by_row = _by_units(model, solution, df_resid)
         lone = lone_directions(model, None, by_row)
@@ -214,7 +220,8 @@ def _leverages(likelihood: Likelihood, solution: Solution, vcov: str) -> Floats:
     """Of one copy of each row."""
     rows, basis = likelihood.rows, likelihood.layout.bases[MAIN]
     predictors = likelihood.predictors(solution.params)
-    d2 = likelihood.family.derivatives(rows.y, rows.weights_of_one, predictors, EXPECTED)[2]
+    weights = rows.weights if rows.copies is None else rows.weights_of_one
+    d2 = likelihood.family.derivatives(rows.y, weights, predictors, EXPECTED)[2]
     columns = basis.standardised(rows.design.main.columns) if len(basis.centre) else ()
     x = np.reshape([*[np.ones(len(rows.y))] * basis.intercept, *columns], (-1, len(rows.y)))
     leverages = -d2[0] * np.einsum("ji,ji->i", solution.inverse[: len(x), : len(x)] @ x, x)
@@ -237,7 +244,8 @@ def _copies(likelihood: Likelihood, cluster: str) -> Floats | None:
 
 def _by_clusters(
     model: Model, solution: Solution, df_resid: int
-) -> tuple[Floats, Covariance, list[Notice]]:
+) -> tuple[Floats, Covariance, list[Notice], bool]:
+    """As `_by_units`; but the last says whether every cluster's score is zero."""
     likelihood, bread = model.likelihood, solution.inverse
     scores, units = likelihood.scores(solution.params, model.settings)
     counts, notices = {}, []
@@ -253,12 +261,8 @@ def _by_clusters(
     if model.options.reml:  # as for the units
         scores = scores - scores.mean(axis=0)
     inner = bread @ _cluster_meat(model, df_resid, scores, units) @ bread
-    if len(counts) == 1 and np.trace(inner) < 1e-14 * ((scores @ bread) ** 2).sum():
-        raise DataError(
-            f"Too few clusters: the terms fit each cluster of {next(iter(counts))!r} exactly, so "
-            "every standard error would be zero; use finer clusters, or leave cluster= out."
-        )
-    return inner, Covariance(inner, min(counts.values()) - 1, counts), notices
+    exact = len(counts) == 1 and np.trace(inner) < 1e-14 * ((scores @ bread) ** 2).sum()
+    return inner, Covariance(inner, min(counts.values()) - 1, counts), notices, bool(exact)
 
 
 def _cluster_meat(model: Model, df_resid: int, scores: Floats, units: Grouping | None) -> Floats:

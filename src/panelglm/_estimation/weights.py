@@ -3,11 +3,9 @@
 This is decided once, here, and everything later asks the rows or their `Outcome`.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
-from panelglm._design import Design, Floats, Ints
+from panelglm._design import Design, Floats, Ints, copied
 from panelglm._errors import ModelError
 from panelglm._families.base import AddUp, Family
 from panelglm._kernels import core
@@ -25,34 +23,35 @@ def weighed(
     weights = design.weights
     if weights is None:
         return family, design
-    kind = options.weight_type or str(default_types(family, design, options, starts, add_up)[0])
+    kind = options.weight_type or default_types(family, design, options, starts, add_up)[0]
     group_weights = None
     if kind == SAMPLING:
         weights = _of_mean_one(weights, starts, add_up)
         group_weights = _group_weights(design, weights)
-    design = replace(design, weights=weights, weight_type=kind, group_weights=group_weights)
+    design = copied(design)
+    vars(design).update(weights=weights, weight_type=kind, group_weights=group_weights)
     return family.but(precisions=kind == PRECISION), design
 
 
 def default_types(
     family: Family, design: Design, options: Options, starts: Ints | None, add_up: AddUp
-) -> np.ndarray:
+) -> list[str]:
     """Of each fit's weights."""
     weights, firsts = design.weights, [0] if starts is None else starts[:-1]
     assert weights is not None
-    signs = np.zeros((2, len(firsts)))
     if family.dispersed:
-        signs[0] = 1
-    elif (shares := family.shares_of_trials(design)) is not None:
+        return [PRECISION] * len(firsts)
+    signs = np.zeros((2, len(firsts)))
+    if (shares := family.shares_of_trials(design)) is not None:
         signs[0] = np.logical_or.reduceat(shares, firsts)
-    if options.robust:
-        signs[1] = 1
-    elif options.vcov is None and not core.describe(weights)[3]:
+    if options.vcov is None and not (options.robust or core.describe(weights)[3]):
         # A count that was worked out, as 0.1 * 30 is, may be a rounding error from whole.
-        fractions = np.abs(weights - weights.round()) > 1e-13 * weights
+        fractions = np.abs(weights - np.rint(weights)) > 1e-13 * weights
         signs[1] = np.logical_or.reduceat(fractions, firsts)
-    precise, sampled = add_up(signs) > 0
-    return np.where(precise, PRECISION, np.where(sampled, SAMPLING, FREQUENCY))
+    return [
+        PRECISION if trials else SAMPLING if fractional or options.robust else FREQUENCY
+        for trials, fractional in zip(*add_up(signs).tolist(), strict=True)
+    ]
 
 
 def _of_mean_one(weights: Floats, starts: Ints | None, add_up: AddUp) -> Floats:
