@@ -153,7 +153,8 @@ def test_effect_gives_each_level_a_probability(options):
 def test_residuals_leave_out_rows_of_weight_zero():
     data = EPIL.assign(w=np.arange(len(EPIL)) % 3)
     fit = pg.fit("y ~ lbase", data, "negbin", weights="w")
-    expected = np.array([fit.predict(), fit.residuals("pearson")])[:, data["w"] > 0]
+    expected = np.array([fit.predict(), fit.residuals("pearson")])
+    assert expected.shape[1] == (data["w"] > 0).sum()
     assert line(fit.plot("residuals")) == pytest.approx(expected)
 
 

@@ -180,8 +180,9 @@ def _listed(call: Call, factor: Factor, operand: Operand | None) -> Mask:
     if operand is None:
         return mask
     listed = constant_list(*operand)
-    if operand[1] is True and factor.kind != "logical":  # the first level, as in fixest
-        listed = (factor.levels[0],)
+    first = factor.levels[:1].tolist()[0]
+    if operand[1] is True and not isinstance(first, bool):  # the first level, as in fixest
+        listed = (first,)
     positions = match(objects(listed), factor.levels)
     if (positions < 0).any():
         wanted, names = listed[positions.argmin()], level_names(factor.levels)
