@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._design import Floats, Ints
-from .._errors import RowError
+from .._errors import PanelGLMWarning, RowError, warn
 from .frame import Frame, Result
 from .functions import FUNCTIONS
 from .groups import Keys, group_means, match_groups, number_groups
@@ -12,7 +12,7 @@ from .operators import Operand, binary, unary
 from .plan import Group
 from .signatures import HYBRIDS, bind
 from .syntax import Call, Chain, Constant, Node, Unary
-from .values import ColumnSet, Factor, Numbers, level_names
+from .values import EXACT, ColumnSet, Factor, Numbers, level_names
 
 
 def evaluate(frame: Frame, node: Node) -> Result:
@@ -31,9 +31,21 @@ def find_groups(frame: Frame, group: Group) -> tuple[Ints, Keys]:
         for node in group.variables:
             value = evaluate(frame, node)
             factor = frame.own_factor(node, value)
+            if frame.learning and factor.levels.dtype.kind == "f":
+                _doubt_long_ids(node, factor.levels)
             factors.append(factor.compact() if factor is value else factor)
         frame.groups[group.name] = number_groups(factors)
     return frame.groups[group.name]
+
+
+def _doubt_long_ids(node: Node, ids: Floats) -> None:
+    if np.abs(ids).max(initial=0) >= EXACT:
+        warn(
+            PanelGLMWarning(
+                f"{node.label} holds floats of 16 digits or more, so different ids may have been "
+                'merged as they were read; read it as text, or as "Int64".'
+            )
+        )
 
 
 def find_weights(frame: Frame) -> Floats | None:

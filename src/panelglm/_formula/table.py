@@ -1,20 +1,19 @@
 """Columns out of the caller's data, without copies where possible."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from .._design import Floats, Ints, View
+from .._design import View
 from .._errors import DataError
 from .._kernels import core
-from .values import Array, Factor, Numbers, Value, level_name, logical, mask_or_none, objects
+from .conversion import as_array, convert, from_narwhals
+from .values import Numbers, Value, mask_or_none
 
 _Summary = TypeVar("_Summary")
-_NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
-_DATES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
 
 
 class Table:
@@ -46,7 +45,7 @@ class Table:
         if array is None:
             raise self.unknown(name)
         if type(array) is not np.ndarray or array.dtype != np.float64:
-            array = _convert(name, array)
+            array = convert(name, array)
             if not isinstance(array, np.ndarray):
                 return array
         values = np.ascontiguousarray(array).view()
@@ -133,6 +132,8 @@ class _MappingTable(Table):
         if name not in self.columns:
             return None
         column = self.columns[name]
+        if isinstance(column, Iterator):
+            raise DataError(f"Column {name!r} is an iterator; make it a list first.")
         if _is_scalar(column):
             column = [np.asarray(column).item()] * self.rows
         if getattr(column, "ndim", 1) != 1 or isinstance(column, Mapping | set | frozenset):
@@ -142,7 +143,7 @@ class _MappingTable(Table):
         if type(column) is np.ndarray:
             return column
         if not isinstance(column, pd.Series):
-            return pd.Series(column, dtype=None if len(column) else float).array
+            return as_array(name, column)
         if self.index is None:
             self.index = column.index
         elif not self.index.equals(column.index):
@@ -181,103 +182,6 @@ class _NarwhalsTable(Table):
         return self.columns
 
     def array(self, name: str) -> Any:
-        import narwhals
-
         if name not in self.columns:
             return None
-        series = self.frame.get_column(name)
-        dtype = series.dtype
-        if dtype.is_nested():
-            raise _nested(name)
-        if dtype.is_integer() and series.null_count():
-            return pd.arrays.IntegerArray(
-                series.fill_null(0).to_numpy(), series.is_null().to_numpy()
-            )
-        if dtype.is_numeric():
-            return series.to_numpy()
-        if self.frame.implementation.is_pyarrow():
-            return series.to_native().to_pandas().array
-        if dtype == narwhals.Enum:
-            levels = series.to_native().dtype.categories.to_list()
-            return pd.Categorical(series.to_numpy(), levels, ordered=True)
-        if dtype == narwhals.Categorical:
-            return pd.Categorical(series.to_numpy())
-        return series.to_numpy()
-
-
-def _convert(name: str, array: Any) -> Value | Floats:
-    """A column of any type as a value, or as floats that are yet to be searched for NaN."""
-    if isinstance(array, pd.arrays.NumpyExtensionArray) and not isinstance(
-        array.dtype, pd.StringDtype
-    ):
-        array = np.asarray(array)
-    if isinstance(array.dtype, pd.ArrowDtype) and hasattr(array.dtype.pyarrow_dtype, "ordered"):
-        array = array.__arrow_array__().to_pandas().array
-    if str(getattr(array.dtype, "pyarrow_dtype", "")) == "string_view":  # Arrow cannot sort these
-        array = array.astype("large_string[pyarrow]")
-    if isinstance(array, pd.Categorical):
-        codes, categories = array.codes.astype(np.intp), array.categories
-        levels = categories.to_numpy(None if categories.dtype.kind in "if" else object)
-        return Factor(codes, levels, "factor", bool(array.ordered), mask_or_none(codes < 0))
-    kind = array.dtype.kind
-    if kind == "c":
-        raise DataError(f"Column {name!r} has complex numbers; pass their real part or modulus.")
-    if kind not in "fiub":
-        return _convert_objects(name, array)
-    missing = None
-    if not isinstance(array, np.ndarray):
-        if kind == "f":
-            return np.asarray(array.to_numpy(dtype=np.float64, na_value=np.nan))
-        missing = mask_or_none(np.asarray(array.isna()))
-        filled = array if missing is None else array.fillna(False if kind == "b" else 0)
-        array = np.asarray(filled, dtype={"i": np.int64, "u": np.uint64, "b": bool}[kind])
-    if kind == "f":
-        return np.asarray(array, dtype=np.float64)
-    if kind == "b":
-        return logical(array, missing)
-    return Numbers(array.astype(array.dtype.newbyteorder("="), copy=False), missing, True)
-
-
-def _convert_objects(name: str, array: Any) -> Value | Floats:
-    if isinstance(array, np.ndarray) and array.dtype.kind != "O":
-        array = pd.array(array) if array.dtype.kind in "Mm" else array.astype(object)
-    try:
-        codes, distinct = pd.factorize(array) if type(array) is np.ndarray else array.factorize()
-    except (TypeError, NotImplementedError):
-        raise _nested(name) from None
-    levels = np.asarray(distinct.astype(object))
-    codes = codes.astype(np.intp, copy=False)
-    missing = mask_or_none(codes < 0)
-    content = pd.api.types.infer_dtype(levels)
-    if content == "boolean":
-        return logical(np.append(levels, False).astype(bool)[codes], missing)
-    if content == "integer" and all(abs(level) < 2**63 for level in levels):
-        return Numbers(np.append(levels, 0).astype(np.int64)[codes], missing, True)
-    if content in _NUMERIC:
-        return np.append(levels, np.nan).astype(np.float64)[codes]
-    if content == "string":
-        order = _text_order(distinct, levels)
-        positions = np.empty_like(order)
-        positions[order] = np.arange(len(order))
-        return Factor(codes, levels, "text").recode(positions, levels[order])
-    found = levels.tolist()
-    if content not in _DATES:
-        found = [v.decode(errors="replace") if type(v) is bytes else level_name(v) for v in found]
-    try:
-        ordered = sorted(dict.fromkeys(found))
-    except TypeError:
-        raise DataError(f"Column {name!r} mixes kinds of dates; convert them to one.") from None
-    position = dict(zip(ordered, range(len(ordered)), strict=True))
-    factor = Factor(codes, levels, "date" if content in _DATES else "text", content in _DATES)
-    return factor.recode(np.array([position[v] for v in found], dtype=np.intp), objects(ordered))
-
-
-def _text_order(distinct: Any, levels: Array) -> Ints:
-    """By code point. Arrow sorts UTF-8 bytes, which gives the same order several times faster."""
-    if isinstance(distinct, pd.arrays.ArrowExtensionArray):
-        return np.asarray(distinct.argsort(), dtype=np.intp)
-    return np.array(sorted(range(len(levels)), key=levels.tolist().__getitem__), dtype=np.intp)
-
-
-def _nested(name: str) -> DataError:
-    return DataError(f"Column {name!r} holds lists or the like; give one value a row.")
+        return from_narwhals(name, self.frame.get_column(name))

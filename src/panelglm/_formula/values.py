@@ -14,13 +14,14 @@ from .syntax import number_label
 
 Array = NDArray[Any]
 LOGICAL_LEVELS = np.array([False, True])
+EXACT = 2**53  # past this, a float cannot tell one whole number from the next
 
 
 @dataclass(slots=True)
 class Numbers:
     """A NaN outside `missing` was made by a function: an error, not a reason to drop the row."""
 
-    values: Array  # float64, or integers as read, since ids can be too long for a float
+    values: Array  # float64; or integers or Python's numbers, as ids can be too long for a float
     missing: Mask | None = None
     finite: bool = False  # known to be so outside `missing`
 
@@ -134,9 +135,9 @@ def factor_of_numbers(numbers: Numbers) -> Factor:
 
 def rank(values: Array) -> tuple[Ints, Array]:
     """Each value's position among the sorted distinct values, and those values."""
-    if len(values):
+    if len(values) and values.dtype != object:
         low, high = values.min().item(), values.max().item()
-        if high - low <= 4 * len(values) + 1024 and max(-low, high) < 2**53:
+        if high - low <= 4 * len(values) + 1024 and max(-low, high) < EXACT:
             whole = values.astype(np.intp, copy=False)
             if values.dtype.kind != "f" or (whole == values).all():
                 return _rank_small_range(whole - int(low), int(low), int(high), values.dtype)
@@ -169,18 +170,30 @@ def level_name(level: object) -> str:
         return "TRUE" if level else "FALSE"
     if isinstance(level, float) and np.isfinite(level):
         return str(int(level)) if level.is_integer() and abs(level) < 1e18 else number_label(level)
-    if isinstance(level, datetime) and level.time() == time():
+    if (
+        isinstance(level, datetime)
+        and level.time() == time()
+        and not getattr(level, "nanosecond", 0)
+    ):
         return level.date().isoformat()
     return str(level)
 
 
 def level_names(levels: Array) -> list[str]:
-    return [level_name(level) for level in levels.tolist()]
+    names = [level_name(level) for level in levels.tolist()]
+    if levels.dtype.kind == "f" and len(set(names)) < len(np.unique(levels)):  # past 15 digits
+        return list(map(repr, levels.tolist()))
+    return names
+
+
+def _compare_exactly(levels: Array, known: Array) -> bool:
+    """NumPy rounds integers in order to compare them with floats."""
+    return levels.dtype.kind == known.dtype.kind or np.abs(levels).max(initial=0) < EXACT
 
 
 def match(levels: Array, known: Array) -> Ints:
     """Each level's position in `known`, or -1: by value, then by name, so "7" finds 7."""
-    if levels.dtype.kind in "if" and known.dtype.kind in "if":
+    if levels.dtype.kind in "if" and known.dtype.kind in "if" and _compare_exactly(levels, known):
         positions = pd.Index(known).get_indexer(levels)
         return np.asarray(positions, dtype=np.intp)
     by_value = {level: position for position, level in enumerate(known.tolist())}

@@ -1,0 +1,174 @@
+"""Columns of any library and type as numbers or factors. Distinct values stay distinct."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._design import Floats, Ints, Mask
+from .._errors import DataError
+from .values import EXACT, Array, Factor, Numbers, Value, level_name, logical, mask_or_none, objects
+
+_NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
+_DATES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
+
+
+def as_array(name: str, column: Any) -> Any:
+    """A NumPy or pandas array, from a sequence or another library's series."""
+    if type(column).__module__.startswith(("polars", "pyarrow")):
+        import narwhals
+
+        if hasattr(column, "type") and not hasattr(column, "chunks"):
+            import pyarrow
+
+            column = pyarrow.chunked_array([column])
+        return from_narwhals(name, narwhals.from_native(column, series_only=True))
+    try:
+        array = pd.Series(column, dtype=None if len(column) else float).array
+    except (OverflowError, UnicodeEncodeError):
+        return objects(list(column))
+    except (TypeError, ValueError, NotImplementedError):
+        raise _nested(name) from None
+    # pandas rounds integers to floats beside a missing value.
+    if type(array) is pd.arrays.NumpyExtensionArray and array.dtype.kind == "f":
+        if (np.abs(np.asarray(array)) >= np.float64(EXACT)).any():
+            return objects(column.tolist() if hasattr(column, "tolist") else list(column))
+    return array
+
+
+def from_narwhals(name: str, series: Any) -> Any:
+    import narwhals
+
+    dtype = series.dtype
+    if dtype.is_nested():
+        raise _nested(name)
+    if dtype in (narwhals.Int128, narwhals.UInt128, narwhals.Decimal):
+        return objects(series.to_list())
+    if dtype.is_integer() and series.null_count():
+        return pd.arrays.IntegerArray(series.fill_null(0).to_numpy(), series.is_null().to_numpy())
+    if dtype.is_numeric():
+        return series.to_numpy()
+    if series.implementation.is_pyarrow():
+        return series.to_native().to_pandas().array
+    if dtype == narwhals.Enum:
+        levels = series.to_native().dtype.categories.to_list()
+        return pd.Categorical(series.to_numpy(), levels, ordered=True)
+    if dtype == narwhals.Categorical:
+        return pd.Categorical(series.to_numpy())
+    return series.to_numpy()
+
+
+def convert(name: str, array: Any) -> Value | Floats:
+    """A column of any type as a value, or as floats that are yet to be searched for NaN."""
+    if isinstance(array, pd.arrays.NumpyExtensionArray) and not isinstance(
+        array.dtype, pd.StringDtype
+    ):
+        array = np.asarray(array)
+    if isinstance(array.dtype, pd.ArrowDtype) and hasattr(array.dtype.pyarrow_dtype, "ordered"):
+        array = array.__arrow_array__().to_pandas().array
+    if str(getattr(array.dtype, "pyarrow_dtype", "")) == "string_view":  # Arrow cannot sort these
+        array = array.astype("large_string[pyarrow]")
+    if isinstance(array, pd.Categorical):
+        codes, categories = array.codes.astype(np.intp), array.categories
+        levels = categories.to_numpy(None if categories.dtype.kind in "if" else object)
+        return Factor(codes, levels, "factor", bool(array.ordered), mask_or_none(codes < 0))
+    kind = array.dtype.kind
+    if kind == "c":
+        raise DataError(f"Column {name!r} has complex numbers; pass their real part or modulus.")
+    if kind not in "fiub":
+        return _convert_objects(name, array)
+    missing = None
+    if not isinstance(array, np.ndarray):
+        if kind == "f":
+            return np.asarray(array.to_numpy(dtype=np.float64, na_value=np.nan))
+        missing = mask_or_none(np.asarray(array.isna()))
+        filled = array if missing is None else array.fillna(False if kind == "b" else 0)
+        array = np.asarray(filled, dtype={"i": np.int64, "u": np.uint64, "b": bool}[kind])
+    if kind == "f":
+        if array.dtype.itemsize > 8 and (np.abs(array) >= EXACT).any():
+            return _convert_objects(name, array)
+        return np.asarray(array, dtype=np.float64)
+    if kind == "b":
+        return logical(array, missing)
+    return Numbers(array.astype(array.dtype.newbyteorder("="), copy=False), missing, True)
+
+
+def _convert_objects(name: str, array: Any) -> Value | Floats:
+    if isinstance(array, np.ndarray) and array.dtype.kind != "O":
+        array = pd.array(array) if array.dtype.kind in "Mm" else array.astype(object)
+    try:
+        codes, distinct = pd.factorize(array) if type(array) is np.ndarray else array.factorize()
+    except (TypeError, NotImplementedError):
+        raise _nested(name) from None
+    levels = np.asarray(distinct.astype(object))
+    codes = codes.astype(np.intp, copy=False)
+    missing = mask_or_none(codes < 0)
+    content = pd.api.types.infer_dtype(levels)
+    if content == "boolean":
+        return logical(np.append(levels, False).astype(bool)[codes], missing)
+    if content in _NUMERIC and (numbers := _numbers(levels, content, codes, missing)) is not None:
+        return numbers
+    if content == "string" and _is_text(distinct, levels):
+        order = _text_order(distinct, levels)
+        positions = np.empty_like(order)
+        positions[order] = np.arange(len(order))
+        return Factor(codes, levels, "text").recode(positions, levels[order])
+    found = levels.tolist()
+    if content not in _DATES:
+        found = list(map(_as_text, found))
+    try:
+        ordered = sorted(dict.fromkeys(found))
+    except TypeError:
+        raise DataError(f"Column {name!r} mixes kinds of dates; convert them to one.") from None
+    position = dict(zip(ordered, range(len(ordered)), strict=True))
+    factor = Factor(codes, levels, "date" if content in _DATES else "text", content in _DATES)
+    return factor.recode(np.array([position[v] for v in found], dtype=np.intp), objects(ordered))
+
+
+def _numbers(
+    levels: Array, content: str, codes: Ints, missing: Mask | None
+) -> Numbers | Floats | None:
+    """Floats, unless those would round ids together. None if some are too large for a float."""
+    try:
+        floats = levels.astype(np.float64)
+    except OverflowError:
+        return None
+    long = np.abs(floats).max(initial=0) >= EXACT
+    merged = content == "decimal" and len(np.unique(floats)) < len(floats)
+    if not (np.isfinite(floats).all() and (long or merged or content == "integer")):
+        return np.append(floats, np.nan)[codes]
+    exact = [int(level) if level == int(level) else level for level in levels.tolist()] + [0]
+    if long and all(level == float(level) for level in exact) and content == "floating":
+        return np.append(floats, np.nan)[codes]
+    short = all(type(level) is int and abs(level) < 2**63 for level in exact)
+    return Numbers((np.array(exact, np.int64) if short else objects(exact))[codes], missing, True)
+
+
+def _is_text(distinct: Any, levels: Array) -> bool:
+    """Bytes that were decoded by force leave lone surrogates, which pandas cannot hold as text."""
+    try:
+        if not isinstance(distinct, pd.arrays.ArrowExtensionArray):
+            "".join(levels).encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _as_text(level: Any) -> str:
+    if isinstance(level, str):
+        return level.encode(errors="backslashreplace").decode()
+    if isinstance(level, bytes):
+        return level.decode(errors="backslashreplace")
+    name = level_name(level)
+    return repr(float(level)) if isinstance(level, float) and float(name) != level else name
+
+
+def _text_order(distinct: Any, levels: Array) -> Ints:
+    """By code point. Arrow sorts UTF-8 bytes, which gives the same order several times faster."""
+    if isinstance(distinct, pd.arrays.ArrowExtensionArray):
+        return np.asarray(distinct.argsort(), dtype=np.intp)
+    return np.array(sorted(range(len(levels)), key=levels.tolist().__getitem__), dtype=np.intp)
+
+
+def _nested(name: str) -> DataError:
+    return DataError(f"Column {name!r} holds lists or the like; give one value a row.")
