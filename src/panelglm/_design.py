@@ -123,12 +123,16 @@ class Response:
     classes: pd.Index | None = None  # `levels` as the caller's own values
 
 
-class View(NamedTuple):
-    """A column that is shared with the caller, and a trace of what it held at the fit."""
+class Trace(NamedTuple):
+    """Of what one of the caller's columns held at the fit."""
 
     name: str
-    values: Floats
-    fingerprint: int
+    checksum: int
+    labels: np.ndarray | None = None  # levels, and anything else that has no checksum
+    shared: Floats | None = None  # the column itself, where the design views it
+
+    def matches(self, other: "Trace") -> bool:
+        return self.checksum == other.checksum and np.array_equal(self.labels, other.labels)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ class Design:
     clusters: tuple[Grouping, ...] = ()
     used: Mask | None = None  # over the input rows; None when all are used
     index: pd.Index | None = None  # of all the input rows; None for 0, 1, 2, ...
-    views: tuple[View, ...] = ()  # for Recipe.check_unchanged
+    traces: tuple[Trace, ...] = ()  # of the columns that it was made from
     response_name: str = ""
     lagged_response: bool = False  # among the predictors
 

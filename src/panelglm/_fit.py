@@ -201,9 +201,8 @@ class Fit:
         >>> fit.update(". ~ . + exper", link="probit").formula
         'union ~ wage + exper'
         """
-        if "data" not in options:
-            self._fitted.model("update()")
-        data, kept = options.pop("data", self._fitted.data), self._fitted.options
+        data = options.pop("data") if "data" in options else self._fitted.source("update()")
+        kept = self._fitted.options
         family = options.pop("family", self.family)
         if family != self.family:
             kept = kept._replace(link=None, variance=None)

@@ -30,7 +30,7 @@ def _lies_within(inner: Grouping, outer: Grouping) -> bool:
 def _named_clusters(fitted: Fitted, cluster: Any) -> Grouping:
     if not isinstance(cluster, str):
         raise ModelError(f"cluster must be one column name, not {cluster!r}.")
-    table = open_table(fitted.data)
+    table = open_table(fitted.source("bootstrap()"))
     whole, present = grouping_of(table, [cluster])
     codes = np.full(table.rows, -1)
     codes[slice(None) if present is None else present] = whole.codes
@@ -75,7 +75,8 @@ class Population:
         self.starts, order = None, None
         if units is not None:
             order, self.starts = arrange(units)[1:3]
-        self.design = take(replace(design, clusters=()), slice(None) if order is None else order)
+        order = np.arange(design.rows) if order is None else order  # a copy, which no edit reaches
+        self.design = take(replace(design, clusters=()), order)
 
     def stack(self, units: Ints, firsts: Ints) -> list[Piece]:
         """The fits to runs of these units. A group that is drawn twice counts as two."""

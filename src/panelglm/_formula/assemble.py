@@ -241,7 +241,7 @@ def _design(
         clusters=clusters,
         used=used,
         index=frame.table.index,
-        views=tuple(frame.table.views) if used is None else (),
+        traces=frame.table.traced(shared=used is None),
         response_name=plan.response_name,
         lagged_response=plan.lagged_response,
     )

@@ -7,7 +7,7 @@ import pandas as pd
 
 from .._design import Floats, Ints, Mask
 from .._errors import DataError
-from .values import EXACT, Array, Factor, Numbers, Value, level_name, logical, mask_or_none, objects
+from .values import EXACT, Array, Factor, Numbers, level_name, logical, mask_or_none, objects
 
 _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _DATES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period"}
@@ -30,9 +30,9 @@ def as_array(name: str, column: Any) -> Any:
     except (TypeError, ValueError, NotImplementedError):
         raise _nested(name) from None
     # pandas rounds integers to floats beside a missing value.
-    if type(array) is pd.arrays.NumpyExtensionArray and array.dtype.kind == "f":
-        if (np.abs(np.asarray(array)) >= np.float64(EXACT)).any():
-            return objects(column.tolist() if hasattr(column, "tolist") else list(column))
+    floating = type(array) is pd.arrays.NumpyExtensionArray and array.dtype.kind == "f"
+    if floating and (np.abs(np.asarray(array)) >= np.float64(EXACT)).any():
+        return objects(column.tolist() if hasattr(column, "tolist") else list(column))
     return array
 
 
@@ -58,7 +58,7 @@ def from_narwhals(name: str, series: Any) -> Any:
     return series.to_numpy()
 
 
-def convert(name: str, array: Any) -> Value | Floats:
+def convert(name: str, array: Any) -> Numbers | Factor | Floats:
     """A column of any type as a value, or as floats that are yet to be searched for NaN."""
     if isinstance(array, pd.arrays.NumpyExtensionArray) and not isinstance(
         array.dtype, pd.StringDtype
@@ -93,7 +93,7 @@ def convert(name: str, array: Any) -> Value | Floats:
     return Numbers(array.astype(array.dtype.newbyteorder("="), copy=False), missing, True)
 
 
-def _convert_objects(name: str, array: Any) -> Value | Floats:
+def _convert_objects(name: str, array: Any) -> Numbers | Factor | Floats:
     if isinstance(array, np.ndarray) and array.dtype.kind != "O":
         array = pd.array(array) if array.dtype.kind in "Mm" else array.astype(object)
     try:

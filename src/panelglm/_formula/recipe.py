@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._design import Design, Grouping
-from .._errors import DataError, ModelError
-from .._kernels import core
+from .._errors import ModelError
 from . import storage
 from .assemble import RESPONSE, fitting_design, new_design
 from .evaluate import evaluate
@@ -76,16 +75,6 @@ class Recipe:
         return tuple(
             make_grouping(name, none, keys) for name, keys in self.constants.groups.items()
         )
-
-    @staticmethod
-    def check_unchanged(design: Design) -> None:
-        """Raise if the caller has since edited a column that the design only views."""
-        for view in design.views:
-            if core.fingerprint(view.values) != view.fingerprint:
-                raise DataError(
-                    f"Column {view.name!r} has been changed in place since the fit; "
-                    "fit again, or fit on a copy of the data."
-                )
 
     def to_json(self) -> dict[str, Any]:
         return storage.dump(self.formula, self.options, self.constants, self.variables)

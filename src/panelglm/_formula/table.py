@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from .._design import View
+from .._design import Trace
 from .._errors import DataError
 from .._kernels import core
 from .conversion import as_array, convert, from_narwhals
-from .values import Numbers, Value, mask_or_none
+from .values import Factor, Numbers, Value, mask_or_none
 
 _Summary = TypeVar("_Summary")
 
@@ -24,7 +24,7 @@ class Table:
     whole = True  # false for one partition of the data
 
     def __init__(self) -> None:
-        self.views: list[View] = []
+        self.traces: dict[str, Trace] = {}  # of the columns that have been read
 
     def names(self) -> tuple[str, ...]:
         raise NotImplementedError
@@ -47,14 +47,21 @@ class Table:
         if type(array) is not np.ndarray or array.dtype != np.float64:
             array = convert(name, array)
             if not isinstance(array, np.ndarray):
+                self.traces[name] = _trace_of(name, array)
                 return array
         values = np.ascontiguousarray(array).view()
         values.setflags(write=False)
         checksum = core.fingerprint(values)
         if checksum is not None:
-            self.views.append(View(name, values, checksum))
+            self.traces[name] = Trace(name, checksum, None, values)
             return Numbers(values, None, True)
+        self.traces[name] = Trace(name, core.checksum(values))
         return Numbers(values, mask_or_none(np.isnan(values)))
+
+    def traced(self, shared: bool) -> tuple[Trace, ...]:
+        """Unless its columns are `shared`, a design has copies, which no edit can reach."""
+        traces = tuple(self.traces.values())
+        return traces if shared else tuple(trace._replace(shared=None) for trace in traces)
 
     def unknown(self, name: str) -> DataError:
         from unicodedata import normalize
@@ -68,6 +75,21 @@ class Table:
             )
         listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
         return DataError(f"The data has no column {name!r}; its columns are: {listed or 'none'}.")
+
+
+def _trace_of(name: str, value: Numbers | Factor) -> Trace:
+    if isinstance(value, Factor):
+        return Trace(name, core.checksum(value.codes), value.levels)
+    gaps = 0 if value.missing is None else core.checksum(value.missing)
+    if value.values.dtype == object:
+        return Trace(name, gaps, value.values)
+    return Trace(name, gaps ^ core.checksum(value.values))
+
+
+class LabelledColumns(dict[str, Any]):
+    """Arrays that keep the index of the frame that they came from."""
+
+    row_labels: pd.Index | None = None
 
 
 def open_table(data: Any) -> Table:
@@ -124,6 +146,8 @@ class _MappingTable(Table):
             evidence = ", ".join(f"{name!r} has {length}" for length, name in lengths.items())
             raise DataError(f"The columns must have the same number of rows, but {evidence}.")
         self.rows = next(iter(lengths), 1 if columns else 0)
+        if type(columns) is LabelledColumns:
+            self.index = columns.row_labels
 
     def names(self) -> tuple[str, ...]:
         return tuple(self.columns)

@@ -204,8 +204,8 @@ def step(fitted: Fitted, k: float) -> Fitted:
     allow_likelihood(fitted, "Selection by AIC", "drop1(), which is Wald")
     if not fitted.family.has_likelihood:
         raise ModelError(f"{fitted.family.name} has no likelihood, and so no AIC; use drop1().")
-    fitted.model("step()")
-    data, formula, two_part = fitted.data, fitted.recipe.formula, fitted.recipe.options.two_part
+    data = fitted.source("step()")
+    formula, two_part = fitted.recipe.formula, fitted.recipe.options.two_part
     scope = fixed_terms(formula, two_part=two_part)
 
     def fit(kept: frozenset[FixedTerm]) -> Fitted:

@@ -15,6 +15,7 @@ from panelglm._errors import DataError, ModelError, choose
 from panelglm._families import get_family
 from panelglm._fit import Fit
 from panelglm._formula import Recipe, build_design
+from panelglm._formula.conversion import as_array
 from panelglm._formula.syntax import name_node
 from panelglm._kernels import core
 from panelglm._many.fits import Fits
@@ -24,6 +25,7 @@ from panelglm._results.pipeline import fit_formula, make_model, solve
 
 EFFECTS = {"strata": "strata(group)", "fe": "fe(group)", "random": "(1 | group)"}
 ROLES = ("y", "group", "offset", "weights", "cluster")
+IDS = ("group", "cluster")
 DEFAULTS = Options()
 SIMPLE = {
     "link",
@@ -159,10 +161,25 @@ def _array(name: str, values: Any, kind: type | None = None) -> np.ndarray:
         raise DataError(f"{name} must be a rectangular array of real numbers: {error}") from None
 
 
+def _ids(name: str, values: Any) -> Any:
+    """NumPy would round long ones to floats beside a missing one."""
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(values), np.array(None), values.data.astype(object))
+    if hasattr(values, "to_numpy") and len(getattr(values, "shape", (0,))) == 1:
+        return as_array(name, values)
+    array = _array(name, values)
+    return array if array.dtype.kind in "iub" else np.asarray(values, object)
+
+
 def _per_row(name: str, values: Any, rows: int) -> Any:
     # pandas' dtypes make isinstance slow.
     categorical = type(getattr(values, "dtype", None)) is pd.CategoricalDtype
-    array = pd.Categorical(values) if categorical else _array(name, values)
+    if categorical:
+        array = pd.Categorical(values)
+    elif name in IDS and type(values) is not np.ndarray:
+        array = _ids(name, values)
+    elif (array := _array(name, values)).dtype.kind == "U" and array is not values:
+        array = np.asarray(values, object)  # NumPy would make text of a missing value
     if array.ndim not in (1, 2) or array.shape[-1] != rows:
         raise DataError(
             f"x has {rows:,} rows, so {name} must have the shape ({rows},) or (fits, {rows}), "

@@ -15,13 +15,14 @@ from panelglm._design import Design, Grouping, Ints, Response
 from panelglm._errors import DataError, FormulaError, ModelError, PanelGLMError
 from panelglm._families import get_family
 from panelglm._formula import parse
+from panelglm._formula.snapshots import KeptData, select_columns, snapshot
 from panelglm._formula.syntax import column_names, name_node
 from panelglm._formula.table import Table, open_table
 from panelglm._kernels import core
 from panelglm._many.fits import Fits
 from panelglm._options import Options, read_options
 from panelglm._results.fitted import Fitted
-from panelglm._results.pipeline import fit_formula, snapshot
+from panelglm._results.pipeline import fit_formula
 
 GLANCE = 256  # rows that show whether a formula has any factor
 OWN_UNIT = "panel unit within by"
@@ -156,8 +157,8 @@ def _slab_of_rows(spec: Spec, columns: Columns, rows: Selection, starts: Ints) -
     return spec.pieces(take_columns(columns, rows), starts)
 
 
-def _reopen(spec: Spec, table: Table, members: Members, k: int) -> Fitted:
-    rows = members.rows(k, k + 1)
+def _reopen(spec: Spec, kept: KeptData, members: Members, k: int) -> Fitted:
+    table, rows = open_table(kept.data), members.rows(k, k + 1)
     index = pd.RangeIndex(table.rows) if table.index is None else table.index
     names = dict.fromkeys([*table.names(), *(n for n in spec.recipe.columns if n in table)])
     return spec.fit(pd.DataFrame({name: table.array(name)[rows] for name in names}, index[rows]))
@@ -185,7 +186,7 @@ def _by_group(
         starts = members.starts[fits.start : fits.stop + 1] - members.starts[fits.start]
         slabs.append(Slab(len(fits), partial(_slab_of_rows, spec, own, rows, starts)))
     result = run(spec, slabs, spec.names(design), executor)
-    reopen = partial(_reopen, spec, table, members)
+    reopen = partial(_reopen, spec, KeptData(table, spec.recipe.columns), members)
     return Fits(grouping.labels, result, reopen)._pass_on_warnings()
 
 
@@ -219,9 +220,10 @@ def _slab_of_responses(
 
 
 def _reopen_response(
-    right: str, table: Table, family: str, options: Options, names: list[str], k: int
+    right: str, kept: KeptData, family: str, options: Options, names: list[str], k: int
 ) -> Fitted:
-    data = pd.DataFrame({name: table.array(name) for name in table.names()}, table.index)
+    table = open_table(kept.data)
+    data = select_columns(table, dict.fromkeys([*table.names(), *kept.needed]))
     return fit_formula(_with_response(names[k], right), data, family, options)
 
 
@@ -242,5 +244,7 @@ def _by_response(
         make = partial(_slab_of_responses, right, columns, responses, family, options)
         slabs.append(Slab(len(fits), make))
     result = run(spec, slabs, None, executor)
-    reopen = partial(_reopen_response, right, table, family, options, names)
+    reopen = partial(
+        _reopen_response, right, KeptData(table, (*columns, *names)), family, options, names
+    )
     return Fits(pd.Index(names, name="response"), result, reopen)._pass_on_warnings()

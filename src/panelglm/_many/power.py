@@ -24,6 +24,7 @@ from panelglm._errors import (
 )
 from panelglm._families import get_family
 from panelglm._formula import parse
+from panelglm._formula.snapshots import KeptData
 from panelglm._formula.syntax import column_names, is_call
 from panelglm._formula.table import open_table
 from panelglm._many.fits import Fits
@@ -106,7 +107,7 @@ class Experiment:
     truth: TrueParameters
     stand_in: StandIn
     make: Callable[[Generator], Any] | None
-    fixed: tuple[Columns, Design] | None
+    fixed: tuple[KeptData, Design] | None
 
     def _columns(self, fits: int, rng: Generator) -> tuple[Columns, Ints]:
         assert self.make is not None
@@ -145,7 +146,7 @@ class Experiment:
             columns, starts = self._columns(len(fits), np.random.default_rng(seed))
             data = take_columns(columns, slice(starts[k], starts[k + 1]))
         else:
-            data = dict(self.fixed[0])
+            data = dict(self.fixed[0].data)
         for piece in self.pieces(len(fits), seed):
             count = piece.fits if isinstance(piece, Stack) else 1
             if k < count:
@@ -157,6 +158,7 @@ class Experiment:
         assert response is not None
         for name in column_names(*recipe.plan.response):
             del data[name]
+        design = replace(design, traces=tuple(t for t in design.traces if t.name in data))
         if response.name in recipe.columns:  # a plain column, so the fit can be updated
             y = np.full(len(design.used) if design.used is not None else design.rows, np.nan)
             y[slice(None) if design.used is None else design.used] = response.values
@@ -258,7 +260,8 @@ def power(
         spec, sample = learn(columns, rows)
     check_distribution(spec.family, sample)
     truth = TrueParameters(spec.family, settings, sample, coef, theta, dispersion, re_cov)
-    fixed = None if make else (stand_in.added_to(columns, rows), take(sample, slice(None)))
+    kept = KeptData(stand_in.added_to(columns, rows), spec.recipe.columns)
+    fixed = None if make else (kept, take(sample, slice(None)))
     experiment = Experiment(spec, truth, stand_in, make, fixed)
     cuts = cut(spec, sample, np.full(reps, rows))
     streams = seeds.spawn(len(cuts))

@@ -17,6 +17,7 @@ from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family
 from panelglm._formula import Recipe
+from panelglm._formula.snapshots import check_shared, check_source, select_columns
 from panelglm._options import Options
 from panelglm._parameters import Parameters
 from panelglm._rows import Target
@@ -60,7 +61,7 @@ class Specification:
     parameters: Parameters
     target: Target
     held: Model | None  # with its rows; use `model()`
-    data: Any  # as the caller gave it
+    data: Any  # as the caller gave it; use `source()`
     known: dict[str, Any]  # see `remembered`
 
     @staticmethod
@@ -77,8 +78,19 @@ class Specification:
                 f"{purpose} needs the rows that were fitted, which this fit does not hold; "
                 "fit the model again on a frame in memory."
             )
-        self.recipe.check_unchanged(self.held.design)
+        check_shared(self.held.design)
         return self.held.fork()
+
+    def source(self, purpose: str) -> Any:
+        """The caller's data, to read again. It must hold what it held at the fit."""
+        check_source(self.model(purpose).design, self.data)
+        return self.data
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds only the columns that the model reads, and those once."""
+        data = None if self.data is None else select_columns(self.data, self.recipe.columns)
+        known = {name: own for name, own in self.known.items() if not isinstance(own, Fitted)}
+        return vars(self) | {"data": data, "known": known}
 
     def knows(self, *functions: Callable[..., Any]) -> bool:
         """Whether these `remembered` functions have an answer."""

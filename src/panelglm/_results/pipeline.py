@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import pandas as pd
-
 from panelglm._design import Design, Mask
 from panelglm._effects import effects_of
 from panelglm._estimation.data import InMemory
@@ -14,6 +12,7 @@ from panelglm._estimation.weights import weighed
 from panelglm._families import get_family
 from panelglm._families.base import Family
 from panelglm._formula import Recipe, build_design
+from panelglm._formula.snapshots import snapshot
 from panelglm._options import Options, check_values
 from panelglm._results.fitted import Fitted
 
@@ -61,10 +60,3 @@ def fit_formula(
 ) -> Fitted:
     chosen, design, recipe = read_design(formula, data, family, options, subset)
     return solve(make_model(chosen, design, options), recipe, snapshot(data))
-
-
-def snapshot(data: Any) -> Any:
-    """The columns as they were at the fit. pandas 3 then also copies any that the caller edits."""
-    if isinstance(data, pd.DataFrame):
-        return data.copy(deep=False)
-    return dict(data) if isinstance(data, dict) else data

@@ -100,6 +100,28 @@ def group_sums(values, weights, order, starts):
     return result
 
 
+def checksum(array):
+    """Of the bytes of any array of numbers, and their order."""
+    cdef cnp.ndarray held = cnp.PyArray_GETCONTIGUOUS(array)
+    cdef const char* data = <const char*>cnp.PyArray_DATA(held)
+    cdef Py_ssize_t i, k, size = cnp.PyArray_NBYTES(held)
+    cdef unsigned long long[8] words, sums, running
+    cdef unsigned long long result = size
+    with nogil:
+        for k in range(8):
+            sums[k] = running[k] = 0
+        for i in range(0, size - 63, 64):
+            memcpy(words, data + i, 64)
+            for k in range(8):
+                sums[k] += words[k] ^ (words[k] >> 32)
+                running[k] += sums[k]
+        for k in range(8):
+            result = 1099511628211ULL * (1099511628211ULL * result + running[k]) + sums[k]
+        for i in range(size - size % 64, size):
+            result = 1099511628211ULL * result + <unsigned char>data[i]
+    return result
+
+
 def fingerprint(x):
     """A checksum of the values and their order, the same in every build; None unless all are finite."""
     cdef Py_ssize_t n = len(x), i = 0, k
