@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from panelglm._errors import DataError, PanelGLMError
 from panelglm._formula import Recipe, build_design
+from panelglm._formula.snapshots import check_shared
 
 
 @pytest.fixture
@@ -43,10 +44,10 @@ def test_floats_are_viewed_and_edits_noticed(edit):
     assert np.shares_memory(design.main.columns[0], x)
     assert x.flags.writeable
     assert not design.main.columns[0].flags.writeable
-    recipe.check_unchanged(design)
+    check_shared(design)
     edit(x)
     with pytest.raises(DataError, match="'x' has been changed"):
-        recipe.check_unchanged(design)
+        check_shared(design)
 
 
 def test_missing_rows_go_after_scale_and_before_levels_and_means(data):

@@ -154,7 +154,7 @@ def _outline(design: Design) -> Design:
         return replace(matrix, columns=columns, offset=offset)
 
     bare = replace(
-        design, response=None, weights=None, group_weights=None, used=None, index=None, views=()
+        design, response=None, weights=None, group_weights=None, used=None, index=None, traces=()
     )
     return bare.with_matrices(emptied).with_groupings(
         lambda own: Grouping(
