@@ -155,6 +155,10 @@ class _Parser:
             inner = self.expression()
             self.close(position)
             return Parentheses(f"({inner.label})", position, (inner,))
+        if self.symbol == ":" and self.text[position - 1 : position] == ":":
+            raise self.error(
+                "A formula has no functions of this package; compute that column in the data."
+            )
         if kind in ("symbol", "end"):
             raise self.unexpected("a term")
         if kind == "number" and math.isinf(float(text.rstrip("L"))):
