@@ -206,11 +206,14 @@ def _read(formula: Formula, options: PlanOptions) -> Plan:
     response = _response(formula)
     parts = split_parts(formula)
     if len(parts) == 2 and not options.two_part:
-        label = parts[1].label
+        groups = parts[1].children if is_chain(parts[1], "+") else parts[1:]
+        fixed, mixed = (
+            " ".join(form.format(g.label) for g in groups) for form in ("+ fe({})", "+ (1 | {})")
+        )
         raise formula.error(
             parts[1],
             "A bar outside parentheses starts the zero part of a zip, zinb or hurdle model. "
-            f"Write + fe({label}) for fixed effects, or + (1 | {label}) for a random intercept.",
+            f"Write {fixed} for fixed effects, or {mixed} for a random intercept.",
         )
     main = expand(formula, parts[0])
     zero = None
