@@ -210,6 +210,13 @@ def test_batches_and_dask_agree(data, formula, family, weights, weight_type):
         assert fits.loglik[half] == pytest.approx(alone.loglik)
 
 
+@pytest.mark.parametrize("vcov", ["HC0", "HC1", "HC3"])
+def test_dask_has_the_sandwiches(data, vcov):
+    options = {"weights": "k", "weight_type": "frequency", "vcov": vcov}
+    frames = dd.from_pandas(data, npartitions=3), data
+    pd.testing.assert_frame_equal(*(pg.fit("n ~ x + t", d, "poisson", **options).tidy() for d in frames))
+
+
 def test_each_fit_of_a_batch_has_its_own_default(data):
     x, y = np.c_[np.ones(180), data.x], data.n.to_numpy()
     weights = np.array([data.k, data.w, data.k - 1, data.k / 2])

@@ -18,11 +18,10 @@ from panelglm._results.pipeline import solve
 
 
 def fit_partitions(formula: str, frame: Any, family: str, options: Options) -> Fitted:
-    for name in ("vcov", "cluster"):
-        if getattr(options, name) is not None:
-            raise ModelError(
-                f"{name}= is not available for a Dask frame; drop it, or call .compute() first."
-            )
+    if options.cluster is not None:
+        raise ModelError(
+            "cluster= is not available for a Dask frame; drop it, or call .compute() first."
+        )
     chosen, data, recipe, used = read_partitions(formula, frame, family, options)
     serial = options._replace(threads=options.threads or 1)  # Dask runs tasks side by side
     fitted = solve(Model(chosen, effects_of(data.design), data, serial).check(), recipe, None)
