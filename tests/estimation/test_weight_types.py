@@ -214,7 +214,9 @@ def test_batches_and_dask_agree(data, formula, family, weights, weight_type):
 def test_dask_has_the_sandwiches(data, vcov):
     options = {"weights": "k", "weight_type": "frequency", "vcov": vcov}
     frames = dd.from_pandas(data, npartitions=3), data
-    pd.testing.assert_frame_equal(*(pg.fit("n ~ x + t", d, "poisson", **options).tidy() for d in frames))
+    pd.testing.assert_frame_equal(
+        *(pg.fit("n ~ x + t", d, "poisson", **options).tidy() for d in frames)
+    )
 
 
 def test_each_fit_of_a_batch_has_its_own_default(data):
@@ -238,6 +240,25 @@ def test_other_interfaces(data, tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     for se in (arrays.se, learner.fit_.se, list(printed["se"].values())):
         np.testing.assert_allclose(se, fit.se)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family"), [("y ~ x", "gaussian"), ("n ~ x + (1 | id)", "poisson")]
+)
+def test_sampling_reads_the_weights_as_the_fit_does(data, formula, family):
+    def drawn(rows, **options):
+        table = pg.sample(formula, rows, family, seed=1, chains=2, draws=1500, **options).summary()
+        return table[["mean", "sd"]]
+
+    counted = drawn(data, weights="k", weight_type="frequency")
+    written_out = drawn(data.loc[data.index.repeat(data.k)])
+    assert (counted - written_out).div(counted.sd, axis=0).abs().max(axis=None) < 0.25
+    with pytest.warns(pg.PanelGLMWarning, match="does not allow for the design"):
+        small, large = (
+            drawn(data.assign(w=data.w * scale), weights="w", weight_type="sampling")
+            for scale in (2.0**-20, 1.0)
+        )
+    pd.testing.assert_frame_equal(small, large)
 
 
 @pytest.mark.parametrize("effects", ["", "+ fe(id)", "+ strata(id)", "+ (1 | id)"])

@@ -16,8 +16,8 @@ from panelglm._bayes.posterior import Posterior
 from panelglm._bayes.propriety import check_proper
 from panelglm._bayes.run import Run
 from panelglm._design import Floats
-from panelglm._errors import ConvergenceWarning, ModelError, choose, warn
-from panelglm._options import Options, is_count, thread_count
+from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, choose, warn
+from panelglm._options import SAMPLING, Options, is_count, thread_count
 from panelglm._results.fitted import Specification
 from panelglm._results.pipeline import make_model, read_design
 from panelglm._simulate.replicates import check_seed
@@ -58,7 +58,7 @@ def sample(
     target_accept : float
         Nearer one, the steps are shorter and fewer of them diverge.
     **options
-        link, weights, panel, quadrature, thresholds, nominal and reference, as for
+        link, weights, weight_type, panel, quadrature, thresholds, nominal and reference, as for
         :func:`panelglm.fit`; threads is how many chains run at once.
 
     Examples
@@ -99,6 +99,14 @@ def sample(
     specification = Specification(*Specification.parts_of(model, recipe), model.fork(), None, {})
     run = Run(specification, likelihood.method, settings, seeds[1], params_drawn, statistics)
     posterior = Posterior(run, columns, choice.lines(named), notes)
+    if model.outcome.weight_type == SAMPLING:
+        warn(
+            PanelGLMWarning(
+                f"{chosen.weights!r} is read as sampling weights, scaled to a mean of one. The "
+                "posterior's spread does not allow for the design, as fit()'s sandwich does; if "
+                'the weights count rows, give weight_type="frequency".'
+            )
+        )
     for problem in posterior._problems:
         warn(ConvergenceWarning(problem))
     return posterior

@@ -105,8 +105,7 @@ class Conditional(Effects):
         return core.congruent(solution.inverse, products)
 
     def conditioned_df(self, model: Model) -> float:
-        informative, copies = model.likelihood.strata.informative, model.likelihood.group_copies()
-        return informative.sum() if copies is None else informative @ copies
+        return model.total("informative_totals")
 
     def own_clusters(self, family: Family, design: Design) -> dict[str, int]:
         return {own.name: own.count for own in design.groupings if _is_composite(family)}

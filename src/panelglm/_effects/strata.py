@@ -204,6 +204,17 @@ class ConditionalLikelihood(ModalLikelihood):
         sizes, copies = self.groups.sizes * ~self.strata.informative, self.group_copies()
         return whole(self.groups.total(sizes if copies is None else sizes * copies))
 
+    def informative_totals(self) -> ByFit:
+        informative, copies = self.strata.informative, self.group_copies()
+        return self.groups.total(informative if copies is None else informative * copies)
+
+    def pearson(self, params: Floats) -> ByFit:
+        """Of counts, whose means share out each stratum's total."""
+        groups, codes, eta = self.groups, self.groups.grouping.codes, self.predictors(params)[0]
+        odds = np.exp(eta - groups.summarise(eta)[2][codes])
+        means = odds * (groups.summarise(self.y)[0] / groups.summarise(odds)[0])[codes]
+        return self.rows.weighted_sum((self.y - means) ** 2 / np.maximum(means, 1e-300))
+
     def group_copies(self) -> Floats | None:
         return None if self.rows.copies is None else self.rows.copies[self.groups.first_rows()]
 

@@ -57,10 +57,9 @@ def pearson_dispersion(fitted: Fitted) -> list[float]:
     model, solution = fitted.solved("The Pearson dispersion")
     if not fitted.family.can_be_overdispersed(model.outcome):
         return []
-    df = fitted.estimates.df_resid
-    if fitted.effects.independent_rows:
-        total = model.total("pearson", solution.params)
-    else:
+    df = fitted.estimates.df_resid - fitted.effects.conditioned_df(model)
+    if fitted.parameters.covariances:  # given the modes
         total = (residuals(fitted, "pearson") ** 2).sum()
-        df -= fitted.effects.conditioned_df(model)
+    else:
+        total = model.total("pearson", solution.params)
     return [float(total / df), float(df)] if df > 0 else []
