@@ -48,6 +48,10 @@ class SeparationWarning(PanelGLMWarning):
     """Some outcomes are predicted perfectly, so some coefficients are infinite."""
 
 
+class EstimabilityWarning(PanelGLMWarning):
+    """The data do not identify a prediction, margin or contrast, so it is NaN."""
+
+
 class ConvergenceWarning(PanelGLMWarning):
     """The solver or an integral did not settle."""
 

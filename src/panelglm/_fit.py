@@ -13,9 +13,11 @@ from panelglm._formula import update_formula
 from panelglm._inference import (
     bands,
     diagnostics,
+    functions,
     hypotheses,
     intervals,
     margins,
+    means,
     submodels,
     variances,
 )
@@ -400,12 +402,16 @@ class Fit:
         at: Mapping[str, Any] | None = None,
         by: str | Sequence[str] | None = None,
         level: float = 0.95,
+        *,
+        terms: str | Sequence[str] | None = None,
+        where: Any = None,
     ) -> pd.DataFrame:
         """Average marginal effects on the expected outcome, with the columns of `tidy`.
 
-        A numeric variable gets its derivative, through every term that it is in, and a factor the
-        change from its first level. Random effects are integrated over, and rows count by their
-        weights. Lags and ``between()`` means are variables of their own.
+        A numeric variable gets its exact derivative, through every term that it is in. A factor
+        gets the change from its first level, and a 0/1 column or a step its discrete change. Random
+        effects are integrated over. Lags and ``between()`` means are variables of their own. What
+        the data do not identify is NaN, with a warning.
 
         Parameters
         ----------
@@ -415,6 +421,10 @@ class Fit:
             Columns within whose groups to average; each adds a level to the index.
         level : float
             Of the intervals.
+        terms : str or list of str, optional
+            The variables to report, in that order.
+        where : str, mapping or array of bool, optional
+            The rows to average over: ``"treated == 1"``, ``{"treated": 1}``, or a mask.
 
         Examples
         --------
@@ -423,7 +433,95 @@ class Fit:
         >>> fit.margins(at={"wage": 2})["estimate"].round(2).to_dict()
         {'wage': 0.14, 'marriedyes': 0.0}
         """
-        return margins.margins(self._fitted, at, by, level)
+        return margins.margins(self._fitted, at, by, level, terms, where)
+
+    def means(
+        self,
+        over: str | Sequence[str],
+        by: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
+        grid: str = "observed",
+        type: str = "response",
+        level: float = 0.95,
+        *,
+        where: Any = None,
+    ) -> pd.DataFrame:
+        """Adjusted means, a row for each level of `over`: estimate, se, lower and upper.
+
+        Parameters
+        ----------
+        over : str or list of str
+            The variables to set. A number takes its values from `at`, or else from the data.
+        by, at, level, where
+            As in `margins`.
+        grid : {"observed", "balanced"}
+            Set the level in every fitted row and average; or, as emmeans does, average over every
+            combination of the other factors' levels, with the numbers at their means.
+        type : {"response", "link"}
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage + married", pg.dataset("males"), "binomial")
+        >>> fit.means("married")["estimate"].round(2).to_dict()
+        {'no': 0.24, 'yes': 0.25}
+        """
+        return means.means(self._fitted, means.MeansRequest(over, by, at, grid, type, level, where))
+
+    def contrasts(
+        self,
+        over: str | Sequence[str],
+        method: str = "pairwise",
+        adjust: str | None = "holm",
+        scale: str = "difference",
+        *,
+        by: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
+        grid: str = "observed",
+        type: str = "response",
+        level: float = 0.95,
+        where: Any = None,
+    ) -> pd.DataFrame:
+        """Contrasts of the adjusted `means`, with the columns of `tidy`.
+
+        Parameters
+        ----------
+        method : {"pairwise", "reference", "sequential"}
+            All pairs, in the order b - a, c - a, c - b; each level against the first; or each
+            against the one before.
+        adjust : {"holm", "tukey", "bonferroni", None}
+            Of the p-values and intervals, within each cell of `by` and `at`. Holm's p-values come
+            with Bonferroni's intervals.
+        scale : {"difference", "ratio", "odds_ratio"}
+            Ratios are tested, and get their intervals, on the log scale.
+        over, by, at, grid, type, level, where
+            As in `means`.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("union ~ wage + ethn", pg.dataset("males"), "binomial")
+        >>> list(fit.contrasts("ethn", scale="ratio").index)
+        ['black / other', 'hisp / other', 'hisp / black']
+        """
+        request = means.MeansRequest(over, by, at, grid, type, level, where)
+        return means.contrasts(self._fitted, request, method, adjust, scale)
+
+    def estimate(
+        self, expression: str | Sequence[str], level: float = 0.95
+    ) -> pd.Series | pd.DataFrame:
+        """A smooth function of the coefficients, with the columns of `tidy`; a list gives a frame.
+
+        It is written with their names, numbers, ``+ - * / ^``, and functions such as ``exp``.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("wage ~ exper + I(exper^2)", pg.dataset("males"))
+        >>> round(float(fit.estimate("-exper / (2 * I(exper^2))")["estimate"]))
+        9
+        """
+        return functions.estimate(self._fitted, expression, level)
 
     def predict(
         self,

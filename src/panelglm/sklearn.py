@@ -13,6 +13,7 @@ from panelglm._formula import parse
 from panelglm._formula.syntax import Name
 from panelglm._formula.table import open_table
 from panelglm._options import Options
+from panelglm._results.predict import predict
 
 require("sklearn", "sklearn")
 # ruff: noqa: E402
@@ -90,7 +91,9 @@ class _Estimator(BaseEstimator):
 
     def _predict(self, X: Any) -> Any:
         check_is_fitted(self, "fit_")
-        predicted = self.fit_.predict(self._columns(X, False), effects=self.effects)
+        # scikit-learn needs a number for each row, even one that the fit does not identify.
+        columns = self._columns(X, False)
+        predicted = predict(self.fit_._fitted, columns, "response", self.effects, 0.5, blank=False)
         missing = np.isnan(predicted.to_numpy()).reshape(len(predicted), -1).any(axis=1)
         if missing.any():
             raise DataError(

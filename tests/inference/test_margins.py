@@ -143,9 +143,10 @@ def test_aliased_and_separated_variables(data):
     hard = data.assign(twice=2 * data.x, s=(data.b == 1) & (data.t == 0))
     with pytest.warns(pg.PanelGLMWarning):
         fit = pg.fit("b ~ x + twice + s", hard, "binomial")
-    found = fit.margins()
-    assert found.estimate.isna().tolist() == [False, True, False]
-    assert found.se.isna().tolist() == [False, True, True]
+    with pytest.warns(pg.PanelGLMWarning, match="Not identified.* x, twice"):
+        found = fit.margins()
+    assert found.estimate.isna().tolist() == [True, True, False]
+    assert found.se.isna().all()
     band = fit.predict(interval=0.95)
     assert (band.estimate[hard.s] == 1).all()
     assert band.lower.isna().equals(hard.s.rename("lower"))

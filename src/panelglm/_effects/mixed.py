@@ -9,10 +9,10 @@ import pandas as pd
 from numpy.random import Generator
 
 from panelglm._design import Design, Floats, RandomTerm
+from panelglm._effects.averaging import averaged_mean
 from panelglm._effects.groups import ModalLikelihood
 from panelglm._effects.pooled import POOLED
 from panelglm._effects.reml import restricted
-from panelglm._effects.rules import averaged_mean
 from panelglm._errors import DataError, ModelError, inapplicable
 from panelglm._estimation.basis import Basis, Scaling, merge_scalings, standard_basis
 from panelglm._estimation.data import Data

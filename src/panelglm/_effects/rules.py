@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._design import Floats, Ints
-from panelglm._families.base import Family, Predictors
+from panelglm._families.base import Family
 
 MOST_PER_AXIS = 251
 MOST_NODES = 30_000
@@ -42,7 +42,7 @@ def hermite_rule(count: int, dimensions: int) -> Rule:
     return Rule(np.ascontiguousarray(nodes[kept]), np.exp(logs[kept]), (logs + squares / 2)[kept])
 
 
-def _trapezoid_rule(family: Family, sd: float) -> tuple[Floats, Floats]:
+def trapezoid_rule(family: Family, sd: float) -> tuple[Floats, Floats]:
     """For a standard normal, with steps short beside the inverse link's nearest pole."""
     reach = min(7.5 + sd * family.link.multiplicative, 37.0)  # such a mean grows as exp(sd * node)
     step = min(0.7, (0.3 if family.link.heavy_tails else 0.45) / sd)
@@ -51,44 +51,20 @@ def _trapezoid_rule(family: Family, sd: float) -> tuple[Floats, Floats]:
     return nodes[None], np.exp(-(nodes**2) / 2)
 
 
-def _product_rule(root: Floats) -> tuple[Floats, Floats]:
-    """The effects at each node, and the nodes' weights."""
+def product_rule(root: Floats, digits: int = 12) -> tuple[Floats, Floats]:
+    """Standard normal nodes, as dimensions by nodes, and their weights."""
     if len(root) <= 4:
-        count = int(min(20 + 15 * np.abs(root).max() ** 2, 151, MOST_NODES ** (1 / len(root))))
-        nodes, weights, _ = hermite_rule(count, len(root))
-        return root @ nodes.T, weights
+        count = (20 + 15 * np.abs(root).max() ** 2) * (digits / 12) ** 2
+        nodes, weights, _ = hermite_rule(int(min(count, 151, 30_000 ** (1 / len(root)))), len(root))
+        kept = weights > 10.0 ** -(digits + 3)
+        return nodes[kept].T, weights[kept]
     from scipy.stats import norm, qmc  # a grid would have too few nodes an axis
 
     points = qmc.Sobol(len(root), scramble=False).random_base2(14) + 2.0**-15
-    return root @ norm.ppf(points).T, np.ones(len(points))
+    return norm.ppf(points).T, np.ones(len(points))
 
 
-def _averaged(family: Family, at: Predictors, rows: Ints, sd: Floats) -> Floats:
-    """The mean outcome of those rows, integrated over effects with those standard deviations."""
-    if at.root is not None:
-        nodes, weights = _product_rule(at.root)
-    else:
-        nodes, weights = _trapezoid_rule(family, float(sd.max()))
-    means, count = [], max(AT_ONCE // len(weights), 1)
-    for first in range(0, len(rows), count):
-        part = slice(first, first + count)
-        grid = at.take(rows[part].repeat(len(weights)))
-        shifts = (nodes[:, None] * sd[part, None]).reshape(len(nodes), -1)
-        values = family.mean(grid._replace(eta=grid.eta + shifts))
-        means.append(values.reshape(len(values), -1, len(weights)) @ weights)
-    return np.hstack(means) / weights.sum()
-
-
-def averaged_mean(family: Family, at: Predictors) -> Floats:
-    """Over the effects that `at` leaves to be integrated."""
-    if at.variance is None:
-        return family.mean(at)
-    if (closed_form := family.averaged_mean(at)) is not None:
-        return closed_form
-    mean, uncertain = family.mean(at), np.flatnonzero(at.variance)
-    sd = np.sqrt(at.variance[uncertain])
-    octaves = np.frexp(np.maximum(sd, 0.5))[1]  # one far row must not make every row's rule long
-    for octave in np.unique(octaves):
-        alike = octaves == octave
-        mean[:, uncertain[alike]] = _averaged(family, at, uncertain[alike], sd[alike])
-    return mean
+def octaves(sd: Floats) -> list[Ints]:
+    """Rows of like sd, so that one far row does not make every row's rule long."""
+    powers = np.frexp(np.maximum(sd, 0.5))[1]
+    return [np.flatnonzero(powers == power) for power in np.unique(powers)]

@@ -17,6 +17,7 @@ from panelglm._errors import ModelError, inapplicable
 from panelglm._estimation.covariance import Covariance, Reference, Uniform
 from panelglm._estimation.data import Data
 from panelglm._estimation.layout import Bases, Layout, make_layout
+from panelglm._estimation.levels import null_intercepts
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import MANY_ROWS, Solution
@@ -221,6 +222,15 @@ class Effects(ABC):
     def intercepts(self, solved: Callable[[], tuple[Model, Solution]]) -> Intercepts | None:
         """Those that add to the coefficients' uncertainty."""
         return None
+
+    def null_effects(self, model: Model, values: Floats | None) -> dict[str, Floats]:
+        """Absorbed effects that add up to `values` (None: zeros) in the informative rows.
+
+        Whatever those rows leave undecided is random, so a new row that they do not identify shows.
+        """
+        weights = model.likelihood.informative_weights()
+        informative = np.ones(model.design.rows, bool) if weights is None else weights > 0
+        return null_intercepts(model.design.absorbed, informative, values)
 
     def conditional_sds(
         self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]

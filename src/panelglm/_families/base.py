@@ -1,7 +1,7 @@
 """What every family answers. Its log-likelihood and derivatives are its kernel's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
@@ -378,15 +378,19 @@ class Family(ABC):
 
     def predictors(self, parameters: Parameters, design: Design, values: Floats) -> Predictors:
         """Without any groups' effects."""
-        eta: list[Floats] = []
-        second: list[Floats] = []
+        by_block = []
         for block in parameters.blocks:
-            matrix = design.part(block.part)
             shared = block.part not in design.parts and values.ndim == 1
-            own = matrix.linear(values[block.indices], 1 if shared else design.rows)
-            (eta if block.part == MAIN else second).append(own)
-        others = np.array(second) if second else None
-        return Predictors(np.array(eta), others, parameters.log_shape(values))
+            rows = 1 if shared else design.rows
+            by_block.append(design.part(block.part).linear(values[block.indices], rows))
+        return self.joined(parameters, by_block, parameters.log_shape(values))
+
+    def joined(self, parameters: Parameters, by_block: Sequence[Floats], shape: Any) -> Predictors:
+        """From each block's linear predictor, and the log of the shape. It is linear in them."""
+        pairs = list(zip(parameters.blocks, by_block, strict=True))
+        eta = [own for block, own in pairs if block.part == MAIN]
+        second = [own for block, own in pairs if block.part != MAIN]
+        return Predictors(np.array(eta), np.array(second) if second else None, shape)
 
     def for_kernel(self, at: Predictors, y: Floats) -> Floats:
         predictors = list(np.clip(at.eta, -1e20, 1e20) if self.link.unbounded else at.eta)
@@ -420,6 +424,14 @@ class Family(ABC):
         if self.is_direct(at):
             return [self.link.inverse(at.eta)[1]]
         return [self.difference(at, mean, "eta", k) for k in range(len(at.eta))]
+
+    def shifted_slopes(self, at: Predictors, shifts: Floats, weights: Floats) -> Floats | None:
+        """Weighted sums of the mean and its slopes over shifts of eta, if there is a quick way.
+
+        `shifts` is predictors by nodes and `weights` nodes by sums. The result is sums, by the mean
+        and then each block's slope, by levels, by rows.
+        """
+        return None
 
     @staticmethod
     def difference(at: Predictors, mean: Callable[[Predictors], Floats], of: str, k: int) -> Floats:

@@ -74,10 +74,26 @@ class Multinomial(Categorical):
         return np.insert(chances[1:], self.base, chances[0], axis=0) if self.base else chances
 
     def mean_slopes(self, at: Predictors, mean: Callable[[Predictors], Floats]) -> list[Floats]:
-        if at.variance is not None:
-            return super().mean_slopes(at, mean)
         chances, levels = self.mean(at), np.delete(np.eye(len(self.levels)), self.base, axis=0)
         return [chances * (own[:, None] - own @ chances) for own in levels]
+
+    def shifted_slopes(self, at: Predictors, shifts: Floats, weights: Floats) -> Floats:
+        """A chance is a[row] b[node] / (a . b), so the sums over the nodes are matrix products."""
+        a, b = (self.with_base(own) for own in (at.eta, shifts.clip(-100, 100)))
+        a, b = np.exp(a - a.max(axis=0)), np.exp(b - b.max(axis=0))
+        first, second = np.triu_indices(len(a), 1)
+        single, paired = ((own[:, None] * weights.T) for own in (b, b[first] * b[second]))
+        chances, products = (np.empty((*own.shape[:2], a.shape[1])) for own in (single, paired))
+        step = max(2**16 // b.shape[1], 16)
+        for rows in (slice(k, k + step) for k in range(0, a.shape[1], step)):
+            inverse = b.T @ a[:, rows]
+            chances[..., rows] = single @ np.reciprocal(inverse, out=inverse)
+            products[..., rows] = np.tensordot(paired, np.square(inverse, out=inverse), 1)
+        slopes = np.zeros((len(a), *chances.shape))
+        slopes[first, second] = slopes[second, first] = -products * (a[first] * a[second])[:, None]
+        slopes[np.diag_indices(len(a))] = -slopes.sum(axis=1)
+        stack = np.concatenate([[chances * a[:, None]], np.delete(slopes, self.base, axis=0)])
+        return stack.transpose(2, 0, 1, 3)
 
     def residual_signs(self, errors: Floats) -> Floats:
         return np.ones(errors.shape[1])

@@ -1,9 +1,9 @@
 """Ordered levels, between thresholds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -123,8 +123,8 @@ class Ordinal(Categorical):
         assert thresholds is not None
         return rows.reduce(_cross(thresholds))
 
-    def predictors(self, parameters: Parameters, design: Design, values: Floats) -> Predictors:
-        at = super().predictors(parameters, design, values)
+    def joined(self, parameters: Parameters, by_block: Sequence[Floats], shape: Any) -> Predictors:
+        at = super().joined(parameters, by_block, shape)
         return at if at.second is None else at._replace(second=self.thresholds @ at.second)
 
     def for_kernel(self, at: Predictors, y: Floats) -> Floats:
@@ -149,10 +149,7 @@ class Ordinal(Categorical):
 
     def mean_slopes(self, at: Predictors, mean: Callable[[Predictors], Floats]) -> list[Floats]:
         """Raising a threshold moves its density from the level above it to the level below."""
-        if at.variance is None:
-            densities = self.link.inverse(at.second - at.eta)[1]  # type: ignore[operator]
-        else:
-            densities = -np.tri(len(self.levels))[:-1] @ self.difference(at, mean, "eta", 0)
+        densities = self.link.inverse(at.second - at.eta)[1]  # type: ignore[operator]
         transfer = np.diff(np.eye(len(densities)), axis=0, prepend=0.0, append=0.0)
         return [transfer * moves @ densities for moves in (*self.thresholds.T, -1.0)]
 

@@ -104,7 +104,14 @@ class TwoPart(Counts):
         return False
 
     def mean_slopes(self, at: Predictors, mean: Callable[[Predictors], Floats]) -> list[Floats]:
-        return [self.difference(at, mean, of, 0) for of in ("eta", "second")]
+        assert at.second is not None
+        expected = mean(at)
+        growth = expected * self.count_growth(at)
+        return [growth, expected * self.sign * LOGIT.inverse(-self.sign * at.second)[0]]
+
+    def count_growth(self, at: Predictors) -> Floats | float:
+        """The slope of log `count_mean` in the count part's predictor."""
+        return 1.0
 
     def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
         rate, mean = LOG.inverse(np.minimum(at.eta, 200))[0], mean.clip(0, 1e90)
@@ -186,11 +193,21 @@ class HurdlePoisson(TwoPart):
         predictors[1] = np.where(counts > 0, 50.0, -50.0)
         return self.best_means(counts, predictors)  # truncation moves them below the counts
 
-    def count_mean(self, at: Predictors) -> Floats:
+    def _log_zero(self, at: Predictors) -> tuple[Floats, Floats]:
+        """The log of the count part's chance of zero, and its slope."""
         zeros, counts = np.zeros(at.eta.shape[1]), self.count_part
         predictors = counts.for_kernel(at._replace(second=None), zeros)
-        positive = -np.expm1(counts.derivatives(zeros, None, predictors)[0])
+        values, slopes, _ = counts.derivatives(zeros, None, predictors)
+        return values, slopes[0]
+
+    def count_mean(self, at: Predictors) -> Floats:
+        positive = -np.expm1(self._log_zero(at)[0])
         return np.where(positive > 1e-70, LOG.inverse(at.eta)[0] / np.maximum(positive, 1e-70), 1.0)
+
+    def count_growth(self, at: Predictors) -> Floats:
+        values, slopes = self._log_zero(at)
+        odds = np.expm1(np.clip(-values, 1e-70, 700))  # of a positive count
+        return np.where(odds > 2e-70, 1 + slopes / odds, 0.0)
 
     def averaged_mean(self, at: Predictors) -> None:
         return None

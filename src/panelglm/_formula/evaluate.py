@@ -1,5 +1,7 @@
 """The value of an expression such as log(x + 1) or factor(g), row by row."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .._design import Floats, Ints
@@ -89,13 +91,26 @@ def _compute(frame: Frame, node: Node) -> Result:
 
 
 def _hybrid(frame: Frame, call: Call) -> Result:
-    node, group = bind(call)["x"], frame.plan.hybrid_group(call)
+    node = bind(call)["x"]
     block = frame.predictor(node, evaluate(frame, node))
     if isinstance(block, Factor):
         check_levels(node.label, block, dropping_first=True)
         check_size(frame.rows, len(block.levels), call.label)
         dummies = [(block.codes == code).astype(np.float64) for code in range(1, len(block.levels))]
         block = ColumnSet(dummies, level_names(block.levels[1:]))
+    columns = _means_by_row(frame, call, block)
+    if call.function == "within":
+        columns = [x - mean for x, mean in zip(block.columns, columns, strict=True)]
+    if len(columns) == 1 and not block.suffixes[0]:
+        return Numbers(columns[0])
+    return ColumnSet(columns, block.suffixes)
+
+
+def _means_by_row(frame: Frame, call: Call, block: ColumnSet) -> Sequence[Floats]:
+    held = frame.values.get(frame.plan.means_key(call))  # by margins(), while the column changes
+    if isinstance(held, Numbers | ColumnSet):
+        return held.columns if isinstance(held, ColumnSet) else [held.floats]
+    group = frame.plan.hybrid_group(call)
     codes, keys = find_groups(frame, group)
     weights = find_weights(frame)
     means = np.array([group_means(x, codes, len(keys[0]), weights) for x in block.columns])
@@ -106,11 +121,4 @@ def _hybrid(frame: Frame, call: Call) -> Result:
     if known is not keys:
         positions = match_groups(keys, known)
         means[:, positions >= 0] = fitted.reshape(len(means), -1)[:, positions[positions >= 0]]
-    columns = [mean[codes] for mean in means]
-    if call.function == "within":
-        columns = [
-            np.subtract(x, mean, out=mean) for x, mean in zip(block.columns, columns, strict=True)
-        ]
-    if len(columns) == 1 and not block.suffixes[0]:
-        return Numbers(columns[0])
-    return ColumnSet(columns, block.suffixes)
+    return [mean[codes] for mean in means]

@@ -11,10 +11,10 @@ from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family, Predictors
 from panelglm._families.links import LOGIT, Link
-from panelglm._inference.delta import Slope, conditional_slopes, link_slopes, mean_and_slopes
+from panelglm._inference.delta import ExpectedOutcome, Slope, conditional_slopes, link_slopes
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
-from panelglm._results.predict import design_for, labelled, limiting_predictors
+from panelglm._results.predict import design_for, identified, labelled, limiting_predictors
 
 COLUMNS = ("estimate", "lower", "upper")
 
@@ -26,7 +26,11 @@ def predict(fitted: Fitted, newdata: Any, type: str, effects: str, level: float)
     band = confidence_band(fitted, design, type, effects, level)
     columns = pd.MultiIndex.from_product([COLUMNS, family.levels]) if band.shape[1] > 1 else COLUMNS
     values = band.reshape(len(columns), design.rows)
-    return labelled(design, values, columns, newdata is not None)
+    result = labelled(design, values, columns, newdata is not None)
+    if newdata is None:
+        return result
+    at = limiting_predictors(fitted, design, effects, type == "link")
+    return identified(fitted, design, result, at, None if type == "link" else band[0])
 
 
 def confidence_band(
@@ -40,11 +44,12 @@ def confidence_band(
         if type == "link" or (fitted.effects.has_means and family.is_direct(at)):
             band = at.eta + sides * np.sqrt(np.maximum(_link_variances(fitted, design, at), 0.0))
             band[0] = at.eta
-            band = family.with_base(band) if type == "link" else _through_link(family.link, band)
+            band = family.with_base(band) if type == "link" else through_link(family.link, band)
             band[1:, :, np.isinf(at.eta).any(axis=0)] = np.nan
             return band
         if fitted.effects.has_means:
-            mean, slopes = mean_and_slopes(fitted, design, at, effects)
+            outcome = ExpectedOutcome(fitted, design, at, effects)
+            mean, slopes = outcome.mean, outcome.slopes()
         else:
             mean, slopes = conditional_slopes(fitted, design, at)
         margins = sides * np.sqrt(np.maximum(_variances(fitted, slopes, mean.shape), 0.0))
@@ -77,12 +82,12 @@ def _variances(fitted: Fitted, slopes: list[Slope], shape: tuple[int, ...]) -> F
         jacobian = np.zeros((len(covariance), shape[1]))
         for slope in slopes:
             for column, j in zip(slope.columns, slope.positions, strict=True):
-                jacobian[j] = slope.values[level] * (1.0 if column is None else column)
+                jacobian[j] += slope.values[level] * column
         variances[level] = np.einsum("ji,ji->i", covariance @ jacobian, jacobian)
     return variances
 
 
-def _through_link(link: Link, band: Floats) -> Floats:
+def through_link(link: Link, band: Floats) -> Floats:
     if not (link.unbounded or link.additive):  # these turn or break at zero, so a limit stops there
         band[1:] = np.where(band[1:] * band[0] > 0, band[1:], np.copysign(0.0, band[0]))
     means = np.where((band == 0) & link.pole, np.copysign(np.inf, band), link.inverse(band)[0])

@@ -1,30 +1,32 @@
-"""How each row's expected outcome moves with the parameters, for the delta method."""
+"""How each row's expected outcome moves with its predictors, and so with the parameters."""
 
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from panelglm._design import MAIN, Design, Floats
+from panelglm._effects.averaging import RowFunction, normal_moments
 from panelglm._families.base import STEP, Predictors
+from panelglm._formula.derivatives import Rate
+from panelglm._formula.rates import DesignRates
 from panelglm._parameters import Block
 from panelglm._results.fitted import Fitted
-from panelglm._results.predict import predictors
-
-SPACING = 0.005  # a cubic on this grid gives a link's distribution function to 11 digits
 
 
 class Slope(NamedTuple):
-    """The derivative in the parameter at each position is `values` times its column."""
+    """It adds `values` times a column to the derivative in the parameter at each position."""
 
     values: Floats  # levels by rows
-    columns: tuple[Floats | None, ...]  # None for ones
-    positions: range
+    columns: Sequence[Rate]
+    positions: Sequence[int]
+    of_main: bool = False  # `values` is the slope in a main predictor, and so in what adds to it
 
 
 def _slope(block: Block, design: Design, values: Floats) -> Slope:
-    columns = (None,) * block.intercept + design.part(block.part).columns
-    return Slope(values, columns, block.positions)
+    columns = (1.0,) * block.intercept + design.part(block.part).columns
+    return Slope(values, columns, block.positions, block.part == MAIN)
 
 
 def link_slopes(fitted: Fitted, design: Design, at: Predictors) -> list[Slope]:
@@ -35,47 +37,161 @@ def link_slopes(fitted: Fitted, design: Design, at: Predictors) -> list[Slope]:
     ]
 
 
-def mean_and_slopes(
-    fitted: Fitted, design: Design, at: Predictors, effects: str
-) -> tuple[Floats, list[Slope]]:
-    """The family gives those in the few predictors, and the chain rule the coefficients'."""
-    family, parameters, values = fitted.family, fitted.parameters, fitted.estimates.values
-    mean = partial(_mean, fitted, design)
-    by_block = zip(parameters.blocks, family.mean_slopes(at, mean), strict=True)
-    slopes = [_slope(block, design, own) for block, own in by_block]
-    first = parameters.count + (family.shaped and not family.shape_moves_mean)
-    last = len(values) if at.variance is not None else parameters.count + family.shaped
-    for j in () if family.is_direct(at) else range(first, last):
-        step = STEP * (np.arange(len(values)) == j)
-        below, above = (
-            mean(predictors(fitted, design, effects, values + s)) for s in (-step, step)
+class ExpectedOutcome:
+    """The mean of some rows, with any random effects that remain in `at` integrated over.
+
+    A stack is quantities by levels by rows: the mean, its slope in each block's predictor, in the
+    log shape if that moves it, and in what multiplies the random effects. That is each row's sd;
+    or with several predictors, each cell of the root of their covariance.
+    """
+
+    def __init__(self, fitted: Fitted, design: Design, at: Predictors, effects: str) -> None:
+        self.fitted, self.design, self.effects = fitted, design, effects
+        self.family, self.parameters = family, parameters = fitted.family, fitted.parameters
+        self.direct = family.is_direct(at)
+        self.at = at = at._replace(variance=None) if self.direct else at
+        self.sd = None if at.variance is None else np.sqrt(at.variance)
+        self.shaped = parameters.shaped and family.shape_moves_mean
+        self.first_spread = 1 + len(parameters.blocks) + self.shaped
+        self.stack = family.link.inverse(at.eta) if self.direct else self._stack(at, self.sd)
+        self.mean: Floats = self.stack[0]
+
+    def _given(self, mean: RowFunction, at: Predictors) -> Floats:
+        stack = [mean(at), *self.family.mean_slopes(at, mean)]
+        if self.shaped:
+            below, above = (mean(at._replace(log_shape=at.log_shape + h)) for h in (-STEP, STEP))
+            stack.append((above - below) / (2 * STEP))
+        return np.array(stack)
+
+    def _stack(self, at: Predictors, sd: Floats | None) -> Floats:
+        family = self.family
+        if sd is None:
+            return self._given(family.mean, at)
+        if family.averaged_mean(at.take(np.zeros(1, np.intp))._replace(variance=sd[:1])) is None:
+            moments = normal_moments(family, at, sd, partial(self._given, family.mean))
+            main = [k for k, block in enumerate(self.parameters.blocks, 1) if block.part == MAIN]
+            spreads = moments[1:, main].swapaxes(0, 1).reshape(-1, *moments.shape[2:])
+            return np.concatenate([moments[0], spreads])
+        mean, step = (
+            partial(self.fitted.effects.expected, family, self.design),
+            STEP * (1 + abs(sd)),
         )
-        slopes.append(Slope((above - below) / (2 * STEP), (None,), range(j, j + 1)))
-    return mean(at), slopes
+        below, above = (mean(at._replace(variance=(sd + h) ** 2)) for h in (-step, step))
+        given = self._given(mean, at._replace(variance=sd**2))
+        return np.concatenate([given, [(above - below) / (2 * step)]])
 
+    def slopes(self, stack: Floats | None = None) -> list[Slope]:
+        """In the parameters, by the chain rule; of the mean, or of another quantity's stack."""
+        stack, count = self.stack if stack is None else stack, self.parameters.count
+        blocks = enumerate(self.parameters.blocks, 1)
+        slopes = [_slope(block, self.design, stack[k]) for k, block in blocks]
+        if self.shaped:
+            slopes.append(Slope(stack[self.first_spread - 1], (1.0,), (count,)))
+        if self.sd is None:
+            return slopes
+        spreads, positions = stack[self.first_spread :], self._variance_positions
+        if self.at.root is None:
+            return [*slopes, Slope(spreads[0], list(self._sd_slopes), positions)]
+        steps = self._root_steps[0].reshape(len(positions), -1)
+        by_parameter = zip(np.tensordot(steps, spreads, 1), positions, strict=True)
+        return slopes + [Slope(values, (self.sd,), (j,)) for values, j in by_parameter]
 
-def _mean(fitted: Fitted, design: Design, at: Predictors) -> Floats:
-    """An integral that differs between many rows by one predictor alone is interpolated."""
-    rows, variance = at.eta.shape[1], at.variance
-    exact = partial(fitted.effects.expected, fitted.family, design)
-    if variance is None or rows < 5000 or not fitted.family.link.distribution:
-        return exact(at)
-    low, high = at.eta.min(), at.eta.max()
-    varying = len(at.eta) > 1 or (at.second is not None and at.second.size >= rows)
-    if varying or np.ptp(variance) or not high - low < SPACING * rows / 2:
-        return exact(at)
-    grid = low + SPACING * np.arange(-1, (high - low) / SPACING + 4)
-    table = exact(at._replace(eta=grid[None], variance=np.full(len(grid), variance[0])))
-    place = (at.eta[0] - low) / SPACING
-    cell = place.astype(np.intp)
-    place -= cell
-    # The cubic through the four nearest points, by Horner's rule.
-    a, b, c, d = table[:, :-3], table[:, 1:-2], table[:, 2:-1], table[:, 3:]
-    mean = ((d - a) / 6 + (b - c) / 2).take(cell, axis=1)
-    for coefficient in ((a + c) / 2 - b, c - a / 3 - b / 2 - d / 6, b):
-        mean *= place
-        mean += coefficient.take(cell, axis=1)
-    return mean
+    # A row's sd is the length of root' z, over the random terms whose group is not known.
+
+    @cached_property
+    def _variance_positions(self) -> range:
+        first = self.parameters.count + self.parameters.shaped
+        return range(first, len(self.fitted.estimates.values))
+
+    @cached_property
+    def _root_steps(self) -> list[Floats]:
+        """By term, what each variance parameter adds to the root, which is linear in them."""
+        units = np.eye(len(self._variance_positions))
+        return [np.array([own.root(unit) for unit in units]) for own in self.parameters.covariances]
+
+    @cached_property
+    def _columns(self) -> list[Floats]:
+        averaged = self.effects == "average"
+        return [
+            term.matrix.dense(self.design.rows) * (averaged | (term.group.codes < 0))
+            for term in self.design.random
+        ]
+
+    def _covariance(self, a: list[Floats], b: list[Floats]) -> tuple[Floats, Floats]:
+        """a' root root' b in each row over the sd, and the same for its slope in each parameter."""
+        assert self.sd is not None
+        roots, total = self.parameters.roots(self.fitted.estimates.values), 0
+        for x, z, root, steps in zip(a, b, roots, self._root_steps, strict=True):
+            changes = steps @ root.T
+            matrices = np.concatenate([[root @ root.T], changes + changes.swapaxes(1, 2)])
+            total += matrices.reshape(len(matrices), -1) @ (x[:, None] * z).reshape(-1, x.shape[1])
+        scaled = total / np.where(self.sd > 0, self.sd, np.inf)
+        return scaled[0], scaled[1:]
+
+    @cached_property
+    def _sd_slopes(self) -> Floats:
+        return self._covariance(self._columns, self._columns)[1] / 2
+
+    # The derivative in a variable.
+
+    def derivative(self, rates: DesignRates) -> tuple[Floats, list[Slope]]:
+        """As the design's columns move at those rates, and its own slopes in the parameters."""
+        values, rows = self.fitted.estimates.values, self.design.rows
+        moves, slopes = dict[int, Rate](), []  # of the predictors, by their place in the stack
+        for k, block in enumerate(self.parameters.blocks, 1):
+            own = rates.parts.get(block.part)
+            if own is not None:
+                moves[k] = own.times(values[block.indices][block.intercept :])
+                positions = [block.slopes[j] for j in own.columns]
+                slopes.append(Slope(self.stack[k], list(own.columns.values()), positions))
+        if self.sd is not None and any(own.columns for own in rates.random):
+            pairs = zip(rates.random, self.design.random, strict=True)
+            dense = [own.dense(term.matrix, rows) for own, term in pairs]
+            move, changes = self._covariance(self._columns, dense)
+            changes -= move / np.where(self.sd > 0, self.sd, np.inf) * self._sd_slopes
+            moves[self.first_spread] = move
+            slopes.append(Slope(self.stack[-1], list(changes), self._variance_positions))
+        if not moves:
+            return np.zeros_like(self.mean), []
+        derivative = sum(self.stack[k] * move for k, move in moves.items())
+        if self.direct and self.family.link.additive:
+            return np.asarray(derivative), slopes
+        return np.asarray(derivative), slopes + self.slopes(self._bend(moves))
+
+    def _bend(self, moves: Mapping[int, Rate]) -> Floats:
+        """The stack's own derivative. Only standard errors need it, so a difference will do."""
+        if self.direct:
+            return self.stack[1:] * moves[1]
+        if len(moves) == 1 and len(self.parameters.of(MAIN)) == 1:
+            ((k, move),) = moves.items()
+            if k not in self._bends:  # most variables move the same predictor
+                self._bends[k] = self._difference({k: STEP})
+            return self._bends[k] * (move / STEP)
+        length = sum(np.abs(move) for move in moves.values()) / STEP + 1e-300
+        return self._difference({k: move / length for k, move in moves.items()}) * length
+
+    @cached_property
+    def _bends(self) -> dict[int, Floats]:
+        return {}
+
+    def _difference(self, steps: Mapping[int, Rate]) -> Floats:
+        below, above = self._either_side(steps)
+        return (above - below) / 2
+
+    def _either_side(self, steps: Mapping[int, Rate]) -> Iterator[Floats]:
+        at, blocks = self.at, self.parameters.blocks
+        by_block = [np.atleast_1d(steps.get(k, 0.0)) for k in range(1, 1 + len(blocks))]
+        move = self.family.joined(self.parameters, np.broadcast_arrays(*by_block), 0.0)
+        if at.second is not None and move.second is not None and not move.second.any():
+            move = move._replace(second=move.second[:, :1])
+        for sign in (-1, 1):
+            moved = at._replace(
+                eta=at.eta + sign * move.eta,
+                second=None if at.second is None else at.second + sign * move.second,  # type: ignore[operator]
+                log_shape=at.log_shape + sign * move.log_shape,
+            )
+            sd = None if self.sd is None else self.sd + sign * steps.get(self.first_spread, 0.0)
+            yield self._stack(moved, sd)
 
 
 def conditional_slopes(
@@ -87,5 +203,5 @@ def conditional_slopes(
         step = STEP / (float(column.std()) or 1.0)
         shift = np.eye(len(at.eta))[:, [block.feeds[0][0]]] * (column - column[0]) * step
         below, above = (mean(at._replace(eta=at.eta + s)) for s in (-shift, shift))
-        slopes.append(Slope((above - below) / (2 * step), (None,), range(j, j + 1)))
+        slopes.append(Slope((above - below) / (2 * step), (1.0,), (j,)))
     return mean(at), slopes

@@ -1,162 +1,248 @@
-"""The fitted rows' design with one variable changed, for marginal effects."""
+"""The variables of a model, and the design of some rows once values have been set for them."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import Design, Floats
+from panelglm._design import Design, Ints
 from panelglm._errors import DataError, ModelError, choose
-from panelglm._families.base import STEP
 from panelglm._formula.assemble import new_design
+from panelglm._formula.derivatives import Moving, smooth_columns
 from panelglm._formula.evaluate import evaluate
-from panelglm._formula.frame import Frame, Result
+from panelglm._formula.frame import Constants, Frame, Result
 from panelglm._formula.signatures import SHIFTS, bind
-from panelglm._formula.syntax import Call, Name, Node, column_names, is_call, walk
+from panelglm._formula.syntax import Call, Name, Node, column_names, is_call, name_node, walk
 from panelglm._formula.table import open_table
-from panelglm._formula.values import ColumnSet, Factor, Numbers, Value, level_names
+from panelglm._formula.values import (
+    ColumnSet,
+    Factor,
+    Numbers,
+    Value,
+    factor_of_numbers,
+    level_names,
+)
 from panelglm._results.fitted import Fitted
 
-OWN_VALUES = ("between", *SHIFTS)
+OWN_VALUES = ("between", *SHIFTS)  # they do not follow a column's value in their own row
+Values = dict[str, Value]  # by label
+Setting = Mapping[str, Value | float]  # by label: one row's value for all rows, or an amount to add
 
 
 class Change(NamedTuple):
+    """What a row of margins() measures: a derivative, or the step from one setting to another."""
+
     label: str
-    before: Design  # one object for all the levels of a factor
-    after: Design
-    distance: Floats | None  # between the two, for a derivative
+    after: Setting | Moving
+    before: Setting | None = None  # one object for all the levels of a factor
 
 
 class Scenarios:
-    """The variables are the columns, and also what does not follow a column's value in its own row:
-    lags, group means, and factors made from columns."""
+    """The variables are the columns, and also what has no derivative in them: lags, group means,
+    steps, and factors made from columns."""
 
-    def __init__(self, fitted: Fitted) -> None:
-        data, model = fitted.data, fitted.model("margins()")
-        self.design, self.recipe, self.table = model.design, fitted.recipe, open_table(data)
-        self.plan, self.groups = fitted.recipe.plan, {}  # type: ignore[var-annotated]
+    def __init__(self, fitted: Fitted, purpose: str) -> None:
+        rows, self.recipe = fitted.model(purpose).rows, fitted.recipe
+        self.design, self.weights = rows.design, rows.represented
+        self.plan, self.table = fitted.recipe.plan, open_table(fitted.source(purpose))
+        tops = self.plan.predictors + self.plan.offsets
+        self.nodes = {node.label: node for top in tops for node in walk(top)}
         self.variables: dict[str, Node] = {}
-        for predictor in self.plan.fixed_predictors:
-            self.variables |= {node.label: node for node in self._variables_of(predictor)}
-        self.observed = self.values({})
-        rebuilt = self.build(self.observed)
-        for old, new in zip(_columns(self.design), _columns(rebuilt), strict=True):
-            if not (np.array_equal(old, new) or np.abs(old - new).max() <= 1e-6 * np.ptp(old)):
-                raise DataError("The data has been changed since the fit; fit the model again.")
+        self.categories: set[str] = set()  # numbers that i() takes for levels
+        for top in self.plan.fixed_predictors:
+            found = self._variables_of(top, smooth_columns(top))
+            self.variables |= {node.label: node for node in found}
+        self.inputs = self._inputs({})
 
-    def _variables_of(self, node: Node) -> Iterator[Node]:
-        constants = self.recipe.constants
-        if isinstance(node, Name) and node.name not in self.recipe.columns:
-            return  # pi, T or F
-        if isinstance(node, Name) or node.label in constants.levels or is_call(node, *OWN_VALUES):
+    def _variables_of(self, node: Node, smooth: set[str]) -> Iterator[Node]:
+        columns = set(column_names(node)) & set(self.recipe.columns)
+        if not columns or is_call(node, "mean", "median", "sd", "min", "max", "quantile"):
+            return
+        made = node.label in self.recipe.constants.levels or is_call(node, *OWN_VALUES)
+        is_step = not (smooth_columns(node) & columns or columns <= smooth)
+        if isinstance(node, Name) or made or is_step:
             yield node
-        else:
-            hybrid = isinstance(node, Call) and node.function == "within"
-            for child in (bind(node)["x"],) if hybrid else node.children:  # type: ignore[arg-type]
-                yield from self._variables_of(child)
+            return
+        children = node.children
+        if isinstance(node, Call) and node.function == "within":
+            children = (bind(node)["x"],)
+        elif isinstance(node, Call) and node.function == "i":
+            levels = bind(node)["f"]
+            self.categories.add(levels.label)
+            children = tuple(child for child in children if child is not levels)
+            yield levels
+        for child in children:
+            yield from self._variables_of(child, smooth)
 
-    def _frame(self) -> Frame:
-        if self.table.rows != (self.design.rows if (u := self.design.used) is None else len(u)):
-            raise DataError("The data has been changed since the fit; fit the model again.")
+    # The values that everything else follows from.
+
+    def _inputs(self, at: Values) -> Values:
+        """In the fitted rows: the columns, their shifts and their group means."""
         frame = Frame(self.plan, self.table, self.recipe.constants, False)
-        frame.groups = self.groups
-        return frame
-
-    def values(self, at: Mapping[str, Any]) -> dict[str, Result]:
-        """By label, what is held in the fitted rows while one variable changes."""
-        frame, nodes = self._frame(), [n for top in self.plan.predictor_inputs for n in walk(top)]
-        columns = {node.name: node for node in nodes if isinstance(node, Name)}
-        for group in self.plan.groups:  # but for a predictor, setting a group would do nothing
-            for name in set(column_names(*group.variables)) - set(self.recipe.variables):
-                columns.pop(name, None)
-        settable = columns | self.variables
-        held = [settable[choose("A name in at=", name, settable)] for name in at]
-        for node, (name, value) in zip(held, at.items(), strict=True):
-            single = open_table({name: [value]}).column(name)
-            if single.missing is not None:
-                raise DataError(f"at= needs a value for {name!r}, not {value!r}.")
-            frame.values[node.label] = single.take(np.zeros(frame.rows, np.intp))
-        shifts = [node for node in nodes if is_call(node, *SHIFTS)]
-        for node in shifts:  # they need the rows that the fit dropped
+        frame.values = {label: repeated(value, frame.rows) for label, value in at.items()}
+        nodes = [node for top in self.plan.predictor_inputs for node in walk(top)]
+        nodes = [node for node in nodes if isinstance(node, Name) or is_call(node, *SHIFTS)]
+        for node in nodes:  # shifts need the rows that the fit dropped
             evaluate(frame, node)
         if self.design.used is not None:
             frame.keep(self.design.used)
-        values = {n.label: evaluate(frame, n) for n in (*held, *shifts, *self.variables.values())}
-        for label in self.variables.keys() & self.recipe.constants.levels.keys():
-            values[label] = frame.coded(self.variables[label], values[label], label)
-        return values
+        for call in (call for call in self.plan.hybrids if call.label in self.nodes):
+            means = replace(call, function="between", label=self.plan.means_key(call))
+            nodes += [means] + [call] * (call.function == "between")
+        found = {node.label: self._coded(frame, node) for node in nodes}
+        return {label: value for label, value in found.items() if isinstance(value, Value)}
 
-    def build(self, values: Mapping[str, Result]) -> Design:
-        frame = self._frame()
-        if self.design.used is not None:
-            frame.keep(self.design.used)
-        frame.values = dict(values)
-        new = new_design(frame, False)
-        if new.rows != self.design.rows:
+    def _coded(self, frame: Frame, node: Node) -> Result:
+        value, known = evaluate(frame, node), node.label in self.recipe.constants.levels
+        return frame.coded(node, value, node.label) if known and frame.rows else value
+
+    def inputs_under(self, at: Values) -> Values:
+        """Shifts of a column that is set follow it."""
+        shifts = [node for node in self.nodes.values() if is_call(node, *SHIFTS)]
+        shifted = any(part.label in at for node in shifts for part in list(walk(node))[1:])
+        return self._inputs(at) if shifted else self.inputs
+
+    def frame(self, inputs: Values, rows: Ints | slice = slice(None), count: int = 0) -> Frame:
+        """Of some of the rows of `inputs`, which has `count` if it is not the fitted ones."""
+        frame = Frame(self.plan, open_table({}), self.recipe.constants, False)
+        places = (
+            np.arange(*rows.indices(count or self.design.rows)) if isinstance(rows, slice) else rows
+        )
+        frame.rows, frame.kept = len(places), places
+        frame.values = {label: value.take(rows) for label, value in inputs.items()}  # type: ignore[arg-type]
+        return frame
+
+    def changed(self, frame: Frame, setting: Setting) -> Frame:
+        """With those values set. What is made from them follows, and the rest stays."""
+        other = Frame(self.plan, frame.table, frame.constants, False)
+        other.rows, other.kept = frame.rows, frame.kept
+        other.values = {
+            label: value
+            for label, value in frame.values.items()
+            if label in self.inputs or label not in self.nodes or not self._follows(label, setting)
+        }
+        for label, value in setting.items():
+            if isinstance(value, float):
+                node = self.nodes[label]
+                other.values[label] = Numbers(frame.floats(node, evaluate(frame, node)) + value)
+            else:
+                other.values[label] = repeated(value, frame.rows)
+        return other
+
+    def _follows(self, label: str, setting: Setting) -> bool:
+        return any(part.label in setting for part in walk(self.nodes[label]))
+
+    @staticmethod
+    def build(frame: Frame) -> Design:
+        """In which every group counts as new."""
+        rows, design = frame.rows, new_design(frame, False)
+        if design.rows != rows:
             raise DataError("At these values some rows have no prediction; choose others in at=.")
-        return dataclasses.replace(new, absorbed=self.design.absorbed)
+        return design
 
-    def changes(self, at: Mapping[str, Any]) -> Iterator[Change]:
-        values = self.values(at)
-        self.build(values)  # raises for a value that the terms cannot take
-        for label, node in self.variables.items():
-            observed = self.observed[label]
-            if isinstance(observed, Factor):
-                yield from self._by_level(node, observed, values)
-            elif isinstance(observed, Value):
-                yield from self._by_step(label, observed, values)
+    def observed(self, label: str) -> Result:
+        """In the fitted rows."""
+        if label in self.inputs:
+            return self.inputs[label]
+        return self._coded(self.frame(self.inputs), self.nodes[label])
 
-    def _by_level(self, node: Node, factor: Factor, values: dict[str, Result]) -> Iterator[Change]:
-        if node.label not in self.recipe.constants.levels:
-            factor = factor.compact()
-        if isinstance(node, Name):  # factors made from this one follow it
-            values = {
-                label: value
-                for label, value in values.items()
-                if label not in self.variables
-                or is_call(other := self.variables[label], *OWN_VALUES)
-                or node.name not in column_names(other)
-            }
+    # What the caller names.
 
-        def at_level(code: int) -> Design:
-            codes = np.full(self.design.rows, code, np.intp)
-            return self.build(values | {node.label: dataclasses.replace(factor, codes=codes)})
+    def label_of(self, what: str, name: Any) -> str:
+        """Of a variable, or of a column that a term reads."""
+        columns = {n.name: label for label, n in self.nodes.items() if isinstance(n, Name)}
+        for group in self.plan.hybrid_groups:  # but for a predictor, a group changes nothing
+            for unused in set(column_names(*group.variables)) - set(self.recipe.variables):
+                columns.pop(unused, None)
+        labels = {n: label for n, label in columns.items() if label in self.inputs}
+        labels |= {label: label for label in self.variables}
+        return labels[choose(what, name, labels)]
 
-        first = at_level(0)
-        for code, level in enumerate(level_names(factor.levels[1:]), 1):
-            yield Change(node.label + level, first, at_level(code), None)
+    def single(self, name: str, value: Any) -> Value:
+        """A value of the caller's, as one row."""
+        row, label = open_table({name: [value]}).column(name), self.label_of("A name in at=", name)
+        if row.missing is not None:
+            raise DataError(f"at= needs a value for {name!r}, not {value!r}.")
+        if isinstance(self.inputs.get(label), ColumnSet):
+            raise ModelError(f"{name} has several columns, so at= cannot set it.")
+        return row
 
-    def _by_step(
-        self, label: str, observed: Numbers | ColumnSet, values: dict[str, Result]
-    ) -> Iterator[Change]:
-        block, seen = _as_block(values[label]), _as_block(observed)
-        for k, (x, suffix) in enumerate(zip(block.columns, block.suffixes, strict=True)):
-            spread = float(seen.columns[k].std()) or float(np.abs(x).max()) or 1.0
-            # A positive variable stays so, for log() and sqrt().
-            step = STEP * (np.minimum(x, spread) if x.min() > 0 else spread)
-            ends = (x - step, x + step)
-            designs = []
-            for end in ends:
-                columns = [*block.columns[:k], end, *block.columns[k + 1 :]]
-                value = ColumnSet(columns, block.suffixes) if suffix else Numbers(end, None, True)
-                try:
-                    designs.append(self.build(values | {label: value}))
-                except DataError as error:
-                    raise DataError(
-                        f"{label} has no derivative in some rows, which lie on the edge of what a "
-                        f"term allows (as 0 does for sqrt); set it with at=. {error}"
-                    ) from None
-            yield Change(label + suffix, designs[0], designs[1], ends[1] - ends[0])
+    def levels(self, label: str) -> Factor:
+        """A row for each distinct value in the fitted rows."""
+        value = self.observed(label)
+        if not isinstance(value, Numbers | Factor):
+            raise ModelError(f"{label} has several columns, so it has no levels; name a column.")
+        factor = factor_of_numbers(value) if isinstance(value, Numbers) else value.compact()
+        return replace(factor, codes=np.arange(len(factor.levels)), missing=None)
+
+    def level_settings(self, label: str) -> list[tuple[Any, Value]]:
+        """Each distinct value, as the caller knows it and as one row."""
+        factor = self.levels(label)
+        rows = Numbers(factor.levels) if isinstance(self.observed(label), Numbers) else factor
+        if isinstance(rows, Factor) and label in self.recipe.constants.levels:
+            frame = self.frame({})
+            rows = frame.coded(self.nodes[label], rows, label)
+        return [(level, rows.take(np.array([k]))) for k, level in enumerate(factor.levels.tolist())]
+
+    def column(self, name: str) -> Factor:
+        """Any column of the data, as levels in the fitted rows."""
+        frame, used = Frame(self.plan, self.table, Constants(), True), self.design.used
+        value = self.table.column(name)
+        value = value if used is None else value.take(np.flatnonzero(used))
+        if value.missing is not None:
+            count = int(value.missing.sum())
+            raise DataError(f"by={name!r} is missing in {count:,} fitted rows; fill those values.")
+        return frame.factor(name_node(name), value).compact()
+
+    def moves_absorbed(self, label: str) -> bool:
+        """Whether a change in this would have to move a row to another absorbed intercept."""
+        absorbed = column_names(*(node for own in self.plan.absorbed for node in own.variables))
+        node = self.nodes[label]
+        return not is_call(node, *OWN_VALUES) and not set(absorbed).isdisjoint(column_names(node))
+
+    # The rows of margins().
+
+    def changes(self, label: str) -> Iterator[Change]:
+        node, value = self.variables[label], self.observed(label)
+        if isinstance(value, Factor) or label in self.categories:
+            settings = self.level_settings(label)
+            names, first = level_names(self.levels(label).levels), {label: settings[0][1]}
+            for name, (_, row) in zip(names[1:], settings[1:], strict=True):
+                yield Change(label + name, {label: row}, first)
+        elif isinstance(value, ColumnSet):
+            for name, unit in zip(value.names(label), np.eye(len(value.columns)), strict=True):
+                yield Change(name, Moving(label, list(unit), self.variables))
+        elif isinstance(value, Numbers):
+            is_step = not (smooth_columns(node) or is_call(node, *OWN_VALUES))
+            ends = _two_values(value) if is_step else (0.0, 1.0) if is_zero_one(value) else None
+            if ends is not None:
+                low, high = ({label: Numbers(np.array([end]), None, True)} for end in ends)
+                yield Change(label, high, low)
+            elif is_step:
+                yield Change(label, {label: 1.0}, {})
+            else:
+                yield Change(label, Moving(label, [1.0], self.variables))
 
 
-def _as_block(value: Result) -> ColumnSet:
-    if isinstance(value, Numbers):
-        return ColumnSet((value.floats,), ("",))
-    if not isinstance(value, ColumnSet):
-        raise ModelError("at= must give a number to a numeric variable.")
-    return value
+def present(numbers: Numbers) -> np.ndarray:
+    return numbers.values if numbers.missing is None else numbers.values[~numbers.missing]
 
 
-def _columns(design: Design) -> list[Floats]:
-    return [column for matrix in design.parts.values() for column in matrix.columns]
+def is_zero_one(numbers: Numbers) -> bool:
+    values = present(numbers)
+    return all(((part == 0) | (part == 1)).all() for part in (values[:16], values))
+
+
+def _two_values(numbers: Numbers) -> tuple[float, float] | None:
+    values = present(numbers)
+    low, high = float(values.min()), float(values.max())
+    return (low, high) if low < high and ((values == low) | (values == high)).all() else None
+
+
+def repeated(row: Value, count: int) -> Value:
+    if isinstance(row, Factor):
+        return replace(row, codes=np.full(count, row.codes[0]))
+    if isinstance(row, Numbers):
+        return replace(row, values=np.full(count, row.values[0]))
+    return row.take(np.zeros(count, np.intp))

@@ -8,6 +8,7 @@ import numpy as np
 from panelglm._design import MAIN, Design, Floats, Matrix
 from panelglm._errors import ModelError, choose
 from panelglm._formula.syntax import Name, column_names
+from panelglm._formula.table import open_table
 from panelglm._formula.values import Factor, Numbers, factor_of_numbers, level_names
 from panelglm._inference import bands
 from panelglm._inference.scenarios import Scenarios
@@ -52,7 +53,7 @@ def effect(
     observed = fitted.model("An effect plot").rows
     critical_value(level)
     check_bins(bins)
-    scenarios = Scenarios(fitted)
+    scenarios = Scenarios(fitted, "An effect plot")
     along = _variable(scenarios, "variable", variable, MOST_LEVELS)
     split = None if by is None else _variable(scenarios, "by", by, MOST_CURVES)
     if split is not None and split.key == along.key:
@@ -110,7 +111,7 @@ def effect(
 
 def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -> Variable:
     """By the label of its term, or by its column where that is not ambiguous."""
-    keys = [k for k in scenarios.variables if isinstance(scenarios.observed[k], Numbers | Factor)]
+    keys = [k for k in scenarios.variables if isinstance(scenarios.observed(k), Numbers | Factor)]
     if not keys:
         raise ModelError("An effect plot needs a predictor, and the model has none; add a term.")
     nodes = {key: scenarios.variables[key] for key in keys}
@@ -118,7 +119,7 @@ def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -
     users = [name for name, key in names.items() if column_names(nodes[key]) == (given,)]
     given = users[0] if len(users) == 1 else next(iter(names)) if given is None else given
     name = choose(option, given, names)
-    value = scenarios.observed[names[name]]
+    value = scenarios.observed(names[name])
     assert isinstance(value, Numbers | Factor)
     if isinstance(value, Numbers) and option == "variable":
         grid = np.linspace(value.floats.min(), value.floats.max(), POINTS).tolist()
@@ -185,7 +186,9 @@ class AverageRows:
         return Design(len(settings), None, design.parts, random=random)
 
     def _under(self, at: dict[str, Any]) -> Design:
-        return self.scenarios.build(self.scenarios.values(at))
+        own = self.scenarios
+        rows = {label: open_table({label: [value]}).column(label) for label, value in at.items()}
+        return own.build(own.changed(own.frame(own.inputs_under(rows)), rows))
 
     def band(self, settings: list[dict[str, Any]], level: float) -> Floats:
         """Estimate, lower and upper, by curves, by settings."""

@@ -1,5 +1,6 @@
 """Predictions, in the caller's rows."""
 
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,6 +11,7 @@ from panelglm._design import Design, Floats
 from panelglm._errors import ModelError, choose
 from panelglm._estimation.effects import Known
 from panelglm._families.base import Predictors
+from panelglm._results.estimability import drift_of, row_doubts, warn_of_doubts
 from panelglm._results.fitted import Fitted, Specification
 
 
@@ -57,18 +59,24 @@ def limiting_predictors(
     fitted: Fitted, design: Design, effects: str = "estimated", link: bool = False
 ) -> Predictors:
     """Where separation sends them: for the means, or on the `link` scale."""
-    family, direction = fitted.family, fitted.estimates.direction
+    at, drift = predictors(fitted, design, effects), partial(drift_of, fitted, design)
+    return fitted.effects.limiting(fitted.family, at, drift, link)
 
-    def drift() -> Predictors | None:
-        if direction is None:
-            return None
-        origin, moved = (
-            family.predictors(fitted.parameters, design, k * direction) for k in (0, 1)
-        )
-        second = None if moved.second is None else moved.second - origin.second  # type: ignore[operator]
-        return Predictors(moved.eta - origin.eta, second, 0.0)
 
-    return fitted.effects.limiting(family, predictors(fitted, design, effects), drift, link)
+def identified(
+    fitted: Fitted, design: Design, result: Any, at: Predictors, mean: Any, blank: bool = True
+) -> Any:
+    """The predictions for every new row. Those that the data do not identify draw a warning."""
+    doubts = row_doubts(fitted, design, at, mean)
+    if not np.any(doubts):
+        return result
+    lost = np.zeros(len(result), bool)
+    lost[slice(None) if design.used is None else design.used] = doubts != 0
+    rows = f"{lost.sum():,} of {len(lost):,} predictions (first at row {result.index[lost][0]})"
+    warn_of_doubts(rows, int(np.bitwise_or.reduce(doubts)), shown="NaN" if blank else "arbitrary")
+    if not blank:
+        return result
+    return result.mask(lost if result.ndim == 1 else lost[:, None].repeat(result.shape[1], axis=1))
 
 
 def expected_outcome(fitted: Fitted, design: Design, effects: str = "estimated") -> Floats:
@@ -77,7 +85,10 @@ def expected_outcome(fitted: Fitted, design: Design, effects: str = "estimated")
     return fitted.effects.expected(fitted.family, design, at)
 
 
-def predict(fitted: Fitted, newdata: Any, type: str, effects: str, threshold: float) -> Any:
+def predict(
+    fitted: Fitted, newdata: Any, type: str, effects: str, threshold: float, blank: bool = True
+) -> Any:
+    """Without `blank`, rows that are not identified keep the numbers of one of the maxima."""
     choose("type", type, ("response", "link", "class"))
     family, classes = fitted.family, fitted.target.classes
     if type == "class" and not family.has_classes:
@@ -86,12 +97,15 @@ def predict(fitted: Fitted, newdata: Any, type: str, effects: str, threshold: fl
     if not valid or (threshold != 0.5 and (type != "class" or family.levels)):
         raise ModelError('threshold= is a probability, for type="class" with a binary outcome.')
     design, every_row = design_for(fitted, newdata, effects), newdata is not None
+    at, mean = limiting_predictors(fitted, design, effects, type == "link"), None
     if type == "link":
-        eta = limiting_predictors(fitted, design, effects, link=True).eta
-        return by_level(fitted, design, family.with_base(eta), every_row)
-    mean = expected_outcome(fitted, design, effects)
-    if type == "response":
-        return by_level(fitted, design, mean, every_row)
-    codes = mean.argmax(axis=0) if family.levels else (mean[0] > threshold).astype(np.intp)
-    labels = codes if classes is None else classes.take(codes).array
-    return labelled(design, labels, None, every_row)
+        result = by_level(fitted, design, family.with_base(at.eta), every_row)
+    elif type == "response":
+        mean = fitted.effects.expected(family, design, at)
+        result = by_level(fitted, design, mean, every_row)
+    else:
+        mean = fitted.effects.expected(family, design, at)
+        codes = mean.argmax(axis=0) if family.levels else (mean[0] > threshold).astype(np.intp)
+        chosen = codes if classes is None else classes.take(codes).array
+        result = labelled(design, chosen, None, every_row)
+    return identified(fitted, design, result, at, mean, blank) if every_row else result

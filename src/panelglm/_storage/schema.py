@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from panelglm._design import Design
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.finish import Estimates
 from panelglm._families import get_family
@@ -121,6 +122,7 @@ _KNOWN = {
     "df_null": COUNT,
     "tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
     "residual_quantiles": sequence(NUMBER, list),
+    **dict.fromkeys(("null_vectors", "null_effects", "separated_ranges"), mapping(FLOATS)),
     "pearson_dispersion": sequence(NUMBER, list),
 }
 
@@ -181,6 +183,7 @@ def decode(content: Any) -> Fitted:
     known = {name: own.read(statistics[name]) for name, own in _KNOWN.items() if name in statistics}
     check(len(known.get("residual_quantiles", ())) in (0, 5), "there are not five quantiles")
     check(len(known.get("pearson_dispersion", ())) in (0, 2), "the dispersion lacks its df")
+    _check_estimability(known, found, design)
     known["group_effects"] = {name: own.values for name, own in found.effects.items()}
     known |= {"sample": found.sample, "events": target.events, "reference": found.reference}
     target = Target(target.name, target.levels, target.classes)
@@ -208,6 +211,18 @@ def _parameters(expected: Parameters, stored: Any) -> Parameters:
         "the estimates do not match their names",
     )
     return expected._replace(covariances=tuple(covariances))
+
+
+def _check_estimability(known: Any, found: Any, design: Design) -> None:
+    width = 1 + sum(len(matrix.names) for matrix in design.parts.values())
+    shapes = {name: own.values.shape for name, own in found.effects.items()}
+    effects = {name: own.shape for name, own in known.get("null_effects", {}).items()}
+    check(
+        all(own.shape == (2, width) for own in known.get("null_vectors", {}).values())
+        and effects in ({}, shapes)
+        and all(own.shape[:-1] == (3,) for own in known.get("separated_ranges", {}).values()),
+        "what is estimable does not match the model",
+    )
 
 
 def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> None:

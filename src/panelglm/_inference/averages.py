@@ -1,0 +1,317 @@
+"""Predict over some rows, differentiate and average: the work behind margins, means and contrasts.
+
+The rows are taken a chunk at a time, so memory does not grow with them.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import MAIN, Design, Floats, Ints, Mask
+from panelglm._dummies import Dummy, by_cells
+from panelglm._estimation.effects import Known
+from panelglm._families.base import STILL, Predictors
+from panelglm._formula.derivatives import Moving, Rate
+from panelglm._formula.evaluate import evaluate
+from panelglm._formula.frame import Frame
+from panelglm._formula.rates import DesignRates, design_rates
+from panelglm._formula.syntax import Node
+from panelglm._formula.values import Factor, level_names, objects
+from panelglm._inference.delta import ExpectedOutcome, Slope, link_slopes
+from panelglm._inference.populations import TargetPopulation
+from panelglm._inference.quantities import Quantities
+from panelglm._inference.scenarios import Scenarios, Setting, Values
+from panelglm._results import estimability
+from panelglm._results.estimability import NOTICEABLE, Doubt
+from panelglm._results.fitted import Fitted
+
+AT_ONCE = 2**19  # numbers in a chunk's design and slopes, roughly
+CHUNK_ROWS = (256, 16_384)  # fewer rows do not repay the building of their design
+
+
+class Averager:
+    """Of the mean outcome with any random effects integrated over, or of the `link` scale."""
+
+    def __init__(
+        self, fitted: Fitted, scenarios: Scenarios, population: TargetPopulation, link: bool = False
+    ) -> None:
+        self.fitted, self.scenarios, self.link = fitted, scenarios, link
+        family, effects = fitted.family, fitted.effects
+        self.paths = estimability.paths(fitted)
+        self.aliased = bool(estimability.null_vectors(fitted))
+        self.intercepts: Floats | None = None  # the absorbed ones, by fitted row
+        self.spread: Floats | None = None  # on a grid, each fitted row's share in their mean
+        if effects.has_means and not effects.own_intercept:
+            population = self._with_intercepts(population)
+        self.population, totals = population, population.totals()
+        self.totals = np.where(totals > 0, totals, np.nan)
+        self.levels = len(fitted.parameters.of(MAIN)) if link else len(family.levels) or 1
+        width = len(scenarios.design.main.names) + 8 * self.levels * len(fitted.parameters.blocks)
+        self.length = int(np.clip(AT_ONCE // (width + 16), *CHUNK_ROWS))
+
+    def _with_intercepts(self, population: TargetPopulation) -> TargetPopulation:
+        """On the link scale, levels whose intercept is infinite are left out."""
+        fitted, design = self.fitted, self.scenarios.design
+        zero = Predictors(np.zeros((1, design.rows)), None, 0.0)
+        at = fitted.effects.add(zero, design, Known([], lambda: fitted.group_effects, "estimated"))
+        self.intercepts = at.eta[0]
+        if not self.link:
+            return population
+        finite = np.isfinite(fitted.effects.limiting(fitted.family, at, lambda: None, True).eta[0])
+        if population.fitted_rows:
+            return population.within(finite)
+        weights = self.scenarios.weights
+        self.spread = finite * (1.0 if weights is None else weights)
+        self.spread /= self.spread.sum()
+        self.intercepts = np.full(population.size, self.spread @ np.where(finite, at.eta[0], 0.0))
+        return population
+
+    def average(self, at: Values, wanted: Sequence[Setting | Moving]) -> Quantities:
+        """With `at` set in every row: the mean under each setting, or each derivative."""
+        population, scenarios = self.population, self.scenarios
+        by_row = None if self.intercepts is None else scenarios.design.rows
+        found = Quantities.zeros(self.fitted, len(wanted), self.levels, len(self.totals), by_row)
+        inputs = scenarios.inputs_under(at) if population.fitted_rows else population.inputs
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            for rows in population.chunks(self.length):
+                chunk = _Chunk(self, rows)
+                frame = scenarios.frame(inputs, rows, population.size)
+                base = _Scene(chunk, scenarios.changed(frame, at), at)
+                for k, own in enumerate(wanted):
+                    if isinstance(own, Moving):
+                        base.add_derivative(found, k, own)
+                    else:
+                        _Scene(chunk, scenarios.changed(base.frame, own), {**at, **own}).add(
+                            found, k
+                        )
+        found.doubts[:, np.isnan(self.totals)] = Doubt.NO_ROWS
+        if self.spread is not None:
+            assert found.moves is not None
+            found.moves[:] = self.spread
+        return found._replace(codes=population.groups.codes if population.fitted_rows else None)
+
+    @cached_property
+    def typical_departure(self) -> float:
+        """The absorbed intercepts make up for that of the fitted rows."""
+        if self.spread is None:
+            return 0.0
+        return float(self.spread @ estimability.departures(self.fitted, self.scenarios.design))
+
+
+class _Chunk:
+    """Some rows, and their share in each group's average."""
+
+    def __init__(self, averager: Averager, rows: Ints | slice) -> None:
+        population, self.averager, self.rows = averager.population, averager, rows
+        codes, weights = population.groups.codes, population.weights
+        self.codes, self.count = None if codes is None else codes[rows], len(averager.totals)
+        self.observed = averager.scenarios.frame(population.inputs, rows, population.size)
+        weights = np.ones(self.observed.rows) if weights is None else weights[rows]
+        self.shares = weights / averager.totals[0 if self.codes is None else self.codes]
+
+    def total(self, values: Floats) -> Floats:
+        """Of values by rows, along the last axis; that axis becomes the groups."""
+        if self.codes is None:
+            return (values @ self.shares)[..., None]
+        flat = (values * self.shares).reshape(-1, values.shape[-1])
+        sums = [np.bincount(self.codes, row, self.count) for row in flat]
+        return np.reshape(sums, (*values.shape[:-1], self.count))
+
+    def add_slopes(self, gradient: Floats, slopes: list[Slope]) -> None:
+        for values, columns, positions, _ in slopes:
+            weighted = values * self.shares
+            for column, j in zip(columns, positions, strict=True):
+                if isinstance(column, float):
+                    gradient[..., j] += self.total(values) * column
+                elif not isinstance(column, Dummy):
+                    grouped = self.codes is not None
+                    own = self.total(values * column) if grouped else (weighted @ column)[:, None]
+                    gradient[..., j] += own
+            for (codes, size, numbers), places in by_cells(columns):
+                cells = codes if self.codes is None else self.codes * size + codes
+                targets = np.asarray(positions)[places[places >= 0]]
+                for level, own in enumerate(weighted if numbers is None else weighted * numbers):
+                    sums = np.bincount(cells, own, self.count * size).reshape(-1, size)
+                    gradient[level][:, targets] += sums[:, places >= 0]
+
+    def flag(self, doubts: Ints, rows: Mask, doubt: Doubt) -> None:
+        if rows.any():
+            doubts[0 if self.codes is None else self.codes[rows]] |= doubt
+
+    @cached_property
+    def design(self) -> Design:
+        return self.averager.scenarios.build(self.observed)
+
+    @cached_property
+    def departure(self) -> Rate:
+        """As the rows were fitted."""
+        own = self.averager
+        if not own.population.fitted_rows:
+            return own.typical_departure
+        if own.fitted.effects.own_intercept:
+            return 0.0
+        return estimability.departures(own.fitted, self.design, own.link)
+
+    @cached_property
+    def drifts(self) -> Floats:
+        """As the rows were fitted."""
+        own = self.averager
+        assert own.paths is not None
+        return estimability.drifts(own.fitted, self.design, own.paths)
+
+
+class _Scene:
+    """A chunk with some values set."""
+
+    def __init__(self, chunk: _Chunk, frame: Frame, setting: Setting) -> None:
+        self.chunk, self.frame, self.setting = chunk, frame, setting
+        self.averager, self.fitted = chunk.averager, chunk.averager.fitted
+
+    @cached_property
+    def design(self) -> Design:
+        return self.averager.scenarios.build(self.frame)
+
+    @cached_property
+    def at(self) -> Predictors:
+        fitted, own, design = self.fitted, self.averager, self.design
+        values = fitted.estimates.values
+        at = fitted.family.predictors(fitted.parameters, design, values)
+        if own.intercepts is not None:
+            at = at._replace(eta=at.eta + own.intercepts[self.chunk.rows])
+        if own.link:
+            return at
+        if design.random:
+            at = fitted.effects.add(
+                at, design, Known(fitted.parameters.roots(values), dict, "average")
+            )
+        return fitted.effects.limiting(
+            fitted.family, at, partial(estimability.drift_of, fitted, design), False
+        )
+
+    @cached_property
+    def outcome(self) -> ExpectedOutcome:
+        return ExpectedOutcome(self.fitted, self.design, self.at, "average")
+
+    @property
+    def linear(self) -> bool:
+        """Whether the average is linear in the coefficients, so that what rows lack may cancel."""
+        return self.averager.link or (self.outcome.direct and self.fitted.family.link.additive)
+
+    def add(self, found: Quantities, k: int) -> None:
+        if self.averager.link:
+            self._add(found, k, self.at.eta, link_slopes(self.fitted, self.design, self.at))
+        else:
+            self._add(found, k, self.outcome.mean, self.outcome.slopes())
+        self._add_departures(found, k, self.departures)
+        if self.averager.paths is not None:
+            self._add_separation(found, k)
+
+    def add_derivative(self, found: Quantities, k: int, moving: Moving) -> None:
+        rates = design_rates(self.frame, self.design, moving)
+        self._add(found, k, *self.outcome.derivative(rates))
+        if rates.undefined is not None:
+            self.chunk.flag(found.doubts[k], rates.undefined, Doubt.NO_DERIVATIVE)
+        if self.averager.scenarios.moves_absorbed(moving.label):
+            found.doubts[k] |= Doubt.ABSORBED
+        if not self.linear:
+            self._add_departures(found, k, self.departures)
+        if self.averager.aliased:
+            slopes = estimability.null_slopes(self.fitted, self.design)
+            moved = sum(own.times(slopes[part], False) for part, own in rates.parts.items())
+            size = sum(own.size(slopes[part]) for part, own in rates.parts.items())
+            moved = np.broadcast_to(moved * (np.abs(moved) > NOTICEABLE * size), self.frame.rows)
+            self._add_departures(found, k, {Doubt.ALIASED: moved})
+        if self.averager.paths is not None:
+            self._add_separated_slope(found, k, rates)
+
+    def _add(self, found: Quantities, k: int, values: Floats, slopes: list[Slope]) -> None:
+        chunk = self.chunk
+        found.values[k] += chunk.total(values)
+        chunk.add_slopes(found.gradient[k], slopes)
+        if found.moves is not None and self.averager.population.fitted_rows:
+            moves = [own.values[0] for own in slopes if own.of_main]
+            found.moves[k, chunk.rows] = sum(moves) * chunk.shares
+
+    # What the data do not identify.
+
+    @cached_property
+    def departures(self) -> dict[Doubt, Floats]:
+        """How far each row moves in directions where the likelihood is flat."""
+        own, chunk, found = self.averager, self.chunk, {}
+        if own.aliased:
+            moved = estimability.departures(self.fitted, self.design, own.link)
+            gaps = moved - chunk.departure
+            found[Doubt.ALIASED] = gaps * (np.abs(gaps) > NOTICEABLE + 1e-8 * np.abs(moved))
+        for label in filter(own.scenarios.moves_absorbed, self.setting):
+            new, old = (
+                _trace(frame, own.scenarios.nodes[label]) for frame in (self.frame, chunk.observed)
+            )
+            found[Doubt.ABSORBED] = found.get(Doubt.ABSORBED, 0.0) + new - old
+        return found
+
+    def _add_departures(self, found: Quantities, k: int, departures: dict[Doubt, Floats]) -> None:
+        for doubt, moved in departures.items():
+            if self.linear:
+                found.departure(k, doubt)[:] += self.chunk.total(np.array([moved, np.abs(moved)]))
+            else:
+                settled = estimability.is_settled(self.fitted, self.at, self.outcome.mean)
+                self.chunk.flag(found.doubts[k], (moved != 0) & ~settled, doubt)
+
+    @cached_property
+    def drifts(self) -> Floats:
+        """Absorbed intercepts follow the fitted rows' drift, so only a change in it is known."""
+        assert self.averager.paths is not None
+        own = estimability.drifts(self.fitted, self.design, self.averager.paths)
+        return own if self.fitted.effects.own_intercept else own - self.chunk.drifts
+
+    def _add_separation(self, found: Quantities, k: int) -> None:
+        fitted, chunk, (firm, loose) = self.fitted, self.chunk, self.drifts
+        sides = _sides(firm + loose)
+        if self.averager.link:
+            assert self.averager.paths is not None
+            for j, path in enumerate(self.averager.paths):
+                moved = estimability.drift_along(fitted, self.design, path).eta
+                found.drift[k, j] += chunk.total(
+                    moved if fitted.effects.own_intercept else self.drifts[j]
+                )
+            return
+        if fitted.effects.own_intercept:
+            beyond = estimability.beyond_ranges(fitted, self.drifts)
+            sides *= sides != _sides(chunk.drifts.sum(axis=0))
+        else:
+            beyond = np.count_nonzero(_sides(loose), axis=0) > 0
+        chunk.flag(found.doubts[k], beyond, Doubt.SEPARATED)
+        chunk.flag(found.doubts[k], sides.any(axis=0), Doubt.AT_LIMIT)
+
+    def _add_separated_slope(self, found: Quantities, k: int, rates: DesignRates) -> None:
+        """A slope that is not identified is harmless in rows that are at their limit anyway."""
+        fitted, rows = self.fitted, self.frame.rows
+        assert self.averager.paths is not None
+        firm, loose = self.averager.paths
+
+        def moves(path: Floats) -> Mask:
+            by_block, size = [], 0.0
+            for block in fitted.parameters.blocks:
+                own, slopes = rates.parts.get(block.part), path[block.slopes]
+                by_block.append(np.broadcast_to(own.times(slopes, False) if own else 0.0, rows))
+                size = size + (own.size(slopes) if own else 0.0)  # type: ignore[assignment]
+            drift = fitted.family.joined(fitted.parameters, by_block, 0.0)
+            return np.abs(estimability.deciding(fitted, drift)) > 1e-4 * size
+
+        finite = _sides(self.drifts.sum(axis=0)) == 0
+        lost = moves(firm) & (finite | ~moves(loose)) | moves(firm + loose) & finite
+        beyond = estimability.beyond_ranges(fitted, self.drifts)
+        self.chunk.flag(found.doubts[k], beyond | lost.any(axis=0), Doubt.SEPARATED)
+
+
+def _sides(drift: Floats) -> Floats:
+    return np.sign(drift) * (np.abs(drift) > STILL)
+
+
+def _trace(frame: Frame, node: Node) -> Floats:
+    """An arbitrary number for each value, so that changes of level cannot cancel by chance."""
+    value = evaluate(frame, node)
+    factor = value if isinstance(value, Factor) else frame.own_factor(node, value)
+    return (pd.util.hash_array(objects(level_names(factor.levels))) / 2.0**64)[factor.codes]

@@ -1,0 +1,205 @@
+"""Averages with their derivatives in the parameters: their differences, errors and table."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import Floats, Ints
+from panelglm._errors import listed
+from panelglm._estimation.effects import Intercepts
+from panelglm._estimation.sandwich import meat
+from panelglm._inference.populations import IndexLevels
+from panelglm._results.coefficients import contrast_columns
+from panelglm._results.estimability import Doubt, warn_of_doubts
+from panelglm._results.fitted import Fitted
+
+_FLAT = (Doubt.ALIASED, Doubt.ABSORBED)
+CANCELLED = 1e-7  # of the terms of a sum; what is left of one that is less than this is rounding
+DRIFTING = 1e-6
+
+
+class Quantities(NamedTuple):
+    """The arrays begin with an axis of quantities. Levels are the outcome's, and groups of by=."""
+
+    values: Floats  # levels by groups
+    gradient: Floats  # levels by groups by parameters
+    doubts: Ints  # by groups
+    # What may yet cancel in a difference. Along each flat direction: a sum and the size of its
+    # terms, by groups. Along each path of separation: levels by groups.
+    departures: Floats
+    drift: Floats
+    # With absorbed effects: how some averages move with each fitted row's intercept, the weight of
+    # each average in each quantity by groups, and the rows' groups.
+    moves: Floats | None
+    mixture: Floats
+    codes: Ints | None = None
+
+    @classmethod
+    def zeros(
+        cls, fitted: Fitted, count: int, levels: int, groups: int, rows: int | None
+    ) -> "Quantities":
+        shape = count, levels, groups
+        mixed = 0 if rows is None else count
+        return cls(
+            np.zeros(shape),
+            np.zeros((*shape, len(fitted.estimates.values))),
+            np.zeros((count, groups), np.intp),
+            np.zeros((count, len(_FLAT), 2, groups)),
+            np.zeros((count, 2, levels, groups)),
+            None if rows is None else np.zeros((count, rows)),
+            np.eye(count, mixed)[:, :, None].repeat(groups, axis=2),
+        )
+
+    def departure(self, k: int, doubt: Doubt) -> Floats:
+        return self.departures[k, _FLAT.index(doubt)]
+
+    def differences(self, after: Sequence[int], before: Sequence[int]) -> "Quantities":
+        """A position of -1 stands for zero."""
+
+        def pair(own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            padded = np.concatenate([own, np.zeros_like(own[:1])])
+            return padded[list(after)], padded[list(before)]
+
+        (a, b), signs = pair(self.departures), np.array([[-1.0], [1.0]])
+        with np.errstate(invalid="ignore"):
+            return self._replace(
+                values=np.subtract(*pair(self.values)),
+                gradient=np.subtract(*pair(self.gradient)),
+                doubts=np.bitwise_or(*pair(self.doubts)),
+                departures=a + signs * b,
+                drift=np.subtract(*pair(self.drift)),
+                mixture=np.subtract(*pair(self.mixture)),
+            )
+
+    def settled(self) -> "Quantities":
+        """With whatever has not cancelled as a doubt, or as an infinite value."""
+        doubts = self.doubts.copy()
+        for k, doubt in enumerate(_FLAT):
+            total, size = self.departures[:, k].swapaxes(0, 1)
+            doubts[np.abs(total) > CANCELLED * size] |= doubt
+        firm, loose = self.drift.swapaxes(0, 1)
+        drifting = np.abs(firm + loose) > DRIFTING
+        doubts[(drifting & (np.abs(loose) > DRIFTING)).any(axis=1)] |= Doubt.SEPARATED
+        values = np.where(drifting, np.copysign(np.inf, firm + loose), self.values)
+        return self._replace(
+            values=values, doubts=doubts, departures=0 * self.departures, drift=0 * self.drift
+        )
+
+    def mapped(self, values: Floats, slopes: Floats) -> "Quantities":
+        """A function of each settled value, from its values and derivatives."""
+        return self._replace(
+            values=values,
+            gradient=self.gradient * slopes[..., None],
+            mixture=self.mixture * slopes[:, :1],
+        )
+
+
+class Tabulated(NamedTuple):
+    columns: dict[str, Floats]  # those of `tidy`, each as quantities by levels by groups
+    doubts: Ints  # the same
+
+
+def tabulate(fitted: Fitted, found: Quantities, level: float, of_means: bool = False) -> Tabulated:
+    found, count = found.settled(), len(fitted.estimates.values)
+    values, gradient = found.values, np.nan_to_num(found.gradient, posinf=0.0, neginf=0.0)
+    doubts = np.broadcast_to(found.doubts[:, None], values.shape).copy()
+    variances = fitted.estimates.covariance.variances(gradient.reshape(-1, count))
+    variances = variances.reshape(values.shape)
+    if found.moves is not None:
+        _add_intercepts(fitted, found, gradient[:, 0], variances[:, 0], of_means)
+    se = np.sqrt(variances.clip(0))
+    if fitted.estimates.direction is not None:  # every row that counts is at its limit
+        doubts[se < 1e-12] |= Doubt.AT_LIMIT if of_means else Doubt.SEPARATED
+    values = np.where(doubts & ~Doubt.AT_LIMIT, np.nan, values)
+    se[(doubts != 0) | ~np.isfinite(values) | ~np.isfinite(found.gradient).all(axis=-1)] = np.nan
+    columns = contrast_columns(
+        fitted, values.ravel(), gradient.reshape(-1, count), level, se.ravel()
+    )
+    return Tabulated({name: own.reshape(values.shape) for name, own in columns.items()}, doubts)
+
+
+def _add_intercepts(
+    fitted: Fitted, found: Quantities, gradient: Floats, variances: Floats, of_means: bool
+) -> None:
+    """In place, the variances that the model with dummies would give."""
+    assert found.moves is not None
+    intercepts: Intercepts | None = None
+    for group in range(variances.shape[1]):
+        moves, mixture = found.moves, np.nan_to_num(found.mixture[..., group], posinf=0, neginf=0)
+        moves = moves if found.codes is None else moves * (found.codes == group)
+        if len(mixture) <= len(moves):
+            moves, mixture = mixture @ moves, np.eye(len(mixture))
+        if not moves.any():  # as for the slopes of a linear model
+            continue
+        intercepts = intercepts or fitted.effects.intercepts(fitted.solved)
+        assert intercepts is not None
+        spreads = np.array([intercepts.spread(np.nan_to_num(own)) for own in moves])
+        gradient[:, group] -= mixture @ np.transpose(
+            [spreads @ m for m in intercepts.moves()]
+        ).reshape(len(moves), -1)
+        if fitted.estimates.covariance.is_sandwich:
+            variances[:, group] = _sandwiched(
+                fitted, intercepts, gradient[:, group], spreads, mixture, of_means
+            )
+        else:
+            own = (spreads * intercepts.weights) @ spreads.T * (fitted.estimates.dispersion or 1.0)
+            variances[:, group] = fitted.estimates.covariance.variances(gradient[:, group])
+            variances[:, group] += np.einsum("qs,qs->q", mixture @ own, mixture)
+
+
+def _sandwiched(
+    fitted: Fitted,
+    intercepts: Intercepts,
+    gradient: Floats,
+    spreads: Floats,
+    mixture: Floats,
+    of_means: bool,
+) -> Floats:
+    (model, solution), estimates = fitted.solved(), fitted.estimates
+    scores, own = (
+        model.likelihood.scores(solution.params, model.settings)[0],
+        spreads * intercepts.scores,
+    )
+    weights = np.hstack([gradient @ model.layout.transform @ solution.inverse, mixture])
+    products = meat(model, estimates.df_resid, np.hstack([scores, own.T]), None)
+    variances = np.einsum("qs,qs->q", weights @ products, weights)
+    if not (of_means and estimates.covariance.clusters):
+        return variances
+    # The residuals of a cluster that has its own intercept add up to zero, which hides that
+    # intercept's error. A mean needs it, so there it is at least that of independent rows.
+    copies, first = model.rows.copies, scores.shape[1]
+    by_rows = (
+        own / (1.0 if copies is None else copies) @ own.T * (estimates.size / estimates.df_resid)
+    )
+    hidden = np.einsum("qs,qs->q", mixture @ (by_rows - products[first:, first:]), mixture)
+    return variances + hidden.clip(0)
+
+
+def outcome_levels(fitted: Fitted) -> IndexLevels:
+    levels = fitted.family.levels
+    return (["level"], [(name,) for name in levels]) if levels else ([], [()])
+
+
+def as_frame(parts: Sequence[Tabulated], levels: Sequence[IndexLevels], what: str) -> pd.DataFrame:
+    """`parts` are by combination of at=. `levels` has the names and keys of the quantities, the
+    outcome's levels, those combinations and the groups, which is the order of the rows."""
+
+    def ordered(arrays: list[np.ndarray]) -> np.ndarray:
+        return np.stack(arrays, axis=2).ravel()
+
+    names = [name for own, _ in levels for name in own]
+    keys = [sum(combination, ()) for combination in product(*(own for _, own in levels))]
+    index = pd.MultiIndex.from_tuples(keys, names=names)
+    columns = {name: ordered([part.columns[name] for part in parts]) for name in parts[0].columns}
+    doubts = ordered([part.doubts for part in parts]) & ~Doubt.AT_LIMIT
+    if doubts.any():
+        width = len(levels[0][0])
+        lost = dict.fromkeys(" ".join(map(str, keys[k][:width])) for k in np.flatnonzero(doubts))
+        advice = " Average over other rows with where= or by=." * bool(
+            (doubts & Doubt.ALIASED).any() and what == "margins"
+        )
+        warn_of_doubts(f"{what} of {listed(list(lost))}", int(np.bitwise_or.reduce(doubts)), advice)
+    return pd.DataFrame(columns, index if len(names) > 1 else index.get_level_values(0))

@@ -1,0 +1,273 @@
+"""Which predictions, and so which margins and contrasts, the data identify.
+
+The likelihood is flat along a null vector of the design, so a row is identified if that vector
+leaves its predictor alone. One random mixture of all the null vectors tests them together. Under
+separation a row must also go to the same limit along every path that reaches the supremum.
+"""
+
+from enum import IntFlag
+from typing import Any
+
+import numpy as np
+
+from panelglm._design import MAIN, Design, Floats, Mask
+from panelglm._errors import EstimabilityWarning, warn
+from panelglm._estimation.basis import Products
+from panelglm._estimation.data import InMemory
+from panelglm._estimation.effects import Known
+from panelglm._estimation.model import Model
+from panelglm._families.base import STILL, Predictors
+from panelglm._results.coefficients import coefficients
+from panelglm._results.fitted import Fitted, remembered
+
+_NO_ROWS = [[-np.inf], [np.inf], [-np.inf]]  # as one of the `separated_ranges`
+NOTICEABLE = 1e-5  # a departure along a null vector, whose columns have a spread near one
+
+
+class Doubt(IntFlag):
+    """Why a quantity, or only its standard error, is not identified."""
+
+    ALIASED = 1
+    UNCONNECTED = 2
+    ABSORBED = 4
+    SEPARATED = 8
+    NO_DERIVATIVE = 16
+    NO_ROWS = 32
+    AT_LIMIT = 64  # the estimate is a limit under separation, which has no standard error
+
+
+_REASONS = {
+    Doubt.ALIASED: "an empty cell, or a column that is aliased or absorbed",
+    Doubt.UNCONNECTED: "fe() levels that no chain of fitted rows connects",
+    Doubt.ABSORBED: "a change in a column whose levels fe() absorbs (write it with factor())",
+    Doubt.SEPARATED: "coefficients that separation leaves without a finite value",
+    Doubt.NO_DERIVATIVE: "a row where a term has no derivative, as sqrt() has none at 0",
+    Doubt.NO_ROWS: "a group that has no rows to average",
+}
+
+
+def warn_of_doubts(what: str, doubts: int, advice: str = "", shown: str = "NaN") -> None:
+    reasons = "; or ".join(reason for doubt, reason in _REASONS.items() if doubts & doubt)
+    warn(EstimabilityWarning(f"Not identified ({shown}): {what}, through {reasons}.{advice}"))
+
+
+# Aliased columns and unconnected levels.
+
+
+def _all_columns(design: Design) -> list[Floats]:
+    return [column for matrix in design.parts.values() for column in matrix.columns]
+
+
+@remembered
+def null_vectors(fitted: Fitted) -> dict[str, Floats]:
+    """By part with aliased columns: a weight and a centre for 1, and for every part's columns."""
+    if fitted.estimates.aliased is None or fitted.held is None:
+        return {}
+    model = fitted.model()
+    screened = model.layout.bases.items()
+    lost = {p: b.aliased for p, b in screened if b.aliased is not None and b.aliased.any()}
+    plain = model.but(bases=model.data.bases(model.parameters)) if lost else model
+    return {part: _null_vector(plain, part, lost) for part in lost}
+
+
+def _null_vector(plain: Model, part: str, lost: dict[str, Mask]) -> Floats:
+    """Aliased columns get random weights, and the others undo them on the informative rows."""
+    bases, outcome = plain.layout.bases, plain.outcome
+    # A main column that repeats a nominal one is aliased too.
+    shifts = {block.part for block in plain.layout.blocks if block.shift and part == MAIN}
+    before = {name: bases[name] for name in shifts if len(bases[name].centre)}
+    unit, own = outcome.weight / outcome.nobs, bases[part]
+    triangle = plain.total("products", part, before, unit, merge=Products.merge).triangle
+    aliased = np.zeros(triangle.shape[1], bool)
+    aliased[-len(own.centre) :] = lost[part][own.intercept :]
+    weights = aliased * np.random.default_rng(len(aliased)).uniform(1, 2, len(aliased))
+    weights[~aliased] = np.linalg.lstsq(triangle[:, ~aliased], -triangle @ weights, None)[0]
+    weights[np.abs(weights) < 1e-11] = 0.0
+    vectors, first = {}, int(own.intercept)
+    for name, basis in (before | {part: own}).items():
+        # A constant column has no scale.
+        scale = np.where(
+            basis.scale > 0, basis.scale, 1 / (np.abs(basis.centre) + (basis.centre == 0))
+        )
+        vectors[name] = [weights[first : first + len(scale)] * scale, basis.centre]
+        first += len(scale)
+    by_part = (vectors.get(p, np.zeros((2, len(m.names)))) for p, m in plain.design.parts.items())
+    return np.hstack([[[weights[0] * own.intercept], [0.0]], *by_part])
+
+
+def departures(fitted: Fitted, design: Design, link: bool = False) -> Floats:
+    """How far the null vector moves each row, before any groups' intercepts make up for it."""
+    vectors = [own for part, own in null_vectors(fitted).items() if part == MAIN or not link]
+    moved, columns = np.zeros(design.rows), _all_columns(design)
+    for weights, centres in vectors:
+        moved += weights[0]
+        for j in np.flatnonzero(weights[1:]):
+            moved += weights[1 + j] * (columns[j] - centres[1 + j])
+    return moved
+
+
+def null_slopes(fitted: Fitted, design: Design) -> dict[str, Floats]:
+    """The same for each column of each part, for a row's derivative."""
+    weights = np.sum([own[0, 1:] for own in null_vectors(fitted).values()], axis=0)
+    ends = np.cumsum([len(matrix.names) for matrix in design.parts.values()])
+    return dict(zip(design.parts, np.split(weights, ends), strict=False))
+
+
+def null_direction(fitted: Fitted) -> Floats:
+    """A null vector over the coefficients. It moves every one that is aliased."""
+    parameters, estimates = fitted.parameters, fitted.estimates
+    direction, rng = np.zeros(parameters.count), np.random.default_rng(0)
+    widths = {part: width for part, _, width in parameters.widths}
+    order = list(fitted.recipe.plan.parts)
+    starts = dict(zip(order, np.cumsum([1, *(widths[part] for part in order)]), strict=False))
+    for part, (weights, centres) in null_vectors(fitted).items():
+        sizes = {id(block): rng.uniform(1, 2) for block in parameters.of(part)}
+        if part == MAIN:  # the thresholds must move with the main predictor
+            size = next(iter(sizes.values()))
+            sizes |= {id(b): -size * b.shift for b in parameters.blocks if b.shift is not None}
+        for block in parameters.blocks:
+            first, constant = starts.get(block.part, 0), weights[0] - weights @ centres
+            own = [constant] * block.intercept + [*weights[first : first + len(block.slopes)]]
+            direction[block.indices] += sizes.get(id(block), 0.0) * np.array(own)
+    if estimates.aliased is not None:
+        unmoved = estimates.aliased & (direction == 0)
+        if estimates.direction is not None:
+            unmoved &= estimates.direction[: parameters.count] == 0
+        direction[unmoved] = rng.uniform(1, 2, unmoved.sum())
+    return direction
+
+
+@remembered
+def null_effects(fitted: Fitted) -> dict[str, Floats]:
+    """The absorbed effects that offset the null vector, plus a shift of unconnected levels."""
+    if fitted.held is None or not fitted.effects.has_means or fitted.effects.own_intercept:
+        return {}
+    if not isinstance(fitted.held.data, InMemory):
+        return {}
+    model = fitted.model()
+    moved = departures(fitted, model.design) if null_vectors(fitted) else None
+    return fitted.effects.null_effects(model, moved)
+
+
+def _doubts_of_columns(fitted: Fitted, design: Design, link: bool) -> Any:
+    aliased, effects = null_vectors(fitted), null_effects(fitted)
+    if not (effects or aliased):
+        return 0
+    moved = departures(fitted, design, link)
+    tolerance = NOTICEABLE + 1e-8 * np.abs(moved)
+    if effects:
+        zero = Predictors(np.zeros((1, design.rows)), None, 0.0)
+        moved -= fitted.effects.add(zero, design, Known([], lambda: effects, "estimated")).eta[0]
+    elif design.strata is not None:  # only differences within a stratum have a meaning
+        codes, count = design.strata.codes, design.strata.count
+        moved -= (np.bincount(codes, moved, count) / np.bincount(codes, None, count))[codes]
+    elif not fitted.effects.own_intercept:
+        return 0
+    several = bool(effects) and len(design.absorbed) > 1
+    doubt = Doubt.ALIASED * bool(aliased) | Doubt.UNCONNECTED * several
+    return (np.abs(moved) > tolerance) * int(doubt)
+
+
+# Separation.
+
+
+def paths(fitted: Fitted) -> tuple[Floats, Floats] | None:
+    """The direction of separation among the infinite coefficients, and among those that are NaN."""
+    direction, values = fitted.estimates.direction, coefficients(fitted)
+    if direction is None:
+        return None
+    direction = direction.copy()
+    for block in fitted.parameters.blocks:
+        if fitted.family.is_idle(block, values):
+            direction[block.indices] = 0.0
+    direction[len(values) :], noise = 0.0, np.zeros(len(direction), bool)
+    noise[: len(values)] = np.isnan(values)
+    return (direction * ~noise, direction * noise) if direction.any() else None
+
+
+def drift_along(fitted: Fitted, design: Design, direction: Floats) -> Predictors:
+    """How the predictors move along a direction of the parameters."""
+    family, parameters = fitted.family, fitted.parameters
+    origin, moved = (family.predictors(parameters, design, k * direction) for k in (0, 1))
+    second = None if moved.second is None else moved.second - origin.second  # type: ignore[operator]
+    return Predictors(moved.eta - origin.eta, second, 0.0)
+
+
+def drift_of(fitted: Fitted, design: Design) -> Predictors | None:
+    """Along the path of separation, if there is any."""
+    direction = fitted.estimates.direction
+    return None if direction is None else drift_along(fitted, design, direction)
+
+
+def deciding(fitted: Fitted, drift: Predictors) -> Floats:
+    """The moves that decide the outcome, as predictors by rows."""
+    if drift.second is None:
+        return drift.eta
+    if fitted.family.ordered:
+        return drift.second - drift.eta
+    return np.array(np.broadcast_arrays(*drift.eta, *drift.second))
+
+
+def drifts(fitted: Fitted, design: Design, both: tuple[Floats, Floats]) -> Floats:
+    """Along each of the `paths`, by predictors, by rows."""
+    return np.array([deciding(fitted, drift_along(fitted, design, path)) for path in both])
+
+
+@remembered
+def separated_ranges(fitted: Fitted) -> dict[str, Floats]:
+    """Where the fitted rows that go to a limit lie, if some coefficients are not identified.
+
+    For each predictor and side there are three rows: a drift along the infinite coefficients, and
+    the least and greatest drift along the others among the rows that go no faster than that.
+    """
+    both, model = paths(fitted), fitted.held
+    if both is None or not both[1].any() or model is None or not fitted.effects.own_intercept:
+        return {}
+    if not isinstance(model.data, InMemory):
+        return {}
+    ranges = {}
+    for key, (firm, loose) in _by_side(drifts(fitted, model.design, both)).items():
+        order = np.flatnonzero(firm + loose > STILL)
+        order = order[firm[order].argsort()]
+        least, most = (f.accumulate(loose[order]) for f in (np.minimum, np.maximum))
+        steps = np.diff(most - least, prepend=-1.0) > 0
+        ranges[key] = np.array([firm[order], least, most])[:, steps]
+    return ranges
+
+
+def _by_side(moves: Floats) -> dict[str, Floats]:
+    return {f"{k} {side:+}": side * moves[:, k] for k in range(moves.shape[1]) for side in (-1, 1)}
+
+
+def beyond_ranges(fitted: Fitted, moves: Floats) -> Mask:
+    """The rows, with these `drifts`, whose limit the fitted rows do not settle.
+
+    A row has its limit if it lies between fitted rows that the infinite coefficients move no more.
+    """
+    ranges, beyond = separated_ranges(fitted), np.zeros(moves.shape[-1], bool)
+    for key, (firm, loose) in _by_side(moves).items() if ranges else ():
+        limits, least, most = np.hstack([_NO_ROWS, ranges.get(key, _NO_ROWS)])
+        step = limits.searchsorted(firm + STILL) - 1
+        inside = (loose > least[step] - STILL) & (loose < most[step] + STILL)
+        beyond |= (firm + loose > STILL) & ~inside
+    return beyond
+
+
+# Rows.
+
+
+def is_settled(fitted: Fitted, at: Predictors, mean: Floats | None) -> Mask:
+    """Rows that an infinite intercept, or a certain zero, decides whatever the columns hold."""
+    infinite = np.asarray(np.isinf(at.eta).any(axis=0))
+    settled = infinite & (not fitted.effects.own_intercept)
+    return settled if mean is None else settled | ((mean == 0).all(axis=0) & ~infinite)
+
+
+def row_doubts(fitted: Fitted, design: Design, at: Predictors, mean: Floats | None) -> Any:
+    """Each new row's `Doubt`, or 0 for them all. Without a `mean` it is for the link scale."""
+    doubts, both = _doubts_of_columns(fitted, design, mean is None), paths(fitted)
+    if np.any(doubts):
+        doubts *= ~is_settled(fitted, at, mean)
+    if both is not None and separated_ranges(fitted):
+        doubts |= beyond_ranges(fitted, drifts(fitted, design, both)) * int(Doubt.SEPARATED)
+    return doubts
