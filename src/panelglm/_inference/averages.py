@@ -136,7 +136,7 @@ class _Chunk:
                     sums = np.bincount(cells, own, self.count * size).reshape(-1, size)
                     gradient[level][:, targets] += sums[:, places >= 0]
 
-    def flag(self, doubts: Ints, rows: Mask, doubt: Doubt) -> None:
+    def flag(self, doubts: Ints, rows: Mask | np.bool_, doubt: Doubt) -> None:
         if rows.any():
             doubts[0 if self.codes is None else self.codes[rows]] |= doubt
 
