@@ -15,7 +15,8 @@ ByFit = Any  # a number or an array, with a leading axis of fits if they are sta
 
 def whole(count: ByFit) -> ByFit:
     """As an integer if it is one. Counts are sums of frequencies, which may be fractions."""
-    return int(count) if isinstance(count, float) and count.is_integer() else count
+    exact = isinstance(count, float) and count.is_integer() and count < 2**53
+    return int(count) if exact else count
 
 
 class Target(NamedTuple):

@@ -66,6 +66,17 @@ def test_sampling_weights_get_the_survey_sandwich(data):
     np.testing.assert_allclose(plain.vcov, np.linalg.inv(x.T * (w * mean) @ x), rtol=1e-6)
 
 
+def test_frequencies_of_any_size(data, tmp_path):
+    fit, huge = (
+        pg.fit("n ~ x", data.assign(k=data.k * s), "poisson", weights="k") for s in (1, 1e18)
+    )
+    huge.save(tmp_path / "fit")
+    np.testing.assert_allclose(pg.load(tmp_path / "fit").se, fit.se / 1e9, rtol=1e-6)
+    assert pg.load(tmp_path / "fit").summary() == huge.summary()
+    with pytest.warns(pg.PanelGLMWarning, match="add up to only 1 "):
+        pg.fit("y ~ x", data.assign(k=1 / 180), weights="k", weight_type="frequency")
+
+
 def test_a_default_sandwich_forbids_no_likelihood_method(data):
     fit = pg.fit("n ~ x + t", data, "poisson", weights="w")
     for call in (

@@ -11,6 +11,7 @@ from panelglm._errors import (
     BiasWarning,
     ConvergenceWarning,
     ModelError,
+    PanelGLMWarning,
     SeparationWarning,
     listed,
     warn,
@@ -23,6 +24,7 @@ from panelglm._estimation.separation import Separation, find_separation, predict
 from panelglm._estimation.solve import Collinear, Solution, least
 from panelglm._families.base import Boundary, Notice
 from panelglm._kernels import CONVERGED, INVALID, STALLED
+from panelglm._options import FREQUENCY
 from panelglm._rows import ByFit
 
 SHORT_PANEL = 20  # rows a level; below this, an intercept for each biases binary slopes by over 5%
@@ -79,6 +81,15 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
     df_resid = outcome.size - effects.spent_df(rank, parameter_count)
     if effects.has_unit_effects:
         df_resid = df_resid - model.total("idle_df")
+    if outcome.weight_type == FREQUENCY and data.warns(
+        outcome.size < np.minimum(rank, outcome.nobs)
+    ):
+        notices.append(
+            PanelGLMWarning(
+                f"As frequencies, the weights add up to only {outcome.size:.3g} observations, so "
+                'the errors mean nothing; for shares of a population use weight_type="sampling".'
+            )
+        )
     dispersion = _dispersion(model, solution, values, df_resid)
     covariance, doubts = choose_covariance(model, solution, df_resid, dispersion)
     notices += doubts

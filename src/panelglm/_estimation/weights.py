@@ -6,7 +6,7 @@ This is decided once, here, and everything later asks the rows or their `Outcome
 import numpy as np
 
 from panelglm._design import Design, Floats, Ints, copied
-from panelglm._errors import ModelError
+from panelglm._errors import DataError, ModelError
 from panelglm._families.base import AddUp, Family
 from panelglm._kernels import core
 from panelglm._options import FREQUENCY, PRECISION, SAMPLING, Options
@@ -26,6 +26,8 @@ def weighed(
     kind = options.weight_type or default_types(family, design, options, starts, add_up)[0]
     group_weights = None
     if kind == SAMPLING:
+        if weights.max() > 1e290:  # their sum would overflow
+            raise DataError(f"The weights in {options.weights!r} are too large; rescale them.")
         weights = _of_mean_one(weights, starts, add_up)
         group_weights = _group_weights(design, weights)
     design = copied(design)

@@ -39,6 +39,7 @@ def residual_quantiles(fitted: Fitted) -> list[float]:
     counts = np.ones(len(values)) if rows.copies is None else rows.copies
     values = values / np.sqrt(counts)
     counts = counts if rows.weights is None else counts * (rows.weights > 0)
+    counts = counts / min(counts[counts > 0].mean(), 1.0)  # fractions that add up to too few
     order = values.argsort()
     # As though each were written out as often as it counts.
     ends = counts[order].cumsum()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._estimation.covariance import REFERENCES, Reference
+from panelglm._rows import whole
 
 
 class Codec(NamedTuple):
@@ -40,8 +41,8 @@ NUMBER = Codec(
 )
 # Observations and their degrees of freedom, which frequencies may make huge or fractional.
 COUNT = Codec(
-    lambda value: int(value) if float(value).is_integer() else float(value),
-    lambda value: _typed(value, float if isinstance(value, float) else int),
+    lambda value: whole(float(value)),
+    lambda value: whole(value if isinstance(value, float) else float(_typed(value, int))),
 )
 
 
