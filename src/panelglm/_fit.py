@@ -659,6 +659,8 @@ class Fit:
     ) -> "Bootstrap":
         """Refit to resampled rows, or to whole groups if the model has groups or clusters.
 
+        With crossed random effects, or under 10 groups of them, it draws from the fitted model.
+
         Parameters
         ----------
         reps : int
@@ -672,7 +674,7 @@ class Fit:
         Returns
         -------
         Bootstrap
-            With `draws`, `bias`, `se`, `failed` and `confint(method="percentile")` or ``"bca"``.
+            With `draws`, `bias`, `se`, `failed`, `drawn` and `confint()`: percentile, or ``"bca"``.
 
         Examples
         --------

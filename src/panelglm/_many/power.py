@@ -22,6 +22,7 @@ from panelglm._errors import (
     collecting_warnings,
     warn,
 )
+from panelglm._estimation.weights import weighed
 from panelglm._families import get_family
 from panelglm._formula import parse
 from panelglm._formula.snapshots import KeptData
@@ -29,11 +30,11 @@ from panelglm._formula.syntax import column_names, is_call
 from panelglm._formula.table import open_table
 from panelglm._many.fits import Fits
 from panelglm._many.rejections import TESTS, Power
-from panelglm._options import read_options
+from panelglm._options import FREQUENCY, PRECISION, Options, read_options
 from panelglm._results.fitted import Fitted
 from panelglm._results.null import allow_likelihood
 from panelglm._simulate.replicates import check_replicates, seed_sequence
-from panelglm._simulate.responses import check_distribution
+from panelglm._simulate.responses import MOST_WRITTEN_OUT, check_distribution
 from panelglm._simulate.true_parameters import TrueParameters, outcome_levels
 
 PILOTS = 20  # draws of a random design, from which the factors' levels are learnt
@@ -169,6 +170,66 @@ class Experiment:
         return self.spec.solve(replace(design, response=response), recipe, data)
 
 
+def _plan(
+    formula: str, design: Any, family: str, options: Options, seeds: SeedSequence, truth: tuple
+) -> tuple[Experiment, Design, int]:
+    """With a design like a replicate's, and the rows of one. `truth` begins with `coef`."""
+    make = design if callable(design) else None
+    pilot = np.random.default_rng(seeds.spawn(1)[0])
+    columns, rows = first = _read(make(pilot) if make else design)
+    stand_in = _stand_in(formula, columns, family, truth[0], options.reference)
+    pooled, total = first
+    if make is not None and options.panel is None:
+        count = min(PILOTS, 2**20 // (rows + 1))
+        pooled, starts = _end_to_end(
+            [first, *(_read(make(pilot), list(columns)) for _ in range(count))]
+        )
+        total = starts[-1]
+    spec, sample = Spec.learn(formula, stand_in.added_to(pooled, total), family, options)
+    check_distribution(spec.family, sample)
+    options = options._replace(weight_type=_weight_type(spec, sample))
+    if options.weight_type == FREQUENCY:
+        written = partial(_written_out, design, str(options.weights))
+        plain = options._replace(weights=None, weight_type=None)
+        return _plan(formula, written if make else written(), family, plain, seeds, truth)
+    parameters = TrueParameters(weighed(spec.family, sample, options)[0], options, sample, *truth)
+    kept = KeptData(stand_in.added_to(columns, rows), spec.recipe.columns)
+    fixed = None if make else (kept, take(sample, slice(None)))
+    return (
+        Experiment(replace(spec, options=options), parameters, stand_in, make, fixed),
+        sample,
+        rows,
+    )
+
+
+def _weight_type(spec: Spec, sample: Design) -> str | None:
+    """One for all the replicates, whatever responses they draw."""
+    if sample.weights is None:
+        return None
+    assert sample.response is not None
+    kind = weighed(spec.family, sample, spec.options)[1].weight_type
+    if sample.strata is not None and kind == FREQUENCY:
+        raise ModelError("Each copy of a stratum needs its own responses; list each in the design.")
+    single = spec.family.has_trials and sample.response.second is None and sample.strata is None
+    trials = single and spec.options.weight_type is None and not (sample.weights % 1).any()
+    return PRECISION if trials else kind
+
+
+def _written_out(design: Any, weights: str, *rng: Generator) -> Columns:
+    """Each copy of a row is a row, which draws its own response."""
+    table = open_table(design(*rng) if rng else design)
+    copies = np.nan_to_num(
+        pd.to_numeric(pd.Series(table.array(weights))).to_numpy(float, na_value=0)
+    )
+    if not 0 < copies.sum() <= MOST_WRITTEN_OUT or ((copies % 1 != 0) | (copies < 0)).any():
+        raise DataError(
+            f"To draw responses, the frequencies in {weights!r} must be whole, and add up to at "
+            f"most {MOST_WRITTEN_OUT:,}."
+        )
+    rows = np.arange(table.rows).repeat(copies.astype(np.intp))
+    return {name: table.array(name)[rows] for name in table.names() if name != weights}
+
+
 def _check_ratios(reopen: Callable[[int], Fitted], reps: int) -> None:
     """On the first replicate that can be fitted, before the rest are."""
     for k in range(min(reps, PILOTS)):
@@ -242,27 +303,9 @@ def power(
         settings = settings._replace(reml=False)
     if not (isinstance(alpha, Real) and 1e-15 < alpha < 1):
         raise ModelError(f"alpha lies between 0 and 1, such as 0.05; not {alpha!r}.")
-    make = design if callable(design) else None
-    pilot = np.random.default_rng(seeds.spawn(1)[0])
-    columns, rows = first = _read(make(pilot) if make else design)
-    stand_in = _stand_in(formula, columns, family, coef, settings.reference)
-
-    def learn(columns: Columns, rows: int) -> tuple[Spec, Design]:
-        return Spec.learn(formula, stand_in.added_to(columns, rows), family, settings)
-
-    if make is not None and settings.panel is None:
-        others = [
-            _read(make(pilot), list(columns)) for _ in range(min(PILOTS, 2**20 // (rows + 1)))
-        ]
-        pooled, starts = _end_to_end([first, *others])
-        spec, sample = learn(pooled, starts[-1])
-    else:
-        spec, sample = learn(columns, rows)
-    check_distribution(spec.family, sample)
-    truth = TrueParameters(spec.family, settings, sample, coef, theta, dispersion, re_cov)
-    kept = KeptData(stand_in.added_to(columns, rows), spec.recipe.columns)
-    fixed = None if make else (kept, take(sample, slice(None)))
-    experiment = Experiment(spec, truth, stand_in, make, fixed)
+    given = coef, theta, dispersion, re_cov
+    experiment, sample, rows = _plan(formula, design, family, settings, seeds, given)
+    spec, truth = experiment.spec, experiment.truth
     cuts = cut(spec, sample, np.full(reps, rows))
     streams = seeds.spawn(len(cuts))
     slabs = [

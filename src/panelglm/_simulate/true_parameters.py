@@ -17,6 +17,7 @@ from panelglm._errors import ModelError
 from panelglm._families.base import Family
 from panelglm._options import Options
 from panelglm._parameters import Parameters
+from panelglm._simulate.responses import draw_response
 
 
 def outcome_levels(family: Family, coef: Any, reference: object) -> list[str]:
@@ -131,16 +132,6 @@ class TrueParameters:
         return roots
 
     def draw(self, design: Design, rng: Generator) -> Response:
-        family, response, weights = self.family, design.response, design.weights
-        assert response is not None
-        at = family.predictors(self.parameters, design, self.values)
+        at = self.family.predictors(self.parameters, design, self.values)
         at = with_new_effects(at, _as_random(design), self.roots, rng)
-        if response.second is not None:
-            trials = response.values + response.second
-            y = family.draw(at, trials, rng)
-            return replace(response, values=y, second=trials - y)
-        if family.has_trials and design.strata is not None:
-            weights = None  # they count strata, not trials
-        y = family.draw(at, weights, rng)
-        shares = family.has_trials and weights is not None
-        return replace(response, values=y / np.maximum(weights, 1) if shares else y)  # type: ignore[arg-type]
+        return draw_response(self.family, design, at, rng)
