@@ -610,9 +610,14 @@ class Fit:
             ``"coef"``
                 Slopes and intervals. `terms`, and as in `tidy` `exponentiate`, `standardize`,
                 `level` and `method`.
+            ``"event"``
+                The coefficients of an ``i()`` term along its factor. `term`, `exponentiate`,
+                `level` and `method`.
+            ``"means"``
+                Adjusted means along the first of `over`, with the arguments of `means`.
             ``"effect"``
-                Predictions and their band along `variable`, with the design's other columns at
-                their means. `by` (a second variable), `level`, `bins`, and `observations`:
+                The average prediction and its band along `variable`, over the observations.
+                `by` (a second variable), `level`, `bins`, and `observations`:
                 "auto", "points", "bins" or "none".
             ``"residuals"``
                 Against fitted values, with binned means. `type` ("pearson") and `bins`.
@@ -625,6 +630,8 @@ class Fit:
                 `level`.
         ax : matplotlib Axes, optional
             Where to draw; a list of them for a plot with several panels.
+        color, label : optional
+            For every kind, to tell this fit from others on the same axes.
 
         Examples
         --------

@@ -104,14 +104,42 @@ def test_coef_draws_the_intervals_and_names_the_intercept_odds():
     assert ax.get_xscale() == "log" and ax.get_xlabel().startswith("Odds ratio")
 
 
-def test_effect_is_the_prediction_at_the_other_columns_means():
-    fit = pg.fit("union ~ poly(wage, 2) + exper", MALES, "binomial", cluster="nr")
-    figure = fit.plot("effect", variable="wage")
-    x, y = line(figure)
-    expected = fit.predict({"wage": x, "exper": MALES["exper"].mean()}, interval=0.95)
-    assert y == pytest.approx(expected["estimate"].to_numpy())
+def test_effect_is_the_average_prediction_with_the_variable_set():
+    fit = pg.fit("union ~ ns(wage, 2) + school", MALES, "binomial", cluster="nr")
+    x, y = line(fit.plot("effect", variable="wage"))
+    assert y[::10] == pytest.approx([fit.predict(MALES.assign(wage=at)).mean() for at in x[::10]])
+
+
+def test_effect_band_of_one_variable_is_that_of_the_predictions():
+    fit = pg.fit("union ~ poly(wage, 2)", MALES, "binomial", cluster="nr")
+    figure = fit.plot("effect")
+    expected = fit.predict({"wage": line(figure)[0]}, interval=0.95)
     edge = pd.DataFrame(figure.axes[0].collections[0].get_paths()[0].vertices).groupby(0)[1]
     assert edge.agg(["min", "max"]).to_numpy() == pytest.approx(expected.to_numpy()[:, 1:])
+
+
+def test_effect_with_absorbed_intercepts_is_on_the_outcomes_scale():
+    data = EPIL.assign(late=EPIL["period"] > 2)
+    figure = pg.fit("y ~ late + fe(subject)", data, "poisson").plot("effect")
+    assert line(figure)[1] == pytest.approx(data.groupby("late")["y"].mean().to_numpy())
+
+
+def test_means_draws_the_table_with_a_curve_for_each_group():
+    fit = pg.fit("y ~ lbase + trt * factor(period)", EPIL, "negbin")
+    ax, table = fit.plot("means", over=["period", "trt"]).axes[0], fit.means(["period", "trt"])
+    assert [text.get_text() for text in ax.get_legend().texts] == ["placebo", "progabide"]
+    treated = table.xs("progabide", level="trt")
+    assert ax.lines[1].get_xydata() == pytest.approx(treated["estimate"].reset_index().to_numpy())
+    limits = np.array(ax.collections[1].get_segments())[:, :, 1]
+    assert limits == pytest.approx(treated[["lower", "upper"]].to_numpy())
+
+
+def test_means_of_an_outcome_with_levels_have_a_panel_for_each_group():
+    figure = pg.fit("rating ~ temp + contact", WINE, "ordinal").plot(
+        "means", over="temp", by="contact"
+    )
+    assert [ax.get_title() for ax in figure.axes] == ["contact = no", "contact = yes"]
+    assert sum(each.get_ydata() for each in figure.axes[1].lines) == pytest.approx(1)
 
 
 def test_effect_integrates_over_random_effects():
@@ -242,6 +270,9 @@ def test_japanese_labels_find_a_font():
         (LOGIT, "effect", {"variable": "married", "bins": 4}, "applies only"),
         (WITHIN, "effect", {"observations": "points"}, "link scale"),
         (LOGIT, "coef", {"color": "reed"}, "matplotlib colour"),
+        (LOGIT, "means", {}, "name one"),
+        (LOGIT, "means", {"over": "maried"}, "Did you mean 'married'"),
+        (LOGIT, "means", {"over": "married", "by": "industry"}, "12 curves"),
         (LOGIT, "event", {}, "has none"),
         (("wage ~ i(year)", MALES), "event", {"term": "yaer"}, "Did you mean 'year'"),
         (("wage ~ i(year, industry)", MALES), "event", {}, "12 series"),

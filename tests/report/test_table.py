@@ -240,7 +240,11 @@ def test_frames_are_columns_and_are_never_exponentiated(fits):
     frame = pg.table({"fit": fit, "margins": margins, "at": at}, exponentiate=True).to_frame()
     assert frame.loc["wage", "margins"] == f"{margins.loc['wage', 'estimate']:.3f}***"
     assert frame.loc["wage, married = yes", "at"] and not frame.loc["Rows", "margins"]
-    assert "95%" not in str(pg.table(fit.margins(level=0.5), intervals=True))
+    assert "50% intervals" in str(pg.table(fit.margins(level=0.5), intervals=True))
+    table = pg.table([fit.means("married"), fit.contrasts("married"), fit.estimate("2 * wage")])
+    assert table.to_frame().loc["Quantity"].tolist() == ["mean", "difference", ""]
+    assert {"married = no", "yes - no", "2 * wage"} <= set(table.to_frame().index)
+    assert "(2): p-values adjusted by Holm's method." in table.notes
 
 
 def test_five_gravity_models_fit_a_page():

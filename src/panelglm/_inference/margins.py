@@ -47,9 +47,11 @@ def margins(
         for _, own in choices
     ]
     labels = ["term"], [(change.label,) for change in changes]
-    return as_frame(
+    table = as_frame(
         parts, [labels, outcome_levels(fitted), choices.index, population.index], "margins"
     )
+    table.attrs.update(level=level, quantity="marginal effect")
+    return table
 
 
 def _changes(scenarios: Scenarios, terms: str | Sequence[str] | None) -> list[Change]:

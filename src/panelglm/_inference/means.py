@@ -101,6 +101,7 @@ def means(fitted: Fitted, request: MeansRequest) -> pd.DataFrame:
     parts = [tabulate(fitted, own, request.level, of_means=True) for own in found]
     table = as_frame(parts, [(found.names, found.keys), *found.index], "means")
     table = table[["estimate", "se", "lower", "upper"]]
+    table.attrs.update(level=request.level, quantity="linear predictor" if found.link else "mean")
     if not found.inverted:
         return table
     link, band = fitted.family.link, table[["estimate", "lower", "upper"]].to_numpy().T.copy()
@@ -137,7 +138,8 @@ def contrasts(
     ]
     table = as_frame(parts, [(["contrast"], labels), *found.index], "contrasts")
     table = exponentiated(table) if ratio else table
-    table.attrs.update(adjust=adjust, scale=scale)
+    quantity = scale.replace("_", " ")
+    table.attrs.update(adjust=adjust, scale=scale, level=request.level, quantity=quantity)
     return table
 
 

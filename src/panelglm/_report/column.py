@@ -164,7 +164,9 @@ def frame_column(name: str, frame: pd.DataFrame | pd.Series) -> Column:
     if not numbers.index.is_unique:
         raise ModelError(f"Column {name} has two rows of one name; give it a distinct index.")
     quantity = {"Quantity": str(known["quantity"])} if "quantity" in known else {}
-    return Column(numbers, quantity, level=known.get("level"))
+    adjust = known.get("adjust")
+    notes = (f"p-values adjusted by {str(adjust).title()}'s method.",) if adjust else ()
+    return Column(numbers, quantity, notes=notes, level=known.get("level"))
 
 
 def _row_name(levels: Sequence[object], key: object) -> str:

@@ -6,15 +6,31 @@ from typing import Any
 import numpy as np
 
 from panelglm._design import Floats
-from panelglm._report.figure import PANEL, slant
+from panelglm._report.figure import PANEL, panels, slant
 from panelglm._report.layers import Layer
+from panelglm._results.fitted import Fitted
 
 MOST_LEVELS = 60  # along the axis
 MOST_CURVES = 10  # the colours then repeat
 
 
+def mean_name(fitted: Fitted) -> str:
+    family, target = fitted.family, fitted.target
+    if family.has_classes and not family.levels:
+        return f"P({target.name} = {target.levels[1]})" if target.levels else f"P({target.name})"
+    return "Probability" if family.levels else f"Mean of {target.name}"
+
+
 def panel_size(levels: Sequence[str] | None) -> tuple[float, float]:
     return PANEL[0], PANEL[1] + 1.2 * bool(slant(levels or ()))
+
+
+def level_panels(ax: Any, count: int, levels: Sequence[str] | None) -> tuple[Any, list[Any]]:
+    """New ones share a scale, so that they can be compared."""
+    figure, axes = panels(ax, count, panel_size(levels))
+    for each in axes[1:] if ax is None else ():
+        each.sharey(axes[0])
+    return figure, axes
 
 
 def positions(layer: Layer, values: Sequence[Any], levels: Sequence[str] | None) -> Floats:

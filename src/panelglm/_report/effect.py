@@ -1,31 +1,34 @@
-"""Predictions along one variable, with the design's other columns at their means."""
+"""Average predictions along one variable, over the observations."""
 
-from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import MAIN, Design, Floats, Matrix
+from panelglm._design import Floats
 from panelglm._errors import ModelError, choose
 from panelglm._formula.syntax import Name, column_names
-from panelglm._formula.table import open_table
-from panelglm._formula.values import Factor, Numbers, factor_of_numbers, level_names
-from panelglm._inference import bands
-from panelglm._inference.scenarios import Scenarios
+from panelglm._formula.values import Factor, Numbers, Value, factor_of_numbers, level_names
+from panelglm._inference.averages import Averager
+from panelglm._inference.bands import _around_mean
+from panelglm._inference.populations import fitted_rows
+from panelglm._inference.quantities import tabulate
+from panelglm._inference.scenarios import Scenarios, Setting, present
 from panelglm._report.curves import (
     MOST_CURVES,
     MOST_LEVELS,
     draw_curve,
     draw_points,
-    panel_size,
+    level_panels,
+    mean_name,
     positions,
 )
 from panelglm._report.diagnostics import MANY_POINTS, binned, check_bins, scatter
-from panelglm._report.figure import label, panels
+from panelglm._report.figure import label
 from panelglm._report.layers import Layer, Style
 from panelglm._results.distributions import critical_value
+from panelglm._results.estimability import Doubt, warn_of_doubts
 from panelglm._results.fitted import Fitted
-from panelglm._results.predict import limiting_predictors
 
 POINTS = 41
 
@@ -35,6 +38,7 @@ class Variable(NamedTuple):
     name: str
     observed: Floats  # values, or codes into `levels`
     grid: list[Any]
+    rows: list[Value]  # each of the grid's values as one row
     levels: list[str] | None
 
 
@@ -61,19 +65,20 @@ def effect(
     if len(family.levels) > MOST_CURVES:
         raise ModelError(f"The plot has a curve a level, up to {MOST_CURVES}; use predict().")
     shown = _observation_style(fitted, along, observations, bins)
-    rows = AverageRows(fitted, scenarios)
-    settings = [{}] if split is None else [{split.key: value} for value in split.grid]
-    curves = [rows.band([at | {along.key: x} for x in along.grid], level) for at in settings]
+    curves = _bands(fitted, scenarios, along, split, level)
     groups = [""] if split is None else split.levels or []
     responses, names = family.observed(observed.y), _curve_names(fitted, curves[0].shape[1])
-    figure, axes = panels(ax, len(groups) if family.levels else 1, panel_size(along.levels))
+    figure, axes = level_panels(ax, len(groups) if family.levels else 1, along.levels)
     layers = [Layer(each, style, len(names if family.levels else groups)) for each in axes]
+    counted = (
+        np.full(len(along.observed), True) if scenarios.weights is None else scenarios.weights > 0
+    )
     key = {}
     for g, (group, band) in enumerate(zip(groups, curves, strict=True)):
         layer = layers[g if family.levels else 0]
         places = positions(layer, along.grid, along.levels)
-        kept = (rows.shares > 0) & (True if split is None else split.observed == g)
-        weights = None if observed.weights is None else observed.weights[kept]
+        kept = counted & (True if split is None else split.observed == g)
+        weights = None if scenarios.weights is None else scenarios.weights[kept]
         x = (
             along.observed[kept]
             if along.levels is None
@@ -97,10 +102,9 @@ def effect(
             if along.levels is not None:
                 layer.beside(layer.ax.xaxis, *artists)
             key[layer.name(names[k] if family.levels else group, "Predicted")] = artists[0]
-        titles = [f"{split.name} = {group}"] if split and family.levels else []
-        titles += [f"Without {rows.perfect:,} rows predicted perfectly"] * bool(rows.perfect)
+        title = f"{split.name} = {group}" if split and family.levels else ""
         quantity = f"{_quantity(fitted)},\nwith {100 * level:g}% interval"
-        label(layer.ax, along.name, quantity, "\n".join(titles))
+        label(layer.ax, along.name, quantity, title)
     if shown != "none":
         filled = "0.55" if shown == "points" else "none"
         mark = layer.ax.scatter([], [], 22, facecolors=filled, edgecolors="0.4")
@@ -119,11 +123,13 @@ def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -
     users = [name for name, key in names.items() if column_names(nodes[key]) == (given,)]
     given = users[0] if len(users) == 1 else next(iter(names)) if given is None else given
     name = choose(option, given, names)
-    value = scenarios.observed(names[name])
+    key = names[name]
+    value = scenarios.observed(key)
     assert isinstance(value, Numbers | Factor)
-    if isinstance(value, Numbers) and option == "variable":
-        grid = np.linspace(value.floats.min(), value.floats.max(), POINTS).tolist()
-        return Variable(names[name], name, value.floats, grid, None)
+    if isinstance(value, Numbers) and option == "variable" and key not in scenarios.categories:
+        grid = np.linspace(present(value).min(), present(value).max(), POINTS).tolist()
+        rows: list[Value] = [Numbers(np.array([x]), None, True) for x in grid]
+        return Variable(key, name, value.floats, grid, rows, None)
     factor = factor_of_numbers(value) if isinstance(value, Numbers) else value.compact()
     if len(factor.levels) > most:
         raise ModelError(
@@ -131,7 +137,8 @@ def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -
             f"for {most}; choose another, or use predict()."
         )
     levels = list(level_names(factor.levels))
-    return Variable(names[name], name, factor.codes.astype(float), factor.levels.tolist(), levels)
+    rows = [row for _, row in scenarios.level_settings(key)]
+    return Variable(key, name, factor.codes.astype(float), factor.levels.tolist(), rows, levels)
 
 
 def _observation_style(fitted: Fitted, along: Variable, given: str, bins: int | None) -> str:
@@ -147,60 +154,28 @@ def _observation_style(fitted: Fitted, along: Variable, given: str, bins: int | 
     return style
 
 
-class AverageRows:
-    """For each setting, one row: the mean of the design when every fitted row has that setting.
-
-    Rows that are predicted perfectly are left out, since they would make the mean infinite.
-    """
-
-    def __init__(self, fitted: Fitted, scenarios: Scenarios) -> None:
-        self.fitted, self.scenarios, model = fitted, scenarios, fitted.model()
-        eta = limiting_predictors(fitted, model.design).eta[0]
-        weights = np.isfinite(eta) * (1.0 if model.rows.weights is None else model.rows.weights)
-        if not weights.any():
-            raise ModelError("Every row is predicted perfectly, so there is no curve to draw.")
-        self.shares, self.perfect = weights / weights.sum(), int(np.isinf(eta).sum())
-        self.level = float(self.shares @ np.where(weights > 0, eta, 0.0))
-
-    def _mean(self, matrix: Matrix) -> Floats:
-        """Of each column, and then of the offset."""
-        offset = 0.0 if matrix.offset is None else matrix.offset @ self.shares
-        return np.array([*(column @ self.shares for column in matrix.columns), offset])
-
-    def design(self, settings: list[dict[str, Any]]) -> Design:
-        whole, effects = self.scenarios.design, self.fitted.effects
-        means = [list(map(self._mean, _matrices(self._under(at)))) for at in settings]
-        by_matrix = (np.transpose(rows).copy() for rows in zip(*means, strict=True))
-
-        def averaged(matrix: Matrix) -> Matrix:
-            *columns, offset = next(by_matrix)
-            return replace(matrix, columns=tuple(columns), offset=offset)
-
-        design, unseen = whole.with_matrices(averaged), np.full(len(settings), -1)
-        if not effects.own_intercept:  # the slopes act from the average row's own predictor
-            (*centre, offset), main = self._mean(whole.main), design.main
-            columns = tuple(x - mean for x, mean in zip(main.columns, centre, strict=True))
-            start = main.offset - offset + (self.level if effects.has_means else 0.0)
-            design.parts[MAIN] = replace(main, columns=columns, intercept=False, offset=start)
-        random = tuple(replace(t, group=replace(t.group, codes=unseen)) for t in design.random)
-        return Design(len(settings), None, design.parts, random=random)
-
-    def _under(self, at: dict[str, Any]) -> Design:
-        own = self.scenarios
-        rows = {label: open_table({label: [value]}).column(label) for label, value in at.items()}
-        return own.build(own.changed(own.frame(own.inputs_under(rows)), rows))
-
-    def band(self, settings: list[dict[str, Any]], level: float) -> Floats:
-        """Estimate, lower and upper, by curves, by settings."""
-        effects = self.fitted.effects
-        scale = "response" if effects.has_means else "link"
-        return bands.confidence_band(
-            self.fitted, self.design(settings), scale, effects.typical, level
-        )
-
-
-def _matrices(design: Design) -> list[Matrix]:
-    return [*design.parts.values(), *(term.matrix for term in design.random)]
+def _bands(
+    fitted: Fitted, scenarios: Scenarios, along: Variable, split: Variable | None, level: float
+) -> Floats:
+    """By group: estimate, lower and upper, by curves, by the grid's values."""
+    groups: list[Setting] = [{}] if split is None else [{split.key: row} for row in split.rows]
+    settings: list[Setting] = [
+        {**group, along.key: row} for group, row in product(groups, along.rows)
+    ]
+    family, has_means, count = fitted.family, fitted.effects.has_means, len(settings)
+    averager = Averager(fitted, scenarios, fitted_rows(scenarios, None, None), link=not has_means)
+    if has_means:
+        found = averager.average({}, settings)
+    else:  # only changes are identified: here, from the rows as they are
+        found = averager.average({}, [*settings, {}]).differences(range(count), [count] * count)
+    columns, doubts = tabulate(fitted, found, level, of_means=has_means)
+    if doubt := int(np.bitwise_or.reduce(doubts.ravel())) & ~Doubt.AT_LIMIT:
+        warn_of_doubts(f"effect of {along.name}", doubt, "")
+    band = np.array([columns[name][..., 0] for name in ("estimate", "lower", "upper")])
+    if has_means and family.support[0] == 0 and not family.link.additive:  # stay in its range
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            band[1:] = _around_mean(family, band[0], band[1:] - band[0])
+    return band.reshape(3, len(groups), len(along.rows), -1).transpose(1, 0, 3, 2)
 
 
 def _curve_names(fitted: Fitted, count: int) -> list[str]:
@@ -209,9 +184,7 @@ def _curve_names(fitted: Fitted, count: int) -> list[str]:
 
 
 def _quantity(fitted: Fitted) -> str:
-    family, target = fitted.family, fitted.target
-    if not fitted.effects.has_means:
-        return f"Change in log {family.ratio_of(fitted.parameters.blocks[0])} of {target.name}"
-    if family.has_classes and not family.levels:
-        return f"P({target.name} = {target.levels[1]})" if target.levels else f"P({target.name})"
-    return "Probability" if family.levels else f"Mean of {target.name}"
+    if fitted.effects.has_means:
+        return mean_name(fitted)
+    ratio = fitted.family.ratio_of(fitted.parameters.blocks[0])
+    return f"Change in log {ratio} of {fitted.target.name}"

@@ -10,12 +10,14 @@ from panelglm._report import coefficients, diagnostics
 from panelglm._report.effect import effect
 from panelglm._report.layers import read_style
 from panelglm._report.likelihood import likelihood
+from panelglm._report.means import means
 from panelglm._results.fitted import Fitted
 
 KINDS: dict[str, Callable[..., Any]] = {
     "coef": coefficients.coef,
     "event": coefficients.event,
     "effect": effect,
+    "means": means,
     "residuals": diagnostics.residuals,
     "ranef": diagnostics.ranef,
     "rootogram": diagnostics.rootogram,
