@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from panelglm._errors import ModelError, choose, inapplicable
 
 PRECISION, FREQUENCY, SAMPLING = WEIGHT_TYPES = "precision", "frequency", "sampling"
+_SINGLE = (type(None), str, int, float, np.generic)
 
 
 class Options(NamedTuple):
@@ -53,11 +56,21 @@ def read_options(given: dict[str, Any], defaults: Options | None = None) -> Opti
     for name in given:
         if name not in Options._fields:
             raise ModelError(f"{name}= is not an option of fit(): {', '.join(Options._fields)}.")
-    return Options(**given) if defaults is None else defaults._replace(**given)
+    options = Options(**given) if defaults is None else defaults._replace(**given)
+    _check_single(options)
+    return options
+
+
+def _check_single(options: Options) -> None:
+    """Comparing an array with a choice would raise NumPy's own error."""
+    for name in ("vcov", "quadrature", "reml", "thresholds", "bias_correction"):
+        if not isinstance(value := getattr(options, name), _SINGLE):
+            raise ModelError(f"{name}= takes a single value, not {type(value).__name__}.")
 
 
 def check_values(options: Options) -> None:
     """Raise for a value that no model takes. Families and effects say which options apply."""
+    _check_single(options)
     if options.threads is not None and not is_count(options.threads):
         raise ModelError(f"threads must be a positive whole number, not {options.threads!r}.")
     if options.quadrature != "auto" and not is_count(options.quadrature):

@@ -100,6 +100,8 @@ class Binomial(GLM):
             return (rng.random(len(mean)) < mean).astype(float)
         if np.abs(weights - weights.round()).max() > 1e-6:
             raise DataError("Binomial trials must be whole numbers to be simulated; round them.")
+        if weights.max() >= 2.0**62:
+            raise DataError("Binomial trials past 2^62 cannot be simulated; use fewer.")
         return rng.binomial(weights.round().astype(np.int64), mean).astype(float)
 
     def modelled(self, target: Target, two_columns: bool) -> str:

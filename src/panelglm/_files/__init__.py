@@ -129,7 +129,9 @@ def read(
 
 
 def read_with(path: str | os.PathLike[str], options: FileOptions) -> pd.DataFrame:
-    if options.sep == "\\t":  # as typed in a shell
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"path must name a file, not {type(path).__name__}.")
+    if isinstance(options.sep, str) and options.sep == "\\t":  # as typed in a shell
         options = replace(options, sep="\t")
     file = Path(path).expanduser()
     kind = _FORMATS.get(".parquet" if file.is_dir() else file.suffix.lower(), _TEXT)
@@ -149,7 +151,7 @@ def read_with(path: str | os.PathLike[str], options: FileOptions) -> pd.DataFram
 
 
 def _strings(values: Iterable[str]) -> tuple[str, ...]:
-    return (values,) if isinstance(values, str) else tuple(map(str, values))
+    return tuple(map(str, values if pd.api.types.is_list_like(values) else [values]))
 
 
 def _check(options: FileOptions, kind: _Format) -> None:

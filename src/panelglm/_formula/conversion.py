@@ -1,5 +1,6 @@
 """Columns of any library and type as numbers or factors. Distinct values stay distinct."""
 
+from datetime import UTC
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,8 @@ def convert(name: str, array: Any) -> Numbers | Factor | Floats:
     if isinstance(array, pd.Categorical):
         codes, categories = array.codes.astype(np.intp), array.categories
         levels = categories.to_numpy(None if categories.dtype.kind in "if" else object)
+        if isinstance(categories, pd.MultiIndex) or len(levels) and type(levels[0]) is tuple:
+            levels = objects(list(map(str, levels)))  # pandas would make levels of an index of them
         return Factor(codes, levels, "factor", bool(array.ordered), mask_or_none(codes < 0))
     kind = array.dtype.kind
     if kind == "c":
@@ -116,6 +119,10 @@ def _convert_objects(name: str, array: Any) -> Numbers | Factor | Floats:
     found = levels.tolist()
     if content not in _DATES:
         found = list(map(_as_text, found))
+    elif (
+        content == "datetime" and len(zones := {level.tzinfo for level in found}) > 1 and all(zones)
+    ):
+        found = [level.astimezone(UTC) for level in found]  # or two midnights would share a name
     try:
         ordered = sorted(dict.fromkeys(found))
     except TypeError:
@@ -159,6 +166,8 @@ def _as_text(level: Any) -> str:
         return level.encode(errors="backslashreplace").decode()
     if isinstance(level, bytes):
         return level.decode(errors="backslashreplace")
+    if isinstance(level, int) and level.bit_length() > 2000:  # str() has a limit
+        return hex(level)
     name = level_name(level)
     return repr(float(level)) if isinstance(level, float) and float(name) != level else name
 

@@ -231,6 +231,8 @@ def _scale(frame: Frame, call: Call, given: Arguments) -> Result:
         return shift, scale
 
     shift, divisor = frame.learn(call.label, 2, compute)
+    if not np.isfinite([shift, divisor]).all():
+        raise DataError(f"{call.label} is undefined: the column is too large; change its unit.")
     return Numbers((numbers.floats - shift) / divisor, numbers.missing)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from datetime import datetime, time
+from datetime import datetime
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from .syntax import number_label
 
 Array = NDArray[Any]
 LOGICAL_LEVELS = np.array([False, True])
+_TIME_OF_DAY = "hour", "minute", "second", "microsecond", "nanosecond"
 EXACT = 2**53  # past this, a float cannot tell one whole number from the next
 
 
@@ -170,12 +171,8 @@ def level_name(level: object) -> str:
         return "TRUE" if level else "FALSE"
     if isinstance(level, float) and np.isfinite(level):
         return str(int(level)) if level.is_integer() and abs(level) < 1e18 else number_label(level)
-    if (
-        isinstance(level, datetime)
-        and level.time() == time()
-        and not getattr(level, "nanosecond", 0)
-    ):
-        return level.date().isoformat()
+    if isinstance(level, datetime) and not any(getattr(level, unit, 0) for unit in _TIME_OF_DAY):
+        return level.isoformat().partition("T")[0]
     return str(level)
 
 

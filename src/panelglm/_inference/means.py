@@ -151,7 +151,10 @@ def _is_ratio_of_link(fitted: Fitted, request: MeansRequest, scale: str) -> bool
     )
     if scale == "odds_ratio" and family.support != (0.0, 1.0):
         raise ModelError(f'The mean of a {family.name} fit is no probability; use scale="ratio".')
-    if request.type == "link" and scale not in ("difference", natural):
+    if choose("type", request.type, ("response", "link")) == "link" and scale not in (
+        "difference",
+        natural,
+    ):
         raise ModelError(
             f'Differences under the {family.link.name} link are not scale="{scale}"; leave out '
             'type="link" for ratios of the means.'

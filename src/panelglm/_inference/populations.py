@@ -69,8 +69,12 @@ class TargetPopulation(NamedTuple):
         return self if len(chosen) == self.size else self._replace(chosen=chosen)
 
 
+def _is_list(given: Any) -> bool:
+    return isinstance(given, _LISTS) and getattr(given, "ndim", 1) > 0
+
+
 def names_in(option: str, given: Any) -> list[str]:
-    names = [] if given is None else list(given) if isinstance(given, _LISTS) else [given]
+    names = [] if given is None else list(given) if _is_list(given) else [given]
     if not all(isinstance(name, str) for name in names):
         raise ModelError(f"{option} is a column name, or a list of them.")
     if len(set(names)) < len(names):
@@ -103,6 +107,7 @@ class Choices:
                 raise ModelError(
                     f"at= needs one value for {name!r}, or a list of up to {MOST_CELLS:,}."
                 )
+            values = [float(value) if isinstance(value, np.floating) else value for value in values]
             self.rows[label] = [(value, scenarios.single(name, value)) for value in values]
             self.varied |= {label: name} if np.ndim(given) else {}
 
@@ -168,7 +173,7 @@ def _selected(scenarios: Scenarios, where: Any) -> Mask:
 def _is_among(scenarios: Scenarios, name: str, given: Any) -> Mask:
     frame = Frame(scenarios.plan, scenarios.table, Constants(), True)
     factor = frame.factor(Name(name, 0, (), name), scenarios.table.column(name))
-    values = list(given) if isinstance(given, _LISTS | set) else [given]
+    values = list(given) if _is_list(given) or isinstance(given, set) else [given]
     if not all(map(pd.api.types.is_scalar, values)):
         raise ModelError(f"where= needs a value for {name!r}, or a list of them.")
     return np.append(match(factor.levels, objects(values)) >= 0, False)[factor.codes]

@@ -157,7 +157,7 @@ def _array(name: str, values: Any, kind: type | None = None) -> np.ndarray:
         if isinstance(values, np.ma.MaskedArray):
             return np.asarray(np.ma.filled(values.astype(float), np.nan))
         return array if kind is None else array.astype(kind, copy=False)
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise DataError(f"{name} must be a rectangular array of real numbers: {error}") from None
 
 
@@ -238,7 +238,10 @@ def _fit_batch(
     # Stand-ins with every level of the response, so that no fit's own fault stops the others.
     y = columns["y"]
     has_levels = y.dtype.kind not in "fiu" or get_family(family).has_levels
-    levels = pd.unique(y.ravel() if y.ndim == 2 else y) if has_levels else np.ones(1)
+    try:
+        levels = pd.unique(y.ravel() if y.ndim == 2 else y) if has_levels else np.ones(1)
+    except TypeError:
+        raise DataError("y holds lists or the like; give one value a row.") from None
     if levels.dtype.kind == "f":
         levels = levels[np.isfinite(levels)]
     stand_ins = {**dict.fromkeys(columns, np.ones(len(levels))), "y": levels}

@@ -8,7 +8,7 @@ import pandas as pd
 
 from panelglm._batch.records import CONVERGED, LOGLIK, NOBS, Records
 from panelglm._design import Floats
-from panelglm._errors import DataError, PanelGLMError, RowError, warn
+from panelglm._errors import DataError, ModelError, PanelGLMError, RowError, warn
 from panelglm._fit import Fit
 from panelglm._results.coefficients import term_index
 from panelglm._results.distributions import critical_value, two_sided_tail
@@ -105,6 +105,8 @@ class Fits:
 
         With `exponentiate` the estimates and intervals are ratios; `se` stays on the link scale.
         """
+        if not isinstance(exponentiate, bool | np.bool_ | int):
+            raise ModelError(f"exponentiate is True or False, not {type(exponentiate).__name__}.")
         coef, margin = self._table.coef, self._margin(level)
         with np.errstate(over="ignore"):
             estimate, lower, upper = (
@@ -136,11 +138,11 @@ class Fits:
         return iter(self._keys)
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._keys
+        return pd.api.types.is_hashable(key) and key in self._keys
 
     def __getitem__(self, key: Hashable) -> Fit:
         """That fit, made again in full. One that failed raises its error."""
-        k = self._keys.get_loc(key) if pd.api.types.is_hashable(key) and key in self else None
+        k = self._keys.get_loc(key) if key in self else None
         if not isinstance(k, int | np.integer):
             shown = ", ".join(map(repr, self._keys[:5].tolist())) + ", ..." * (len(self) > 5)
             raise UnknownFitError(f"There is no fit {key!r}; the keys are {shown}.")

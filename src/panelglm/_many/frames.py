@@ -17,7 +17,7 @@ from panelglm._families import get_family
 from panelglm._formula import parse
 from panelglm._formula.snapshots import KeptData, select_columns, snapshot
 from panelglm._formula.syntax import column_names, name_node
-from panelglm._formula.table import Table, open_table
+from panelglm._formula.table import LabelledColumns, Table, open_table
 from panelglm._kernels import core
 from panelglm._many.fits import Fits
 from panelglm._options import Options, read_options
@@ -161,7 +161,9 @@ def _reopen(spec: Spec, kept: KeptData, members: Members, k: int) -> Fitted:
     table, rows = open_table(kept.data), members.rows(k, k + 1)
     index = pd.RangeIndex(table.rows) if table.index is None else table.index
     names = dict.fromkeys([*table.names(), *(n for n in spec.recipe.columns if n in table)])
-    return spec.fit(pd.DataFrame({name: table.array(name)[rows] for name in names}, index[rows]))
+    columns = LabelledColumns((name, table.array(name)[rows]) for name in names)
+    columns.row_labels = index[rows]
+    return spec.fit(columns)
 
 
 def _by_group(

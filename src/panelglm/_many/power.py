@@ -28,6 +28,7 @@ from panelglm._formula import parse
 from panelglm._formula.snapshots import KeptData
 from panelglm._formula.syntax import column_names, is_call
 from panelglm._formula.table import open_table
+from panelglm._formula.values import Numbers
 from panelglm._many.fits import Fits
 from panelglm._many.rejections import TESTS, Power
 from panelglm._options import FREQUENCY, PRECISION, Options, read_options
@@ -59,7 +60,7 @@ def _end_to_end(replicates: list[tuple[Columns, int]]) -> tuple[dict[str, Any], 
     columns = {}
     for name, first in replicates[0][0].items():
         parts = [own[name] for own, _ in replicates]
-        if isinstance(first, np.ndarray) and first.dtype.kind in "fiub":
+        if isinstance(first, np.ndarray) and first.dtype.kind in "fiubOV":
             columns[name] = np.concatenate(parts)
         else:
             columns[name] = pd.concat(map(pd.Series, parts), ignore_index=True).array
@@ -218,9 +219,10 @@ def _weight_type(spec: Spec, sample: Design) -> str | None:
 def _written_out(design: Any, weights: str, *rng: Generator) -> Columns:
     """Each copy of a row is a row, which draws its own response."""
     table = open_table(design(*rng) if rng else design)
-    copies = np.nan_to_num(
-        pd.to_numeric(pd.Series(table.array(weights))).to_numpy(float, na_value=0)
-    )
+    column = table.column(weights)
+    copies = column.floats if isinstance(column, Numbers) else column.codes.astype(float)  # type: ignore[union-attr]
+    if column.missing is not None:
+        copies = np.where(column.missing, 0.0, copies)
     if not 0 < copies.sum() <= MOST_WRITTEN_OUT or ((copies % 1 != 0) | (copies < 0)).any():
         raise DataError(
             f"To draw responses, the frequencies in {weights!r} must be whole, and add up to at "

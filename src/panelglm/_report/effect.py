@@ -120,7 +120,8 @@ def _variable(scenarios: Scenarios, option: str, given: str | None, most: int) -
         raise ModelError("An effect plot needs a predictor, and the model has none; add a term.")
     nodes = {key: scenarios.variables[key] for key in keys}
     names = {node.name if isinstance(node, Name) else key: key for key, node in nodes.items()}
-    users = [name for name, key in names.items() if column_names(nodes[key]) == (given,)]
+    column = given if isinstance(given, str) else None
+    users = [name for name, key in names.items() if column_names(nodes[key]) == (column,)]
     given = users[0] if len(users) == 1 else next(iter(names)) if given is None else given
     name = choose(option, given, names)
     key = names[name]

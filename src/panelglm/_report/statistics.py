@@ -1,6 +1,6 @@
 """The rows under a table's coefficients: what each model is, its statistics, and the user's own."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -68,7 +68,7 @@ def read_statistics(given: Any) -> list[str] | None:
     if given is None:
         return None
     names = {label.lower(): name for name, label in STATISTICS.items()}
-    given = given if isinstance(given, Collection) and not isinstance(given, str) else [given]
+    given = given if pd.api.types.is_list_like(given) else [given]
     asked = (names.get(n.lower(), n.lower()) if isinstance(n, str) else n for n in given)
     return list(dict.fromkeys(choose("A statistic", name, STATISTICS) for name in asked))
 

@@ -1,6 +1,6 @@
 """Fits side by side."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -140,9 +140,7 @@ def _check(note: object, digits: int, **switches: object) -> None:
 
 def _columns(fits: Any) -> tuple[tuple[str, ...], list[Column]]:
     if not isinstance(fits, Mapping):
-        several = isinstance(fits, Iterable) and not isinstance(
-            fits, str | pd.DataFrame | pd.Series
-        )
+        several = pd.api.types.is_list_like(fits) and not isinstance(fits, pd.DataFrame | pd.Series)
         fits = {f"({k})": fit for k, fit in enumerate(fits if several else [fits], 1)}
     if not fits:
         raise ModelError('table() needs at least one fit, as in table({"pooled": fit}).')
@@ -165,7 +163,7 @@ def _read_stars(given: Any) -> Stars:
     if given is None or isinstance(given, bool | np.bool_):
         return STARS if given else ()
     levels = given.values() if isinstance(given, Mapping) else given
-    levels = list(levels) if isinstance(levels, Collection) else [levels]
+    levels = list(levels) if pd.api.types.is_list_like(levels) else [levels]
     valid = all(isinstance(level, Real) and 0 < float(level) < 1 for level in levels)
     if not (valid and len(set(levels)) == len(levels) <= MOST_STARS):
         raise ModelError(

@@ -1,9 +1,11 @@
 """Which terms a table shows, and under which names."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
+
+import pandas as pd
 
 from panelglm._errors import ModelError, listed
 
@@ -19,7 +21,7 @@ def shown_terms(terms: list[str], keep: Any, omit: Any) -> list[str]:
 def _matches(option: str, given: Any, terms: list[str]) -> list[str]:
     """In the order of the patterns."""
     found: list[str] = []
-    for pattern in given if isinstance(given, Collection) and type(given) is not str else [given]:
+    for pattern in given if pd.api.types.is_list_like(given) else [given]:
         if not (isinstance(pattern, str) and pattern):
             raise ModelError(
                 f"{option} must be a name or pattern, or a list of them; not {pattern!r}."

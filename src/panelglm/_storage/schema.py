@@ -228,7 +228,7 @@ def _check_estimability(known: Any, found: Any, design: Design) -> None:
 def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> None:
     sample, names = found.sample, {group.name for group in found.recipe.plan.groups}
     check(0 < found.estimates.nobs <= len(sample.used) - sample.missing, "the rows do not add up")
-    check(0 < found.estimates.size < 1e300, "there are no observations")
+    check(0 < found.estimates.size < np.inf, "there are no observations")
     check(names == set(sample.groups) == set(sample.uninformative), "the groups do not match")
     columns = {own.group: own.labels for own in parameters.covariances}
     columns |= {name: (name,) for name in absorbed}
