@@ -15,6 +15,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
+GLANCE = 4096  # rows
 INTERCEPT = "(Intercept)"
 MAIN, ZERO, NOMINAL = "main", "zero", "nominal"  # the parts of a design
 
@@ -98,6 +99,22 @@ class Grouping:
         owners[self.codes] = codes
         return owners
 
+    def lies_within(self, other: "Grouping") -> bool:
+        if self.name == other.name:
+            return True
+        if self.count < other.count:
+            return False
+        if len(self.codes) > 4 * GLANCE:  # crossed factors nearly always show it in a few rows
+            owners, own, others = (
+                np.empty(self.count, np.intp),
+                self.codes[:GLANCE],
+                other.codes[:GLANCE],
+            )
+            owners[own] = others
+            if (owners[own] != others).any():
+                return False
+        return self.straddling(other) is None
+
     def straddling(self, other: "Grouping") -> int | None:
         """A group that has rows in two of the other's; None if this is nested in it."""
         astray = self.owners(other.codes)[self.codes] != other.codes
@@ -154,6 +171,7 @@ class Design:
     index: pd.Index | None = None  # of all the input rows; None for 0, 1, 2, ...
     traces: tuple[Trace, ...] = ()  # of the columns that it was made from
     response_name: str = ""
+    panel: Grouping | None = None  # the units of panel=, unless there is a random term
     lagged_response: bool = False  # among the predictors
 
     @property
@@ -178,6 +196,10 @@ class Design:
                 return True
         return False
 
+    @property
+    def every_grouping(self) -> tuple[Grouping, ...]:
+        return (*self.groupings, *([self.panel] if self.panel else []), *self.clusters)
+
     def with_parts(self, parts: Parts) -> "Design":
         other = copied(self)
         vars(other)["parts"] = parts
@@ -196,4 +218,5 @@ class Design:
             absorbed=tuple(map(change, self.absorbed)),
             random=tuple(replace(term, group=change(term.group)) for term in self.random),
             clusters=tuple(map(change, self.clusters)),
+            panel=self.panel and change(self.panel),
         )

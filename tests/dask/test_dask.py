@@ -158,7 +158,7 @@ def test_the_index_may_be_the_group():
         ("y ~ x + (1 | g/id)", {}, "one grouping factor"),
         ("y ~ within(x, t) + (1 | id)", {}, "one grouping factor"),
         ("y ~ x + fe(floor(unit / 2))", {}, "must be a column"),
-        ("y ~ x", {"cluster": "id"}, "cluster= is not available"),
+        ("y ~ x", {"cluster": "nowhere"}, "nowhere"),
         ("y ~ x", {"reml": True}, "reml= applies only"),
         ("y ~ sise", {}, "did you mean 'size'"),
         ("y ~ log(count)", {}, "infinite"),

@@ -87,7 +87,7 @@ def test_strata_match_enumeration(cell):
     vcov = np.linalg.inv(-np.array(bends) / (4 * h * h))
     if cell.family == "ordinal":
         vcov = vcov @ scores @ scores.T @ vcov
-    assert_allclose(fit.vcov, vcov, rtol=1e-3, atol=1e-6)
+    assert_allclose(fit.update(vcov="model").vcov, vcov, rtol=1e-3, atol=1e-6)
 
 
 def test_a_stratum_of_thousands_is_fishers_noncentral_hypergeometric():
@@ -120,6 +120,7 @@ def assert_matches_dummies(cell, data, factors):
             data,
             cell.family,
             link=cell.link,
+            vcov="model",
         )
         for call in ("fe", "factor")
     )

@@ -39,7 +39,9 @@ def test_each_group_is_its_own_fit(formula, family, options):
 @pytest.mark.parametrize("effects", ["", " + strata(id)", " + fe(id)", " + (1 | id)"])
 def test_plain_fits_stay_native(effects, monkeypatch):
     monkeypatch.delattr(records, "_fit_alone")
-    assert pg.fit_many(f"count ~ x + far{effects}", DATA, "poisson", by="site").converged.all()
+    assert pg.fit_many(
+        f"count ~ x + far{effects}", DATA, "poisson", by="site", vcov="model"
+    ).converged.all()
 
 
 @pytest.mark.parametrize(

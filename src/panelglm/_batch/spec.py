@@ -119,7 +119,12 @@ class Spec:
         """The most rows a fit at which they are solved together; 0 if each is made alone."""
         options = self.options
         # Where there may be several optima, only the same path finds the same one.
-        alone = options.robust or options.reml or options.bias_correction or self.family.rugged
+        alone = (
+            len(design.clusters) > 1
+            or options.reml
+            or options.bias_correction
+            or self.family.rugged
+        )
         return 0 if alone else effects_of(design).stacked_rows(self.family, design)
 
     def fit(self, data: Any) -> Fitted:

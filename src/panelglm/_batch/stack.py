@@ -80,6 +80,7 @@ def _rebuild(
         ),
         weights=array(d.weights for d in designs),
         clusters=tuple(map(regroup, across("clusters"))),
+        panel=first.panel and regroup([d.panel for d in designs if d.panel]),
         lagged_response=first.lagged_response,
     )
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from panelglm._dask.partitions import read_partitions
 from panelglm._effects import effects_of
-from panelglm._errors import ModelError
 from panelglm._estimation.model import Model
 from panelglm._options import Options
 from panelglm._results import keep, null
@@ -18,10 +17,6 @@ from panelglm._results.pipeline import solve
 
 
 def fit_partitions(formula: str, frame: Any, family: str, options: Options) -> Fitted:
-    if options.cluster is not None:
-        raise ModelError(
-            "cluster= is not available for a Dask frame; drop it, or call .compute() first."
-        )
     chosen, data, recipe, used = read_partitions(formula, frame, family, options)
     serial = options._replace(threads=options.threads or 1)  # Dask runs tasks side by side
     fitted = solve(Model(chosen, effects_of(data.design), data, serial).check(), recipe, None)

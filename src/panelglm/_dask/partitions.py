@@ -43,6 +43,7 @@ def read_partitions(
     if not isinstance(meta, pd.DataFrame):
         raise DataError(f"data must be a Dask DataFrame, not a Dask {type(frame).__name__}.")
     asked: Any = get_family(family).formula_options | {"panel": options.panel}
+    asked["clusters"] = () if options.cluster is None else options.cluster
     given = plan.PlanOptions(**asked, nominal=options.nominal, weights=options.weights)
     planned = plan_for(formula, open_table(meta), given)
     unit = _unit(planned)
@@ -60,10 +61,13 @@ def read_partitions(
         raise _mixed_types("A column")
     recipe, places = _merge_recipes(recipes, unit, frame._meta)
     families, designs, outcomes = zip(*filter(None, (r.summary for r in reports)), strict=True)
-    groups = sum(own.count for design in designs for own in design.groupings)
+    # Exact for units. Clusters may recur in several partitions, and the sandwich counts them.
+    levels = [{own.name: own.count for own in design.every_grouping} for design in designs]
     rows, weightless = sum(d.rows for d in designs), sum(r.weightless for r in reports)
     design = dataclasses.replace(designs[0], rows=rows, weightless=int(weightless))
-    design = design.with_groupings(lambda own: dataclasses.replace(own, count=groups))
+    design = design.with_groupings(
+        lambda own: dataclasses.replace(own, count=sum(part[own.name] for part in levels))
+    )
     data = Partitioned([readings[k] for k in kept], design, Outcome.merge(outcomes), places)
     return families[0], data, recipe, _used(reports, frame.npartitions)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from panelglm._design import Design, Floats
+from panelglm._design import Design, Floats, Grouping
 from panelglm._effects.given_totals import shared_counts, shared_levels
 from panelglm._effects.groups import arrange
 from panelglm._effects.strata import (
@@ -106,6 +106,19 @@ class Conditional(Effects):
 
     def conditioned_df(self, model: Model) -> float:
         return model.total("informative_totals")
+
+    def units(self, family: Family, design: Design) -> tuple[Grouping, ...]:
+        """Counts are seldom Poisson, and the sandwich holds if they are not (Wooldridge 1999)."""
+        strata, panel = design.groupings[0], design.panel
+        own = (strata,) if strata_for(family) is GivenCount else ()
+        if panel is None or not strata.lies_within(panel):
+            return own
+        if panel.name == strata.name:
+            return () if _is_composite(family) else (strata,)
+        return (panel, *own)
+
+    def stacks_scores(self, design: Design, clusters: tuple[Grouping, ...]) -> bool:
+        return True
 
     def own_clusters(self, family: Family, design: Design) -> dict[str, int]:
         return {own.name: own.count for own in design.groupings if _is_composite(family)}

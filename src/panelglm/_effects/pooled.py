@@ -27,7 +27,8 @@ class PooledLikelihood(Likelihood):
         return self.assemble(lambda: core.PooledSum(source, self.rows.starts))
 
     def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
-        return self.unit_scores(core.PooledSum(self.source()), params, len(self.y)), None
+        kernel = core.PooledSum(self.source(), self.rows.starts)
+        return self.unit_scores(kernel, params, len(self.y)), None
 
 
 class Pooled(Effects):

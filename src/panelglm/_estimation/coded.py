@@ -85,9 +85,10 @@ class CodedLikelihood(Likelihood):
         return self.kernel().predictors(self.layout.for_kernel(params))
 
     def scores(self, params: Floats, settings: Settings) -> tuple[Any, Grouping | None]:
+        """As a sparse matrix."""
         slopes = self.family.derivatives(self.y, self.weights, self.predictors(params))[1]
         scores, mapping = self.table.scores(slopes, self.y), self.layout.mapping
-        return (scores if mapping is None else scores @ type(scores)(mapping)).toarray(), None
+        return scores if mapping is None else scores @ type(scores)(mapping), None
 
     def least_squares(self, part: str, coefficients: Floats) -> tuple[float, Floats, Floats]:
         """Of a part's columns, at these coefficients, for a response of zero."""

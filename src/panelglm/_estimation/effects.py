@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.random import Generator
 
-from panelglm._design import Design, Floats
+from panelglm._design import Design, Floats, Grouping
 from panelglm._errors import ModelError, inapplicable
 from panelglm._estimation.covariance import Covariance, Reference, Uniform
 from panelglm._estimation.data import Data
@@ -78,6 +78,7 @@ class Effects(ABC):
     short_title: ClassVar[str]
     own_intercept: ClassVar[bool] = True  # the groups' intercepts do not take its place
     independent_rows: ClassVar[bool] = True  # the likelihood is a product over the rows
+    maximises: ClassVar[bool] = True  # the estimates are at the maximum of the objective
     has_leverages: ClassVar[bool] = False
     has_unit_effects: ClassVar[bool] = True
     has_means: ClassVar[bool] = True  # a row has one of its own, whatever the other rows hold
@@ -162,6 +163,16 @@ class Effects(ABC):
     def inverse(self, model: Model, solution: Solution) -> Floats:
         """Of the information, at a dispersion of one."""
         return solution.inverse
+
+    def units(self, family: Family, design: Design) -> tuple[Grouping, ...]:
+        """The factors that the errors may be clustered by, if no covariance is asked for."""
+        if design.panel is None:
+            return design.absorbed
+        return (design.panel, *(own for own in design.absorbed if own.name != design.panel.name))
+
+    def stacks_scores(self, design: Design, clusters: tuple[Grouping, ...]) -> bool:
+        """Whether stacked fits have scores for these clusters, or for the model's own units."""
+        return not (design.groupings or design.has_codes)
 
     def own_clusters(self, family: Family, design: Design) -> dict[str, int]:
         """Those by which `covariance` is a sandwich already."""

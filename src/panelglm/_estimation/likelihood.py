@@ -48,6 +48,12 @@ class Likelihood(ABC):
     def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
         """Each independent unit's gradient, and the grouping that gives the units (None: rows)."""
 
+    def scores_within(
+        self, params: Floats, settings: Settings, clusters: set[str]
+    ) -> tuple[Floats, Grouping | None]:
+        """The same, for any units that lie within these clusters. Larger ones may be quicker."""
+        return self.scores(params, settings)
+
     def constant(self) -> ByFit:
         return self.family.constant(self.rows)
 

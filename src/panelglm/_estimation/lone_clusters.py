@@ -7,13 +7,16 @@ its variance. Such directions are those in which the design loses rank without t
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
-from panelglm._rows import Rows
+from panelglm._estimation.score_sums import add_by_label, copies_of, grouping_named, is_whole
+from panelglm._estimation.solve import some
+from panelglm._rows import ByFit, Rows
 
 WHOLE = 1 - 1e-9  # of the information in a direction
 # Absorbed factors that cross the clusters spread a lone cluster's share over the others.
@@ -23,11 +26,13 @@ SAMPLE = 2000  # rows that may show that two halves of the clusters each identif
 MOST_DUMMIES = 100
 
 
-def lone_directions(model: Model, clusters: Grouping | None, by_row: bool) -> list[Floats]:
+def lone_directions(
+    model: Model, clusters: str | None, by_row: bool, suspect: ByFit
+) -> list[Floats]:
     """In the params. Without `clusters` they are the rows, or else the model's own groups."""
     found = []
-    for part in model.layout.bases:
-        if not model.total("apply", _has_ties, part):
+    for part in model.layout.bases if some(suspect) else ():
+        if not (model.total("apply", _has_ties, part) and model.data.singles_out(suspect)):
             continue
         if isinstance(model.data, InMemory):
             if model.design.rows > 4 * SAMPLE and _halves_suffice(model, part, clusters, by_row):
@@ -36,7 +41,11 @@ def lone_directions(model: Model, clusters: Grouping | None, by_row: bool) -> li
             shares = _largest_shares(model.likelihood, x, _whitener(x @ x.T), clusters, by_row)
         else:
             whitener = _whitener(model.total("apply", _products, part))
-            shares = model.total("apply", _shares, part, whitener, by_row, merge=_joined)
+            if clusters is None or is_whole(model.design, clusters):
+                arguments = part, whitener, clusters, by_row
+                shares = model.total("apply", _shares, *arguments, merge=_joined)
+            else:
+                shares = _shares_across(model, part, whitener, clusters)
         for rows, sizes, directions in shares:
             own = directions[sizes > WHOLE]
             crossed = part == MAIN and not model.effects.own_intercept
@@ -56,11 +65,18 @@ def _has_ties(likelihood: Likelihood, part: str) -> bool:
     return bool((glance[:, 1:] == glance[:, :-1]).any())
 
 
+def _clusters(likelihood: Likelihood, name: str | None) -> Grouping | None:
+    """None for the model's own units, which are the clusters where weights copy them."""
+    if name is None or copies_of(likelihood, name) is not None:
+        return None
+    return grouping_named(likelihood.rows.design, name)
+
+
 def _codes(design: Design, clusters: Grouping | None) -> Ints:
     return (clusters or min(design.groupings, key=lambda own: own.count)).codes
 
 
-def _halves_suffice(model: Model, part: str, clusters: Grouping | None, by_row: bool) -> bool:
+def _halves_suffice(model: Model, part: str, name: str | None, by_row: bool) -> bool:
     """A proof, from a sample of the rows, that no cluster is needed. It spares a pass over all."""
     design, step = model.design, model.design.rows // SAMPLE
     removed = () if model.effects.own_intercept or part != MAIN else design.groupings
@@ -72,6 +88,7 @@ def _halves_suffice(model: Model, part: str, clusters: Grouping | None, by_row: 
         rows = np.arange(SAMPLE) * step + _scrambled(np.arange(SAMPLE)) % step
     weights = model.likelihood.informative_weights() if part == MAIN else model.rows.weights
     rows = rows if weights is None else rows[weights[rows] > 0]
+    clusters = _clusters(model.likelihood, name)
     first = _scrambled(rows if by_row else _codes(design, clusters)[rows]) // step % 2 == 0
     return all(_has_full_rank(model, part, removed, rows[half]) for half in (first, ~first))
 
@@ -124,8 +141,38 @@ def _whitener(products: Floats) -> Floats:
 Shares = list[tuple[Ints, Floats, Floats]]  # a cluster's rows, its large shares, their directions
 
 
-def _shares(likelihood: Likelihood, part: str, whitener: Floats, by_row: bool) -> Shares:
-    return _largest_shares(likelihood, _columns(likelihood, part), whitener, None, by_row)
+def _shares(
+    likelihood: Likelihood, part: str, whitener: Floats, clusters: str | None, by_row: bool
+) -> Shares:
+    return _largest_shares(likelihood, _columns(likelihood, part), whitener, clusters, by_row)
+
+
+def _shares_across(model: Model, part: str, whitener: Floats, clusters: str) -> Shares:
+    """For clusters whose rows lie in several partitions."""
+    arguments = part, whitener, clusters
+    leverages = model.total("apply", _cluster_leverages, *arguments, merge=add_by_label)
+    large, shares = leverages.index[leverages > WHOLE], []
+    for products in (
+        model.total("apply", _cluster_products, *arguments, large) if len(large) else ()
+    ):
+        sizes, axes = np.linalg.eigh(products)
+        shares.append((np.empty(0, np.intp), sizes, axes.T @ whitener))
+    return shares
+
+
+def _cluster_leverages(likelihood: Likelihood, part: str, whitener: Floats, name: str) -> pd.Series:
+    white = whitener @ _columns(likelihood, part)
+    clusters = grouping_named(likelihood.rows.design, name)
+    return pd.Series(np.bincount(clusters.codes, (white**2).sum(axis=0)), clusters.labels)
+
+
+def _cluster_products(
+    likelihood: Likelihood, part: str, whitener: Floats, name: str, labels: pd.Index
+) -> Floats:
+    white = whitener @ _columns(likelihood, part)
+    clusters = grouping_named(likelihood.rows.design, name)
+    blocks = (white[:, clusters.codes == code] for code in clusters.labels.get_indexer(labels))
+    return np.array([block @ block.T for block in blocks])
 
 
 def _joined(parts: list[Shares]) -> Shares:
@@ -133,9 +180,9 @@ def _joined(parts: list[Shares]) -> Shares:
 
 
 def _largest_shares(
-    likelihood: Likelihood, x: Floats, whitener: Floats, clusters: Grouping | None, by_row: bool
+    likelihood: Likelihood, x: Floats, whitener: Floats, name: str | None, by_row: bool
 ) -> Shares:
-    rows, white = likelihood.rows, whitener @ x
+    rows, white, clusters = likelihood.rows, whitener @ x, _clusters(likelihood, name)
     copied = by_row or (clusters is None and likelihood.group_copies() is not None)
     if rows.copies is not None and copied:
         white /= np.sqrt(rows.copies)  # each copy is a unit of its own

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from panelglm._design import MAIN, Floats, copied
+from panelglm._design import MAIN, Floats, Grouping, copied
 from panelglm._dummies import any_coded
 from panelglm._errors import PanelGLMWarning, warn
 from panelglm._estimation.basis import Basis, Products, merge_scalings, screened_basis
@@ -21,6 +21,7 @@ from panelglm._rows import ByFit, Rows
 if TYPE_CHECKING:
     from panelglm._estimation.effects import Effects
 
+ENOUGH_CLUSTERS = 10  # with fewer, a sandwich is too rough to be the default
 SMALL, LARGE = Settings(), Settings(large=True)
 
 
@@ -57,7 +58,9 @@ class Model:
         family, data, outcome = self.family, self.data, self.outcome
         if outcome.by_class is not None and data.singles_out(least(outcome.by_class) == 0):
             raise family.lacks_a_class(outcome)
-        if data.warns(outcome.fractional > 0):
+        fractional = outcome.fractional > 0
+        clustered = some(fractional) and (self.options.robust or self.default_clusters())
+        if not clustered and data.warns(fractional):
             warn(
                 PanelGLMWarning(
                     f"{outcome.target.name!r} gives {outcome.fractional} counts that are not whole "
@@ -67,6 +70,13 @@ class Model:
             )
         self.effects.check(self)
         return self
+
+    def default_clusters(self) -> tuple[Grouping, ...]:
+        """The factors that may serve, unless too few of their levels prove to be informative."""
+        if self.options.vcov is not None or self.options.cluster is not None:
+            return ()
+        units = self.effects.units(self.family, self.design)
+        return units and tuple([own for own in units if own.count >= ENOUGH_CLUSTERS])
 
     def but(self, **changes: Any) -> "Model":
         """With other arguments. The bases stay, unless the data changes."""

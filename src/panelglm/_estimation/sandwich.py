@@ -1,22 +1,24 @@
 """Which covariance a fit gets, and the sandwiches: by independent units, or by clusters."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping, Ints
+from panelglm._design import MAIN, Floats, Grouping
 from panelglm._errors import DataError, ModelError, PanelGLMWarning, choose, listed
 from panelglm._estimation.covariance import Covariance
+from panelglm._estimation.data import Data, InMemory
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.lone_clusters import lone_directions
-from panelglm._estimation.model import Model
-from panelglm._estimation.solve import Solution
+from panelglm._estimation.model import ENOUGH_CLUSTERS, Model
+from panelglm._estimation.score_sums import Names, ScoreSums, count_informative, sum_scores
+from panelglm._estimation.solve import Solution, some
 from panelglm._families.base import Notice
 from panelglm._kernels import EXPECTED, core
-from panelglm._options import SAMPLING
+from panelglm._options import SAMPLING, Options
 from panelglm._rows import ByFit, whole
 
+LARGER = 1.5  # the ratio of errors at which another factor takes the unit's place
 LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
 
 
@@ -42,75 +44,209 @@ def choose_covariance(
     model: Model, solution: Solution, df_resid: ByFit, dispersion: ByFit | None
 ) -> tuple[Covariance, list[Notice]]:
     """The one that the options ask for, or else the default."""
-    family, effects, options = model.family, model.effects, model.options
-    composite = effects.own_clusters(family, model.design)
+    family, effects, options, data = model.family, model.effects, model.options, model.data
     scale = dispersion if family.profiled and dispersion is not None else 1.0
+    composite = effects.own_clusters(family, model.design)
     sampled = model.outcome.weight_type == SAMPLING and (options.vcov is None or bool(composite))
-    if options.robust or (sampled and model.data.singles_out(True)):
-        covariance, notices = sandwich(model.fork(), solution, df_resid, scale)
-        return covariance._replace(by_default=not (options.robust or composite)), notices
-    own = effects.covariance(model.fork() if composite else model, solution)
-    matrix = core.congruent(model.layout.transform, own)
-    if family.profiled:
-        matrix.T[...] *= scale
-    if not composite:
-        return Covariance(matrix, df_resid if family.profiled else math.inf, {}), []
-    count: int = whole(model.total("apply", _count_own_groups))
-    return Covariance(matrix, count - 1, dict.fromkeys(composite, count)), []
-
-
-def sandwich(
-    model: Model, solution: Solution, df_resid: int, dispersion: float
-) -> tuple[Covariance, list[Notice]]:
-    """By the design's clusters if it has any, and else by the model's independent units."""
-    design, bread, transform = model.design, solution.inverse, model.layout.transform
-    if df_resid < 1:
-        raise DataError(
-            'A robust covariance needs more rows than parameters; use fewer terms, or vcov="model".'
-        )
-    if design.clusters:
-        inner, covariance, notices, exact = _by_clusters(model, solution, df_resid)
-        lone = [v for own in design.clusters for v in _lone_in(model, own)]
-        if exact and not (lone and (len(lone) < covariance.df or not model.options.robust)):
-            raise DataError(
-                f"Too few clusters: the terms fit each cluster of {design.clusters[0].name!r} "
-                "exactly, so every standard error would be zero; use finer clusters, or "
-                'vcov="model" in place of cluster=.'
-            )
+    units = model.default_clusters()
+    if not (options.robust or units or sampled):
+        return _own(model, solution, df_resid, scale, composite), []
+    names = tuple(own.name for own in model.design.clusters)
+    stacks = effects.stacks_scores(model.design, units or model.design.clusters)
+    if not (stacks and options.vcov not in LEVERAGE_POWERS or data.singles_out(True)):
+        return _own(model, solution, df_resid, scale, composite), []  # each is made again, alone
+    sandwich = Sandwich(model.fork(), solution, df_resid, scale)
+    clustered, notices, chosen = sandwich.by_default(units) if units else (None, [], False)
+    if clustered is not None and not some(np.logical_not(chosen)):
+        return clustered._replace(by_default=not composite), notices
+    if options.robust or sampled:
+        covariance, notices = sandwich.by(names)
+        covariance = covariance._replace(by_default=not (options.robust or composite))
     else:
-        inner, covariance, notices, by_row = _by_units(model, solution, df_resid)
-        lone = lone_directions(model, None, by_row)
-    matrix, unknown = core.congruent(transform, inner), []
-    if lone:
-        roots = np.array(lone).T
-        sizes = np.abs(np.einsum("ji,ji->i", solution.information @ roots, roots))
-        roots /= np.sqrt(np.maximum(sizes / dispersion, 1e-100))
-        unknown.append(transform @ roots)
-        # What rounding leaves in the other coefficients must not count against them.
-        noise = 1e-6 * np.outer(np.linalg.norm(transform, axis=1), np.linalg.norm(roots, axis=0))
-        unknown[0][np.abs(unknown[0]) < noise] = 0.0
-        why = "only one cluster identifies" if design.clusters else "only one unit identifies"
-        advice = 'A sandwich needs several; vcov="model" gives the model\'s own errors'
-        notices += _no_errors(model, unknown[0], f"{why} them. {advice}")
-    if len(design.clusters) == 2 and (negative := matrix.diagonal() < 0).any():
-        sizes, axes = np.linalg.eigh(inner)
-        root = transform @ axes * np.sqrt(sizes.clip(0))
-        matrix = root @ root.T
-        plain = np.abs(core.congruent(transform, bread).diagonal()) * dispersion
-        unknown.append(np.diag(np.sqrt(plain + matrix.diagonal()))[:, negative])
-        why = (
-            "two-way clustering gave a negative variance. For the other terms the covariance's "
-            "negative eigenvalues are set to zero; with few clusters, cluster by one column"
+        covariance = _own(model, solution, df_resid, scale, composite)
+    if clustered is not None:  # stacked fits, of which some have too few units
+        covariance.matrix[chosen] = clustered.matrix[chosen]
+        covariance = covariance._replace(df=np.where(chosen, clustered.df, covariance.df))
+    return covariance, notices
+
+
+def _own(
+    model: Model, solution: Solution, df_resid: ByFit, dispersion: ByFit, composite: dict[str, int]
+) -> Covariance:
+    own = model.effects.covariance(model.fork() if composite else model, solution)
+    matrix = core.congruent(model.layout.transform, own)
+    if model.family.profiled:
+        matrix.T[...] *= dispersion
+    if not composite:
+        return Covariance(matrix, df_resid if model.family.profiled else math.inf, {})
+    count: int = whole(model.total("apply", _count_own_groups))
+    return Covariance(matrix, count - 1, dict.fromkeys(composite, count))
+
+
+class Sandwich:
+    """The robust covariances of a fit, or of stacked fits. `dispersion` is 1 if there is none."""
+
+    def __init__(
+        self, model: Model, solution: Solution, df_resid: ByFit, dispersion: ByFit
+    ) -> None:
+        self.model, self.solution = model, solution
+        self.df_resid, self.dispersion = df_resid, dispersion
+
+    def by(self, names: Names) -> tuple[Covariance, list[Notice]]:
+        """By those clusters, or without any by the model's independent units."""
+        data = self.model.data
+        if data.singles_out(self.df_resid < 1):
+            raise DataError(
+                "A robust covariance needs more rows than parameters; use fewer terms, or "
+                'vcov="model".'
+            )
+        [sums] = self._sums([names])
+        covariance, notices = self._finished(names, sums)
+        if len(names) == 1 and _is_void(data, covariance, sums):
+            raise DataError(
+                f"Too few clusters: the terms fit each cluster of {names[0]!r} exactly, so every "
+                'standard error would be zero; use finer clusters, or vcov="model" in place of '
+                "cluster=."
+            )
+        return covariance, notices
+
+    def by_default(
+        self, units: tuple[Grouping, ...]
+    ) -> tuple[Covariance | None, list[Notice], ByFit]:
+        """By the unit, if any of these qualifies; and in which stacked fits it does."""
+        data, panel = self.model.data, self.model.design.panel
+        declared = panel is not None and units[0].name == panel.name
+        choices: list[Names] = [(own.name,) for own in (units[:1] if declared else units)]
+        usable, chosen = [], False
+        for names, sums in zip(choices, self._sums(choices), strict=True):
+            chosen = (sums.ways[0].clusters >= ENOUGH_CLUSTERS) & (self.df_resid >= 1)
+            usable += [(names, sums)] * some(chosen)
+        if declared and len(units) > 1 and data.singles_out(np.logical_not(chosen)):
+            return self.by_default(units[1:])
+        if not usable:
+            return None, [], False
+        if len(choices) > 1:  # which stacked fits never have
+            usable.sort(key=lambda own: -own[1].ways[0].clusters)
+            chosen = True
+        found = self._finished(*usable[0], chosen)
+        if _is_void(data, found[0], usable[0][1]):
+            return None, [], False
+        return *(self._most_cautious(found, usable) if usable[1:] else found), chosen
+
+    def _most_cautious(
+        self, first: tuple[Covariance, list[Notice]], usable: list[tuple[Names, ScoreSums]]
+    ) -> tuple[Covariance, list[Notice]]:
+        """That of the first factor, unless another gives some term a much larger error."""
+        variances = [
+            self._matrices(*own)[1].diagonal()[: self.model.parameters.count] for own in usable
+        ]
+        known = variances[0] > 0
+        if first[0].unknown is not None:
+            known &= ~first[0].unknown[: len(known)].any(axis=1)
+        ratios = [(own[known] / variances[0][known]).max(initial=0.0) for own in variances]
+        for k in np.argsort(ratios)[::-1]:
+            # A factor that leaves a term without an error is no unit.
+            if ratios[k] >= LARGER**2 and (other := self._finished(*usable[k]))[0].unknown is None:
+                return other
+        return first
+
+    def _sums(self, choices: list[Names]) -> list[ScoreSums]:
+        model, parted = self.model, not isinstance(self.model.data, InMemory)
+        arguments = self.solution, model.settings, model.options, choices, parted
+        return model.total("apply", _score_sums, *arguments, merge=_merge_each)
+
+    def _matrices(self, names: Names, sums: ScoreSums) -> tuple[Floats, Floats]:
+        """The covariance of the params, and of the parameters."""
+        inner = core.congruent(self.solution.inverse, _meat(self.model, self.df_resid, names, sums))
+        return inner, core.congruent(self.model.layout.transform, inner)
+
+    def _described(
+        self, names: Names, sums: ScoreSums, chosen: ByFit
+    ) -> tuple[Covariance, list[Notice]]:
+        """Without its matrix."""
+        model, none = self.model, np.empty(0)
+        if names:
+            counts = {name: way.clusters for name, way in zip(names, sums.ways, strict=False)}
+            notices = [n for own in counts.items() for n in _check_enough(model, *own, 0, chosen)]
+            fewest = np.minimum(*counts.values()) if len(names) == 2 else counts[names[0]]
+            return Covariance(none, _plain(fewest - 1), counts), notices
+        vcov, units = model.options.vcov, sums.ways[0].clusters
+        name = f"robust ({vcov if model.options.robust else 'sampling weights'})"
+        if sums.group is None:
+            return Covariance(
+                none, self.df_resid if model.family.profiled else math.inf, {}, name
+            ), []
+        least = (sums.observations - self.df_resid + 1) * (vcov == "HC1")
+        notices = _check_enough(model, sums.group, units, least, chosen)
+        return Covariance(none, units - 1, {}, f"{name} over the groups of {sums.group}"), notices
+
+    def _lone(self, names: Names, sums: ScoreSums, chosen: ByFit) -> list[Floats]:
+        """The directions that only one cluster identifies."""
+        model, found = self.model, []
+        for name, way in zip(names or (None,), sums.ways, strict=False):
+            # A lone cluster leaves no score at all, unless absorbed factors cross the clusters.
+            # Nor is that so of corrected estimates, at which the scores do not add up to zero.
+            absorbed = len(model.design.absorbed)
+            sure = not absorbed or (absorbed == len(sums.nested) and len(names) == 1)
+            sure = sure and model.effects.maximises
+            suspect = self._lacks_scores(way.products) if sure else True
+            found += lone_directions(
+                model, name, not names and sums.group is None, suspect & chosen
+            )
+        return found
+
+    def _lacks_scores(self, products: Floats) -> ByFit:
+        """Whether they are next to nothing in some direction of the coefficients."""
+        own = np.s_[..., : self.model.layout.coefficients, : self.model.layout.coefficients]
+        excess = products[own] - (self.solution.information[own].T * (1e-5 * self.dispersion)).T
+        if excess.ndim == 3:
+            return np.linalg.eigvalsh(np.nan_to_num(excess)).min(axis=1, initial=1.0) <= 0
+        try:
+            np.linalg.cholesky(excess)
+        except np.linalg.LinAlgError:
+            return True
+        return False
+
+    def _finished(
+        self, names: Names, sums: ScoreSums, chosen: ByFit = True
+    ) -> tuple[Covariance, list[Notice]]:
+        model, solution, dispersion = self.model, self.solution, self.dispersion
+        data, bread, transform = model.data, solution.inverse, model.layout.transform
+        covariance, notices = self._described(names, sums, chosen)
+        (inner, matrix), lone, unknown = (
+            self._matrices(names, sums),
+            self._lone(names, sums, chosen),
+            [],
         )
-        notices += _no_errors(model, unknown[-1], why)
-    np.fill_diagonal(matrix, matrix.diagonal().clip(0))  # rounding, where it is zero
-    missed = np.hstack(unknown) if unknown else None
-    return covariance._replace(matrix=matrix, unknown=missed), notices
-
-
-def _lone_in(model: Model, clusters: Grouping) -> list[Floats]:
-    copied = _copies(model.likelihood, clusters.name) is not None
-    return lone_directions(model, None if copied else clusters, False)
+        diagonal = np.einsum("...jj->...j", matrix)
+        if lone:
+            roots = np.array(lone).T
+            sizes = np.abs(np.einsum("ji,ji->i", solution.information @ roots, roots))
+            roots /= np.sqrt(np.maximum(sizes / dispersion, 1e-100))
+            unknown.append(transform @ roots)
+            # What rounding leaves in the other coefficients must not count against them.
+            noise = 1e-6 * np.outer(
+                np.linalg.norm(transform, axis=1), np.linalg.norm(roots, axis=0)
+            )
+            unknown[0][np.abs(unknown[0]) < noise] = 0.0
+            why = "only one cluster identifies" if names else "only one unit identifies"
+            advice = 'A sandwich needs several; vcov="model" gives the model\'s own errors'
+            notices += _no_errors(model, unknown[0], f"{why} them. {advice}")
+        if len(names) == 2 and data.singles_out((negative := diagonal < 0).any(axis=-1)):
+            sizes, axes = np.linalg.eigh(inner)
+            root = transform @ axes * np.sqrt(sizes.clip(0))
+            matrix = root @ root.T
+            plain = np.abs(core.congruent(transform, bread).diagonal()) * dispersion
+            unknown.append(np.diag(np.sqrt(plain + matrix.diagonal()))[:, negative])
+            why = (
+                "two-way clustering gave a negative variance. For the other terms the covariance's "
+                "negative eigenvalues are set to zero; with few clusters, cluster by one column"
+            )
+            notices += _no_errors(model, unknown[-1], why)
+        diagonal = np.einsum("...jj->...j", matrix)
+        diagonal[diagonal < 0] = 0.0  # rounding
+        missed = np.hstack(unknown) if unknown else None
+        return covariance._replace(matrix=matrix, unknown=missed), notices
 
 
 def _no_errors(model: Model, unknown: Floats, why: str) -> list[Notice]:
@@ -118,102 +254,88 @@ def _no_errors(model: Model, unknown: Floats, why: str) -> list[Notice]:
     return [PanelGLMWarning(f"No standard error (NaN) for {listed(names)}: {why}.")] * bool(names)
 
 
-def meat(model: Model, df_resid: int, scores: Floats, units: Grouping | None) -> Floats:
-    """The covariance of the scores' total, with its small-sample factors."""
-    if model.design.clusters:
-        return _cluster_meat(model, df_resid, scores, units)
-    sums = _unit_sums(model.likelihood, scores, units)
-    return sums.products * _unit_factor(model, sums, df_resid)
+def _plain(count: ByFit) -> ByFit:
+    return count.item() if isinstance(count, np.generic) else count
 
 
-def _count(likelihood: Likelihood, codes: Ints, copies: Floats | None = None) -> int:
-    """The groups that have an informative row, each as often as it has copies."""
-    present = np.bincount(codes, likelihood.informative_rows()) > 0
-    return int(present.sum()) if copies is None else whole(copies @ present)
+def _score_sums(
+    likelihood: Likelihood,
+    solution: Solution,
+    settings: Settings,
+    options: Options,
+    choices: list[Names],
+    parted: bool,
+) -> list[ScoreSums]:
+    names = {name for own in choices for name in own}
+    scores, units = likelihood.scores_within(solution.params, settings, names)
+    if options.vcov in LEVERAGE_POWERS:
+        left = 1 - _leverages(likelihood, solution, options.vcov)
+        scores = scores * (left ** -LEVERAGE_POWERS[options.vcov])[:, None]
+    # The likelihood's scores do not sum to zero at REML's variances.
+    return [
+        sum_scores(likelihood, scores, units, own, parted, bool(options.reml)) for own in choices
+    ]
+
+
+def _merge_each(parts: list[list[ScoreSums]]) -> list[ScoreSums]:
+    return [ScoreSums.merge(list(own)) for own in zip(*parts, strict=True)]
+
+
+def _is_void(data: Data, covariance: Covariance, sums: ScoreSums) -> bool:
+    """Whether every cluster's score is zero, and not because a few of them stand alone."""
+    if not data.singles_out(sums.ways[0].products.trace(0, -2, -1) < 1e-14 * sums.squares):
+        return False
+    return covariance.unknown is None or covariance.unknown.shape[1] >= covariance.df
+
+
+def meat(
+    model: Model, df_resid: int, scores: Floats, units: Grouping | None, names: Names
+) -> Floats:
+    """The covariance of the scores' total, by those clusters, with its small-sample factors."""
+    return _meat(model, df_resid, names, sum_scores(model.likelihood, scores, units, names))
+
+
+def _meat(model: Model, df_resid: ByFit, names: Names, sums: ScoreSums) -> Floats:
+    size, total = sums.observations, np.zeros(())
+    for sign, (products, count, _) in zip((1, 1, -1), sums.ways, strict=False):
+        factor = count / (count - 1) if names or not model.options.robust else 1.0
+        if model.options.vcov == "HC1":
+            factor = count / (count - size + df_resid)
+        total = total + products.T * (sign * factor)
+    if names and model.family.linear and model.effects.independent_rows:
+        spent = size - df_resid - sum(levels - 1 for levels in sums.nested.values())
+        total = total * ((size - 1) / (size - np.maximum(spent, model.layout.size)))
+    total = np.transpose(total)
+    if not len(sums.total):
+        return total
+    less_mean = np.column_stack([np.eye(len(total) - 1), -sums.total[:-1] / sums.total[-1]])
+    return core.congruent(less_mean, total)
 
 
 def _count_own_groups(likelihood: Likelihood) -> int:
-    return _count(likelihood, likelihood.rows.design.groupings[0].codes, likelihood.group_copies())
+    grouping = likelihood.rows.design.groupings[0]
+    return count_informative(likelihood, grouping, likelihood.group_copies())
 
 
-def _check_enough(model: Model, name: str, count: int, least: int = 0) -> list[Notice]:
+def _check_enough(
+    model: Model, name: str, count: ByFit, least: ByFit, chosen: ByFit
+) -> list[Notice]:
     # A factor counts once, so that dummies for years or for the clusters themselves are allowed.
     terms = len(model.design.main.terms) + model.layout.bases[MAIN].intercept
-    needed = max(least, 3 if terms > 1 else 2)  # two clusters' scores are a vector and its negative
-    if count < needed:
+    fewest = 3 if terms > 1 else 2  # two clusters' scores are a vector and its negative
+    if model.data.singles_out(((count < fewest) | (count < least)) & chosen):
         raise DataError(
             f"Too few clusters: {name!r} has {count} that carry information, and this model's "
-            f'covariance needs at least {needed}; use finer clusters, fewer terms or vcov="model".'
+            f"covariance needs at least {max(least, fewest)}; use finer clusters, fewer terms or "
+            'vcov="model".'
         )
+    if not model.data.singles_out((count <= terms) & chosen):
+        return []
     rough = PanelGLMWarning(
         f"{name!r} has only {count} informative clusters for {terms} terms, so the standard errors "
         f"are rough, and no test can cover {count} or more coefficients."
     )
-    return [rough] if count <= terms else []
-
-
-# By the model's independent units: rows, strata, or the groups of a random term.
-
-
-class UnitSums(NamedTuple):
-    """Over the units that carry information, each as often as it has copies."""
-
-    products: Floats  # of their scores
-    total: Floats
-    units: int
-    observations: int  # in them
-    group: str | None  # None for rows
-
-    @classmethod
-    def merge(cls, parts: list["UnitSums"]) -> "UnitSums":
-        *sums, groups = zip(*parts, strict=True)
-        return cls._make([*map(sum, sums), groups[0]])
-
-
-def _unit_sums(likelihood: Likelihood, scores: Floats, units: Grouping | None) -> UnitSums:
-    copies = likelihood.rows.copies
-    count = observations = likelihood.rows.observations(likelihood.informative_rows())
-    if units is not None:
-        copies = likelihood.group_copies()
-        count = _count(likelihood, units.codes, copies)
-    each = scores if copies is None else scores / copies[:, None]
-    group = None if units is None else units.name
-    return UnitSums(scores.T @ each, scores.sum(axis=0), count, observations, group)
-
-
-def _own_unit_sums(
-    likelihood: Likelihood, solution: Solution, settings: Settings, vcov: str | None
-) -> UnitSums:
-    scores, units = likelihood.scores(solution.params, settings)
-    if vcov in LEVERAGE_POWERS:
-        scores /= ((1 - _leverages(likelihood, solution, vcov)) ** LEVERAGE_POWERS[vcov])[:, None]
-    return _unit_sums(likelihood, scores, units)
-
-
-def _unit_factor(model: Model, sums: UnitSums, df_resid: int) -> float:
-    if model.options.vcov == "HC1":
-        return sums.units / (sums.units - sums.observations + df_resid)
-    return 1.0 if model.options.robust else sums.units / (sums.units - 1)
-
-
-def _by_units(
-    model: Model, solution: Solution, df_resid: int
-) -> tuple[Floats, Covariance, list[Notice], bool]:
-    """The params' covariance; its description; any doubts; and whether the units are rows."""
-    vcov, notices = model.options.vcov, []
-    sums = model.total(
-        "apply", _own_unit_sums, solution, model.settings, vcov, merge=UnitSums.merge
-    )
-    name = f"robust ({vcov if model.options.robust else 'sampling weights'})"
-    df, products = df_resid if model.family.profiled else math.inf, sums.products
-    if sums.group is not None:
-        least = (sums.observations - df_resid + 1) * (vcov == "HC1")
-        notices = _check_enough(model, sums.group, sums.units, least)
-        name, df = f"{name} over the groups of {sums.group}", sums.units - 1
-    if model.options.reml:  # the likelihood's scores do not sum to zero at REML's variances
-        products = products - np.outer(sums.total, sums.total) / sums.units
-    inner = solution.inverse @ products @ solution.inverse * _unit_factor(model, sums, df_resid)
-    return inner, Covariance(inner, df, {}, name), notices, sums.group is None
+    return [rough]
 
 
 def _leverages(likelihood: Likelihood, solution: Solution, vcov: str) -> Floats:
@@ -231,66 +353,3 @@ def _leverages(likelihood: Likelihood, solution: Solution, vcov: str) -> Floats:
             'of a level does); drop them, or use "HC1".'
         )
     return leverages
-
-
-# By clusters, one way or two.
-
-
-def _copies(likelihood: Likelihood, cluster: str) -> Floats | None:
-    """Where the clusters are the very groups that weights copy, each copy is a cluster."""
-    own = any(grouping.name == cluster for grouping in likelihood.rows.design.groupings)
-    return likelihood.group_copies() if own else None
-
-
-def _by_clusters(
-    model: Model, solution: Solution, df_resid: int
-) -> tuple[Floats, Covariance, list[Notice], bool]:
-    """As `_by_units`; but the last says whether every cluster's score is zero."""
-    likelihood, bread = model.likelihood, solution.inverse
-    scores, units = likelihood.scores(solution.params, model.settings)
-    counts, notices = {}, []
-    for cluster in model.design.clusters:
-        if units is not None and (group := units.straddling(cluster)) is not None:
-            raise DataError(
-                f"Each group of {units.name!r} must lie within one cluster, but {units.name} = "
-                f"{units.labels[group]} has rows in several of {cluster.name!r}; cluster by "
-                f"{units.name!r} or by something coarser."
-            )
-        counts[cluster.name] = _count(likelihood, cluster.codes, _copies(likelihood, cluster.name))
-        notices += _check_enough(model, cluster.name, counts[cluster.name])
-    if model.options.reml:  # as for the units
-        scores = scores - scores.mean(axis=0)
-    inner = bread @ _cluster_meat(model, df_resid, scores, units) @ bread
-    exact = len(counts) == 1 and np.trace(inner) < 1e-14 * ((scores @ bread) ** 2).sum()
-    return inner, Covariance(inner, min(counts.values()) - 1, counts), notices, bool(exact)
-
-
-def _cluster_meat(model: Model, df_resid: int, scores: Floats, units: Grouping | None) -> Floats:
-    design, likelihood = model.design, model.likelihood
-    ways = [(1, own.codes, _copies(likelihood, own.name)) for own in design.clusters]
-    if len(ways) == 2:
-        pairs = ways[0][1] * design.clusters[1].count + ways[1][1]
-        copied = [way for way in ways if way[2] is not None]  # the pairs are then these groups
-        both = copied[0][1:] if copied else (np.unique(pairs, return_inverse=True)[1], None)
-        ways.append((-1, *both))
-    total = np.zeros((scores.shape[1],) * 2)
-    for sign, codes, copies in ways:
-        count = _count(likelihood, codes, copies)
-        sums = _sums(scores, codes if units is None else units.owners(codes))
-        each = sums if copies is None else sums / copies[:, None]
-        total += sums.T @ each * (sign * count / (count - 1))
-    if model.family.linear and units is None:
-        size = likelihood.rows.observations(likelihood.informative_rows())
-        nested = sum(
-            _count(likelihood, absorbed.codes) - 1
-            for absorbed in design.absorbed
-            if any(absorbed.straddling(cluster) is None for cluster in design.clusters)
-        )
-        total *= (size - 1) / (size - max(size - df_resid - nested, model.layout.size))
-    return total
-
-
-def _sums(scores: Floats, codes: Ints) -> Floats:
-    from scipy.sparse import csc_array
-
-    return csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1))) @ scores

@@ -137,6 +137,14 @@ def _own_grouping(frame: Frame, group: Group) -> Grouping:
     return make_grouping(group.name, *find_groups(frame, group))
 
 
+def _panel_units(frame: Frame, groupings: list[Grouping], used: Mask | None) -> Grouping | None:
+    if frame.plan.random or not frame.learning:
+        return None
+    name, _ = frame.plan.options.panel or ()
+    own = next((grouping for grouping in groupings if grouping.name == name), None)
+    return own or frame.panel_index.units(name, used)
+
+
 def _response(frame: Frame) -> Response:
     plan = frame.plan
     node, name = plan.response[0], plan.response_name
@@ -239,6 +247,7 @@ def _design(
         random=tuple(random),
         weights=weights,
         clusters=clusters,
+        panel=_panel_units(frame, groupings, used) if plan.options.panel else None,
         used=used,
         index=frame.table.index,
         traces=frame.table.traced(shared=used is None),

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from .._design import Floats, Grouping, Ints
+from .._design import Floats, Grouping, Ints, Mask
 from .._errors import DataError
 from .values import Array, Factor, level_name, level_names, match, parse_numbers, rank
 
@@ -59,6 +59,10 @@ def group_means(values: Floats, codes: Ints, count: int, weights: Floats | None)
     return member + sums / np.where(sizes > 0, sizes, 1)
 
 
+def _unit_labels(levels: Array, kept: Ints) -> pd.Index:
+    return pd.Index(pd.Series(levels).reindex(kept))
+
+
 @dataclass(frozen=True)
 class PanelIndex:
     """The rows that have a unit and a time, sorted by both."""
@@ -68,6 +72,7 @@ class PanelIndex:
     rows: Ints
     cells: Ints  # unit * len(times) + time, ascending
     size: int
+    unit: Factor  # of all the rows
 
     @classmethod
     def of(cls, names: Sequence[str], unit: Factor, time: Factor) -> "PanelIndex":
@@ -85,7 +90,15 @@ class PanelIndex:
                 f"panel needs one row for each unit and time, but there are {len(repeats):,} "
                 f"duplicate rows (first at {first}); drop or combine them."
             )
-        return cls(names[1], time.levels, rows, cells, len(unit.codes))
+        return cls(names[1], time.levels, rows, cells, len(unit.codes), unit)
+
+    def units(self, name: str, used: Mask | None) -> Grouping:
+        """Of the rows that are used. A row without a unit is one of its own."""
+        codes, levels = self.unit.codes if used is None else self.unit.codes[used], self.unit.levels
+        if self.unit.missing is not None:
+            codes = np.where(codes < 0, len(levels) + np.arange(len(codes)), codes)
+        codes, kept = rank(codes)
+        return Grouping(name, codes, len(kept), partial(_unit_labels, levels, kept))
 
     def earlier(self, steps: int) -> Ints:
         """For each row, the row of its unit `steps` earlier in time, or -1."""

@@ -164,7 +164,13 @@ def _sandwiched(
         spreads * intercepts.scores,
     )
     weights = np.hstack([gradient @ model.layout.transform @ solution.inverse, mixture])
-    products = meat(model, estimates.df_resid, np.hstack([scores, own.T]), None)
+    products = meat(
+        model,
+        estimates.df_resid,
+        np.hstack([scores, own.T]),
+        None,
+        tuple(estimates.covariance.clusters),
+    )
     variances = np.einsum("qs,qs->q", weights @ products, weights)
     if not (of_means and estimates.covariance.clusters):
         return variances

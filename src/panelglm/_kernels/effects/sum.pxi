@@ -78,11 +78,17 @@ cdef class Sum(Objective):
         return 0
 
     def unit_scores(self, params, Py_ssize_t units):
-        """Each unit's gradient: a row's in pooled models, else a group's."""
+        """Each unit's gradient: a row's in pooled models, else a group's.
+
+        Stacked fits have a row of params each.
+        """
         scores = np.zeros((units, self.size))
         self.scores = floats(scores, units * self.size)
         try:
-            self.evaluate(params, GRADIENT)
+            if params.ndim == 2:
+                self.evaluate_each(params, np.flatnonzero(np.isfinite(params).all(axis=1)), GRADIENT)
+            else:
+                self.evaluate(params, GRADIENT)
         finally:
             self.scores = NULL
         return scores

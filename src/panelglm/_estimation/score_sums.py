@@ -1,0 +1,197 @@
+"""What a sandwich needs of the scores: sums that add over partitions, or come for each stacked fit.
+
+Scores are units by params. Those of coded factors are a sparse matrix.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import Design, Floats, Grouping, Ints
+from panelglm._errors import DataError
+from panelglm._estimation.likelihood import Likelihood
+from panelglm._kernels import core
+from panelglm._rows import ByFit, Rows, whole
+
+Names = tuple[str, ...]  # of the clusters: one way or two, or none for the model's own units
+
+
+class Way(NamedTuple):
+    """Over the clusters of one grouping, each as often as it has copies."""
+
+    products: Floats  # of their scores
+    clusters: ByFit  # that carry information
+    # In place of those, where other partitions may have more rows of the same clusters: each one's
+    # scores by its label, and then whether it carries information.
+    unfinished: pd.DataFrame | None = None
+
+    @classmethod
+    def merge(cls, parts: "list[Way] | tuple[Way, ...]") -> "Way":
+        if parts[0].unfinished is None:
+            return cls(*map(sum, list(zip(*parts, strict=True))[:2]))  # type: ignore[arg-type]
+        sums = add_by_label([part.unfinished for part in parts]).to_numpy()
+        return cls(sums[:, :-1].T @ sums[:, :-1], int(np.count_nonzero(sums[:, -1])))
+
+
+class ScoreSums(NamedTuple):
+    ways: tuple[Way, ...]  # for two groupings, then their pairs
+    total: Floats  # of the scores, where they are to be centred; see `sum_scores`
+    squares: ByFit  # of all the scores, before they were summed
+    observations: ByFit  # in the informative rows
+    nested: dict[str, ByFit]  # the informative levels of the absorbed factors within a cluster
+    group: str | None  # whose levels are the model's own units; None for rows
+
+    @classmethod
+    def merge(cls, parts: list["ScoreSums"]) -> "ScoreSums":
+        ways, *sums, nested, groups = zip(*parts, strict=True)
+        merged = tuple(map(Way.merge, zip(*ways, strict=True)))
+        within = [name for name in nested[0] if all(name in own for own in nested)]
+        levels = {name: sum(own[name] for own in nested) for name in within}
+        return cls._make([merged, *map(sum, sums), levels, groups[0]])
+
+
+def add_by_label(frames: list[Any]) -> Any:
+    joined = pd.concat(frames)
+    return joined.groupby(level=list(range(joined.index.nlevels)), sort=False).sum()
+
+
+def grouping_named(design: Design, name: str) -> Grouping:
+    return next(own for own in design.every_grouping if own.name == name)
+
+
+def is_whole(design: Design, name: str) -> bool:
+    """Whether partitions keep each of its levels together, as they do a model's units."""
+    return any(own is not None and own.name == name for own in (*design.groupings, design.panel))
+
+
+def copies_of(likelihood: Likelihood, name: str) -> Floats | None:
+    """Where the clusters are the very groups that weights copy, each copy is a cluster."""
+    own = any(grouping.name == name for grouping in likelihood.rows.design.groupings)
+    return likelihood.group_copies() if own else None
+
+
+def count_informative(
+    likelihood: Likelihood, grouping: Grouping, copies: Floats | None = None
+) -> ByFit:
+    """The groups that have an informative row, each as often as it has copies."""
+    firsts, present = _firsts(likelihood.rows, grouping), _present(likelihood, grouping)
+    counts = present if copies is None else copies * present
+    return whole(counts.sum().item()) if firsts is None else np.add.reduceat(counts, firsts[:-1])
+
+
+def _present(likelihood: Likelihood, grouping: Grouping) -> np.ndarray:
+    kept = likelihood.informative_rows()
+    if kept is None or kept.all():
+        return np.ones(grouping.count, bool)
+    present = np.zeros(grouping.count, bool)
+    present[grouping.codes[kept]] = True
+    return present
+
+
+def _firsts(rows: Rows, grouping: Grouping | None) -> Ints | None:
+    """Each stacked fit's first group or row, and then their number."""
+    if rows.starts is None or grouping is None:
+        return rows.starts
+    return np.append(rows.reduce(grouping.codes, np.minimum), grouping.count)
+
+
+def _by_code(scores: Any, codes: Ints, count: int) -> Any:
+    if isinstance(scores, np.ndarray):
+        return core.sum_by_code(scores, codes, count)
+    from scipy.sparse import csc_array
+
+    ones = np.ones(len(codes)), codes, np.arange(len(codes) + 1)
+    return csc_array(ones, (count, len(codes))).tocsr() @ scores
+
+
+def _dense(values: Any) -> Floats:
+    return values if isinstance(values, np.ndarray) else values.toarray()
+
+
+def _products(scores: Any, copies: Floats | None, firsts: Ints | None) -> Floats:
+    each = scores if copies is None else scores * (1 / copies)[:, None]
+    return _dense(scores.T @ each) if firsts is None else core.products_by_run(scores, each, firsts)
+
+
+def _way(
+    likelihood: Likelihood, scores: Any, units: Grouping | None, clusters: Grouping, parted: bool
+) -> Way:
+    if units is None:
+        scores = _by_code(scores, clusters.codes, clusters.count)
+    elif units.name != clusters.name:
+        scores = _by_code(scores, units.owners(clusters.codes), clusters.count)
+    if parted:
+        sums = np.column_stack([_dense(scores), _present(likelihood, clusters)])
+        return Way(np.empty(0), 0, pd.DataFrame(sums, clusters.labels))
+    copies = copies_of(likelihood, clusters.name)
+    products = _products(scores, copies, _firsts(likelihood.rows, clusters))
+    return Way(products, count_informative(likelihood, clusters, copies))
+
+
+def _pairs(a: Grouping, b: Grouping) -> Grouping:
+    cells, codes = np.unique(a.codes * b.count + b.codes, return_inverse=True)
+
+    def labels() -> pd.Index:
+        return pd.MultiIndex.from_arrays([a.labels[cells // b.count], b.labels[cells % b.count]])
+
+    return Grouping("", codes, len(cells), labels)
+
+
+def check_nested(units: Grouping | None, clusters: Grouping) -> None:
+    if units is not None and not units.lies_within(clusters):
+        raise DataError(
+            f"Each group of {units.name!r} must lie within one cluster, but {units.name} = "
+            f"{units.labels[units.straddling(clusters)]} has rows in several of "
+            f"{clusters.name!r}; cluster by {units.name!r} or by something coarser."
+        )
+
+
+def sum_scores(
+    likelihood: Likelihood,
+    scores: Any,
+    units: Grouping | None,
+    names: Names,
+    parted: bool = False,
+    centred: bool = False,
+) -> ScoreSums:
+    """`units` are those that have a row of scores each; None for the rows themselves.
+
+    `parted` says that these rows are a partition. Scores that are to be `centred` gain a last
+    column of ones, from whose products the mean can be taken once all are added.
+    """
+    rows, total = likelihood.rows, np.zeros(0)
+    design, observations = rows.design, rows.observations(likelihood.informative_rows())
+    if centred:
+        scores = np.column_stack([scores, np.ones(len(scores))])
+        total = scores.sum(axis=0)
+    clusters = [grouping_named(design, name) for name in names]
+    for own in clusters:
+        check_nested(units, own)
+    if clusters:
+        loose = [parted and not is_whole(design, name) for name in names]
+        ways = [_way(likelihood, scores, units, *own) for own in zip(clusters, loose, strict=True)]
+        if len(clusters) == 2:
+            # Groups that weights copy lie within the other clusters, and so are the pairs.
+            copied = [own for own in clusters if copies_of(likelihood, own.name) is not None]
+            pairs = copied[0] if copied else _pairs(*clusters)
+            ways.append(_way(likelihood, scores, units, pairs, all(loose)))
+    elif units is not None:
+        ways = [_way(likelihood, scores, units, units, False)]
+    else:
+        ways = [Way(_products(scores, rows.copies, rows.starts), observations)]
+    nested = {
+        own.name: count_informative(likelihood, own)
+        for own in design.absorbed
+        if any(own.lies_within(cluster) for cluster in clusters)
+    }
+    squares = _squares(scores[:, :-1] if centred else scores, _firsts(rows, units))
+    group = None if units is None else units.name
+    return ScoreSums(tuple(ways), total, squares, observations, nested, group)
+
+
+def _squares(scores: Any, firsts: Ints | None) -> ByFit:
+    if firsts is not None:
+        return np.add.reduceat(np.einsum("ij,ij->i", scores, scores), firsts[:-1])
+    values = scores.ravel("K") if isinstance(scores, np.ndarray) else scores.data
+    return float(values @ values)
