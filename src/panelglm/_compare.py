@@ -7,6 +7,7 @@ import pandas as pd
 from panelglm._errors import ModelError
 from panelglm._fit import Fit
 from panelglm._inference import compare
+from panelglm._inference.hausman import hausman as hausman_test
 from panelglm._results.fitted import Fitted
 
 
@@ -23,8 +24,9 @@ def anova(*fits: Fit) -> pd.DataFrame:
     The test is the likelihood ratio, or F where the dispersion is estimated and there is no random
     term. If the smaller model has a parameter on the larger one's boundary (Poisson in negbin,
     pooled in a random intercept), the p-value is the mean of those on `df` and `df` - 1 degrees of
-    freedom, which halves it for one parameter. Fits that cannot be nested get their criteria and no
-    test; that the terms of one lie within the other's is for the caller to ensure.
+    freedom, which halves it for one parameter. Fits that do not nest, in their families, columns,
+    offsets or groups, get their criteria and no test. So does Poisson against a zip whose zero part
+    has slopes.
 
     Returns
     -------
@@ -48,14 +50,15 @@ def hausman(
 ) -> pd.Series:
     """Hausman's test that two fits estimate the same slopes: statistic, df and p_value.
 
-    It covers the finite slopes that both have, and raises if the difference of their covariances
-    is not positive definite, since the statistic then has no distribution.
+    It covers the finite slopes that both have, but for period dummies and other terms whose mean
+    is the same in every unit; ``attrs["slopes"]`` lists them. Both covariances take the efficient
+    fit's residual variance. It raises if their difference is not positive definite, since the
+    statistic then has no distribution.
 
     Parameters
     ----------
     slopes : str or list of str, optional
-        Compare only these coefficients. Leave out terms that vary over time alone, such as year
-        dummies: both fits estimate them equally well, so the difference is nearly singular.
+        Compare exactly these coefficients.
 
     Examples
     --------
@@ -66,4 +69,4 @@ def hausman(
     >>> int(pg.hausman(within, random).df)
     2
     """
-    return compare.hausman(_opened("pg.hausman()", consistent, efficient), slopes)
+    return hausman_test(_opened("pg.hausman()", consistent, efficient), slopes)

@@ -21,6 +21,7 @@ from panelglm._inference import (
     submodels,
     variances,
 )
+from panelglm._inference.classification import Classification, classification
 from panelglm._options import read_options
 from panelglm._report import column, summary
 from panelglm._report.text import Text
@@ -307,9 +308,9 @@ class Fit:
 
     @property
     def icc(self) -> float | pd.Series:
-        """The random intercept's share of the latent variance, where any random slopes are zero.
+        """The random effects' share of the latent variance; with slopes, its mean over the rows.
 
-        A series if there are several intercepts: by group, or by level of a multinomial.
+        A series if there are several: by grouping factor, or by level of a multinomial.
         """
         return variances.icc(self._fitted)
 
@@ -538,8 +539,8 @@ class Fit:
         ----------
         type : {"response", "link", "class"}
             Ordinal and multinomial responses give a column a level. With ``strata()`` the response
-            is a row's expected outcome given its stratum's total, which is one if `newdata` has
-            no response.
+            is a row's expected outcome given its stratum's total: the fitted one, or for a new
+            stratum that in `newdata`, which is one if there is no response.
         effects : {"estimated", "zero", "average"}
             Plug in the conditional modes, set the random effects to zero, or integrate over them.
             New groups are integrated over.
@@ -562,10 +563,11 @@ class Fit:
             raise ModelError('threshold= is for type="class", which has no interval.')
         return bands.predict(self._fitted, newdata, type, effects, interval)
 
-    def classification(self, threshold: float = 0.5) -> diagnostics.Classification:
+    def classification(self, threshold: float = 0.5) -> Classification:
         """How the fitted rows are classified: table, accuracy, sensitivity, specificity and auc.
 
         Ordinal and multinomial fits take the likeliest level, and give the last three by level.
+        A row is scored without its group's estimated effect, which its own outcome went into.
 
         Examples
         --------
@@ -574,7 +576,7 @@ class Fit:
         >>> round(fit.classification(threshold=0.25).auc, 2)
         0.62
         """
-        return diagnostics.classification(self._fitted, threshold)
+        return classification(self._fitted, threshold)
 
     def summary(self) -> Text:
         """The model, its sample, coefficients and fit statistics, and any boundary reached.
@@ -699,7 +701,8 @@ class Fit:
         """Write the fit to a file that :func:`panelglm.load` reads.
 
         The file holds no code and no data rows, but it does hold the factors' levels, and each
-        group's label, effect and ``between()`` means. It appears whole or not at all.
+        group's label, effect, ``between()`` means and, with ``strata()``, totals.
+        It appears whole or not at all.
 
         Examples
         --------

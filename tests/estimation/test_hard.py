@@ -97,11 +97,13 @@ def test_separation_in_one_outcome(cell):
 
 
 @cells("binomial", "ordinal", "multinomial", effects="pooled")
-def test_new_rows_near_a_separating_plane_get_the_limits(cell):
-    data = pd.DataFrame({"x": np.r_[-5:0, 1:6]}).assign(y=lambda d: d.x > 0)
+def test_new_rows_get_the_limits_except_between_the_classes(cell):
+    data = pd.DataFrame({"x": np.r_[-5:0, 2:6]}).assign(y=lambda d: d.x > 0)
     with pytest.warns(SeparationWarning):
-        chances = cell.fit(data, "x").predict({"x": [-0.1, 0.1]})
-    assert_allclose(np.c_[chances][:, -1], [0, 1], atol=1e-50)
+        fit = cell.fit(data, "x")
+    with pytest.warns(pg.PanelGLMWarning, match="Not identified"):
+        chances = fit.predict({"x": [-1, 0.1, 2.5, 80]})
+    assert_allclose(np.c_[chances][:, -1], [0, np.nan, 1, 1], atol=1e-50)
 
 
 @cells(*TWO_PART)

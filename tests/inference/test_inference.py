@@ -220,9 +220,10 @@ def test_hausman_on_chosen_slopes():
         pg.fit(f"union ~ wage + married + factor(year) + {term}", males, "binomial")
         for term in ("strata(nr)", "(1 | nr)")
     )
-    with pytest.raises(pg.PanelGLMError, match="not positive definite.*slopes="):
-        pg.hausman(within, random)
     names = ["wage", "marriedyes"]
+    assert pg.hausman(within, random).attrs["slopes"] == names
+    with pytest.raises(pg.PanelGLMError, match="not positive definite.*slopes="):
+        pg.hausman(within, random, slopes=within.coef.index)
     gap, spread = (within.coef - random.coef)[names], (within.vcov - random.vcov).loc[names, names]
     test = pg.hausman(within, random, slopes=names)
     assert (test.statistic, test.df) == pytest.approx((gap @ np.linalg.solve(spread, gap), 2))

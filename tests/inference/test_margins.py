@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import panelglm as pg
 
-pytestmark = pytest.mark.filterwarnings("ignore:With an intercept for each level")
+pytestmark = pytest.mark.filterwarnings("ignore:With an intercept for each", "ignore:No 'id' in")
 MODELS = [
     ("b ~ poly(x, 2) * f", "binomial", {"link": "cloglog"}),
     ("I(n + 1) ~ x + f", "gamma", {}),

@@ -149,7 +149,7 @@ def test_strata_predict_given_their_totals(cell):
     assert_allclose(rows.x @ errors, 0, atol=1e-5)  # the score
     if cell.family == "multinomial":
         with pytest.raises(pg.PanelGLMError, match="include 'y'"):
-            fit.predict(rows.drop(columns="y"))
+            fit.predict(rows.drop(columns="y").assign(id=rows.id + 100))
     else:
         new = rows.drop(columns="y").assign(id=rows.id + 100)
         shares = fit.predict(type="link").groupby(rows.id).transform(special.softmax)
@@ -228,8 +228,8 @@ def test_rows_of_weight_zero_have_no_residual(cell):
         (("poisson", "log", "pooled"), lambda f, d: f.update(lnk="log"), "not an option"),
         (("poisson", "log", "exact"), lambda f, d: f.fixef(), "fe\\("),
         (("poisson", "log", "fe"), lambda f, d: f.predict(d.assign(id=-1)), "not seen"),
-        (("poisson", "log", "strata"), lambda f, d: f.predict(d.assign(y=-1)), "'y' must"),
-        (("binomial", "logit", "strata"), lambda f, d: f.predict(d.assign(y=2)), "'y' must"),
+        (("poisson", "log", "strata"), lambda f, d: f.predict(d.assign(y=-1, id=-1)), "'y' must"),
+        (("binomial", "logit", "strata"), lambda f, d: f.predict(d.assign(y=2, id=-1)), "'y' must"),
         (("binomial", "logit", "pooled"), lambda f, d: f.predict(threshold=0.2), "threshold"),
         (
             ("binomial", "logit", "pooled"),

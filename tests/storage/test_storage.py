@@ -99,9 +99,11 @@ def test_every_field_is_stored(tmp_path):
 
 
 def test_the_size_does_not_grow_with_the_rows(tmp_path):
+    sizes = []
     for copies in (1, 50):
         pg.fit("yes ~ x + strata(id)", pd.concat([PANEL] * copies), "binomial").save(tmp_path / "f")
-        assert (tmp_path / "f").stat().st_size < 2000
+        sizes.append((tmp_path / "f").stat().st_size)
+    assert sizes[1] < 1.5 * sizes[0]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from panelglm._report.column import Column, describe
 from panelglm._report.layers import read_style
 from panelglm._report.text import Text, aligned, number
 from panelglm._results.distributions import critical_value
-from panelglm._results.predict import design_for, labelled
+from panelglm._results.new_rows import design_for
+from panelglm._results.predict import labelled
 
 
 class PosteriorSummary(pd.DataFrame):

@@ -1,6 +1,8 @@
 """From a model to its estimates: search, and then say what was found."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from panelglm._errors import (
     listed,
     warn,
 )
+from panelglm._estimation.carried import carried_along
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.effects import Found
 from panelglm._estimation.model import Model
@@ -36,7 +39,7 @@ class Estimates(NamedTuple):
     method: str
     values: Floats  # of the parameters
     covariance: Covariance
-    aliased: Mask | None  # over the coefficients
+    aliased: Mask | None  # over the coefficients; with a `direction`, separation leaves one free
     direction: Floats | None  # over the parameters; not zero for those that are infinite
     loglik: ByFit
     parameter_count: ByFit  # as AIC counts them
@@ -73,7 +76,10 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
         lost = listed([model.parameters.names[j] for j in np.flatnonzero(aliased)])
         notices.append(AliasWarning(f"No coefficient (NaN) for {lost}: {effects.alias_reason}."))
     if separation is not None and separation.direction is not None:
-        values, direction, aliased = _explain(model, values, separation.direction, aliased, notices)
+        carried = partial(carried_along, model, found.objective, solution, separation)
+        values, direction, aliased = _explain(
+            model, values, separation.direction, aliased, carried, notices
+        )
     _add_problems(model, solution, values, notices)
 
     rank = layout.coefficients + found.absorbed
@@ -159,7 +165,12 @@ def _dispersion(model: Model, solution: Solution, values: Floats, df_resid: ByFi
 
 
 def _explain(
-    model: Model, values: Floats, direction: Floats, aliased: Mask | None, notices: list[Notice]
+    model: Model,
+    values: Floats,
+    direction: Floats,
+    aliased: Mask | None,
+    carried: Callable[[Mask], Mask],
+    notices: list[Notice],
 ) -> tuple[Floats, Floats, Mask | None]:
     """Estimates at infinity are separation, unless the family knows them as a limiting model."""
     names = model.parameters.names
@@ -168,12 +179,21 @@ def _explain(
     found = model.family.boundary(found, model.parameters, model.data.over_rows)
     notices += found.notes
     if found.separated.any():
+        found.aliased[(noise := carried(found.separated))] = True
+        infinite = found.separated & ~noise
+        causes, lost_names = (
+            listed([names[j] for j in np.flatnonzero(own)])
+            for own in (infinite if infinite.any() else noise, noise)
+        )
+        fate = "are infinite" if infinite.any() else "have no value (NaN)"
+        also = f" Any value of {lost_names} then fits as well (NaN)." * bool(
+            noise.any() and infinite.any()
+        )
         notices.append(
             SeparationWarning(
-                f"Separation: {listed([names[j] for j in np.flatnonzero(found.separated)])} "
-                "predict some outcomes perfectly, so these coefficients are infinite and the "
-                "others are their limits. Merge or drop the levels or columns concerned if you "
-                "need finite ones."
+                f"Separation: {causes} predict some outcomes perfectly, so these coefficients "
+                f"{fate} and the others are their limits.{also} Merge or drop the levels or "
+                "columns concerned if you need finite ones."
             )
         )
     return found.values, found.direction, found.aliased if found.aliased.any() else aliased

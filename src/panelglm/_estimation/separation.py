@@ -20,6 +20,8 @@ class Separation(NamedTuple):
     direction: Floats | None  # of the path, in the user's parameters; zero for those with a limit
     inverse: Floats  # of the information, in the directions that are not flat
     unidentified: Mask  # the user's parameters on which the likelihood does not depend at all
+    flat: Floats  # params by the directions that are flat
+    distances: Floats  # how far the solver went along each
 
 
 def _rows_as_light_as(rows: Rows, weight: float) -> int:
@@ -61,7 +63,8 @@ def find_separation(
     order = np.abs(ratios).argsort()
     ratios, turn = np.abs(ratios[order]), turn[:, order]
     directions = axes / roots @ turn
-    paths = directions * (turn.T @ (roots * (axes.T @ (solution.params - neutral)[:count])))
+    distances = turn.T @ (roots * (axes.T @ (solution.params - neutral)[:count]))
+    paths = directions * distances
     flat = (ratios < 1e-4) & (ratios < negligible * np.abs(directions).max(axis=0) ** 2)
     k = len(ratios) if perfect else int(flat.cumprod().sum())
     while k and not (perfect or _is_endless(model, objective, solution, paths[:, :k].sum(axis=1))):
@@ -76,7 +79,10 @@ def find_separation(
     direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
     rest = block_diagonal([directions[:, k:], np.eye(model.layout.variance_count)])
     inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
-    return Separation(direction if k else None, inverse, unidentified)
+    endless_params = np.vstack([directions[:, :k], np.zeros((model.layout.variance_count, k))])
+    return Separation(
+        direction if k else None, inverse, unidentified, endless_params, distances[:k]
+    )
 
 
 def _depends_on(loadings: Floats, chosen: Mask, noise: float) -> Mask:

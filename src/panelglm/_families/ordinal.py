@@ -11,7 +11,7 @@ from panelglm._design import INTERCEPT, NOMINAL, Design, Floats, Mask
 from panelglm._errors import ModelError
 from panelglm._families.base import FAR, OverRows, Pilot, Predictors, pushed
 from panelglm._families.categorical import Categorical
-from panelglm._families.links import DISTRIBUTIONS, LOGIT
+from panelglm._families.links import CLOGLOG, DISTRIBUTIONS, LOGIT
 from panelglm._kernels import core
 from panelglm._options import Options
 from panelglm._parameters import Block, Parameters
@@ -155,6 +155,12 @@ class Ordinal(Categorical):
 
     def residual_signs(self, errors: Floats) -> Floats:
         return np.sign(np.arange(len(errors)) @ errors)
+
+    def ratio_of(self, block: Block) -> str | None:
+        """F(threshold - eta) is the chance of a low level, so a slope lowers the hazard."""
+        if self.link is not CLOGLOG:
+            return self.link.ratio
+        return "inverse hazard" if block.shift is None else "cumulative hazard"
 
     def modelled(self, target: Target, two_columns: bool) -> str:
         order = " < ".join(self.levels)

@@ -159,7 +159,7 @@ class _Chunk:
         """As the rows were fitted."""
         own = self.averager
         assert own.paths is not None
-        return estimability.drifts(own.fitted, self.design, own.paths)
+        return estimability.drifts(own.fitted.family, own.fitted.parameters, self.design, own.paths)
 
 
 class _Scene:
@@ -263,7 +263,9 @@ class _Scene:
     def drifts(self) -> Floats:
         """Absorbed intercepts follow the fitted rows' drift, so only a change in it is known."""
         assert self.averager.paths is not None
-        own = estimability.drifts(self.fitted, self.design, self.averager.paths)
+        own = estimability.drifts(
+            self.fitted.family, self.fitted.parameters, self.design, self.averager.paths
+        )
         return own if self.fitted.effects.own_intercept else own - self.chunk.drifts
 
     def _add_separation(self, found: Quantities, k: int) -> None:
@@ -272,7 +274,9 @@ class _Scene:
         if self.averager.link:
             assert self.averager.paths is not None
             for j, path in enumerate(self.averager.paths):
-                moved = estimability.drift_along(fitted, self.design, path).eta
+                moved = estimability.drift_along(
+                    fitted.family, fitted.parameters, self.design, path
+                ).eta
                 found.drift[k, j] += chunk.total(
                     moved if fitted.effects.own_intercept else self.drifts[j]
                 )
@@ -298,7 +302,7 @@ class _Scene:
                 by_block.append(np.broadcast_to(own.times(slopes, False) if own else 0.0, rows))
                 size = size + (own.size(slopes) if own else 0.0)  # type: ignore[assignment]
             drift = fitted.family.joined(fitted.parameters, by_block, 0.0)
-            return np.abs(estimability.deciding(fitted, drift)) > 1e-4 * size
+            return np.abs(estimability.deciding(fitted.family, drift)) > 1e-4 * size
 
         finite = _sides(self.drifts.sum(axis=0)) == 0
         lost = moves(firm) & (finite | ~moves(loose)) | moves(firm + loose) & finite

@@ -1,5 +1,6 @@
 """Confidence intervals for predictions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from panelglm._families.links import LOGIT, Link
 from panelglm._inference.delta import ExpectedOutcome, Slope, conditional_slopes, link_slopes
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
-from panelglm._results.predict import design_for, identified, labelled, limiting_predictors
+from panelglm._results.new_rows import NewRows, overridden, rows_for
+from panelglm._results.predict import identified, labelled, limiting_predictors
 
 COLUMNS = ("estimate", "lower", "upper")
 
@@ -22,21 +24,32 @@ COLUMNS = ("estimate", "lower", "upper")
 def predict(fitted: Fitted, newdata: Any, type: str, effects: str, level: float) -> pd.DataFrame:
     family = fitted.family
     choose("With interval=, type", type, ("response", "link"))
-    design = design_for(fitted, newdata, effects)
-    band = confidence_band(fitted, design, type, effects, level)
-    columns = pd.MultiIndex.from_product([COLUMNS, family.levels]) if band.shape[1] > 1 else COLUMNS
-    values = band.reshape(len(columns), design.rows)
-    result = labelled(design, values, columns, newdata is not None)
-    if newdata is None:
-        return result
-    at = limiting_predictors(fitted, design, effects, type == "link")
-    return identified(fitted, design, result, at, None if type == "link" else band[0])
+
+    def result_for(rows: NewRows) -> pd.DataFrame:
+        design = rows.design
+        band = confidence_band(fitted, design, type, effects, level, rows.expected)
+        levels = pd.MultiIndex.from_product([COLUMNS, family.levels])
+        columns = levels if band.shape[1] > 1 else COLUMNS
+        values = band.reshape(len(columns), design.rows)
+        result = labelled(design, values, columns, newdata is not None)
+        if newdata is None:
+            return result
+        at = limiting_predictors(fitted, design, effects, type == "link")
+        return identified(fitted, design, result, at, None if type == "link" else band[0])
+
+    sets = rows_for(fitted, newdata, effects, type == "link")
+    return overridden([result_for(rows) for rows in sets], sets)
 
 
 def confidence_band(
-    fitted: Fitted, design: Design, type: str, effects: str, level: float
+    fitted: Fitted,
+    design: Design,
+    type: str,
+    effects: str,
+    level: float,
+    expected: Callable[[Floats], Floats] | None = None,
 ) -> Floats:
-    """Estimate, lower and upper, by outcome levels, by rows."""
+    """Estimate, lower and upper, by outcome levels, by rows. `expected` is for known strata."""
     family = fitted.family
     sides = np.array([0.0, -1.0, 1.0])[:, None, None] * critical_value(level, fitted.df)
     at = limiting_predictors(fitted, design, effects, type == "link")
@@ -51,11 +64,13 @@ def confidence_band(
             outcome = ExpectedOutcome(fitted, design, at, effects)
             mean, slopes = outcome.mean, outcome.slopes()
         else:
-            mean, slopes = conditional_slopes(fitted, design, at)
+            mean, slopes = conditional_slopes(fitted, design, expected)
         margins = sides * np.sqrt(np.maximum(_variances(fitted, slopes, mean.shape), 0.0))
         band = _around_mean(family, mean, margins)
     if not fitted.effects.has_means:  # the total fixes these
-        band = np.where((margins == 0) | np.isnan(band), mean, band)
+        band = np.where(
+            (np.abs(margins) <= 1e-9 * mean) | (mean < 1e-12) | np.isnan(band), mean, band
+        )
     band[0] = mean
     return band
 

@@ -1,22 +1,20 @@
 """Tests between fits: likelihood ratios and Hausman's."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
-from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, choose, listed, warn
-from panelglm._inference.hypotheses import single_test
-from panelglm._results.coefficients import coefficients, covariance, quadratic_form
+from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, warn
+from panelglm._inference.nesting import obstacle
 from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.fitted import Fitted
-from panelglm._results.null import deviance, model_based, refit, warn_of_default
+from panelglm._results.null import deviance, refit, warn_of_default
 
 
 def anova(fits: list[Fitted]) -> pd.DataFrame:
-    _check_fits("pg.anova()", fits)
+    check_fits("pg.anova()", fits)
     for a, b in pairwise(fits):
         _check_likelihoods(a, b)
     fits, note = _on_one_approximation(fits)
@@ -40,7 +38,7 @@ def _size(fit: Fitted) -> int:
     return int(fit.estimates.parameter_count)
 
 
-def _check_fits(name: str, fits: list[Fitted]) -> None:
+def check_fits(name: str, fits: list[Fitted]) -> None:
     for fit in fits:
         covariance = fit.estimates.covariance
         if (errors := covariance.describe()) and not covariance.by_default:
@@ -118,7 +116,9 @@ def _on_one_approximation(fits: list[Fitted]) -> tuple[list[Fitted], str | None]
 
 def _may_nest(small: Fitted, large: Fitted) -> bool:
     within = large.family.same_as(small.family) or large.family.has_on_boundary(small.family)
-    return within and large.effects.contains(small.effects)
+    # Absorbed intercepts are coefficients like any others, whose columns decide.
+    as_columns = small.effects.independent_rows and large.effects.independent_rows
+    return within and (as_columns or large.effects.contains(small.effects))
 
 
 def _bounded(fit: Fitted) -> int:
@@ -135,7 +135,12 @@ def _test(a: Fitted, b: Fitted, largest: Fitted | None) -> tuple[float, float, f
         gain, size = 2 * (large.estimates.loglik - low), 1e3 + abs(low)
     else:
         gain, size = deviance(small) - deviance(large), deviance(small)
-    if not (df and _may_nest(small, large) and gain >= -2e-6 * size):
+    if not (df and _may_nest(small, large)):
+        return math.nan, df, math.nan
+    if why := obstacle(small, large):
+        pair = f"{small.recipe.formula!r} against {large.recipe.formula!r}"
+        warn(PanelGLMWarning(f"No test (NaN) of {pair}: {why}."))
+    if why or not gain >= -2e-6 * size:
         return math.nan, df, math.nan
     gain = max(gain, 0.0)
     if largest is not None:
@@ -146,43 +151,3 @@ def _test(a: Fitted, b: Fitted, largest: Fitted | None) -> tuple[float, float, f
     if _bounded(large) > _bounded(small):
         p_value = (p_value + (float(chi_squared_tail(gain, df - 1)) if df > 1 else 0.0)) / 2
     return gain, df, p_value
-
-
-def hausman(fits: list[Fitted], slopes: str | Sequence[str] | None) -> pd.Series:
-    _check_fits("pg.hausman()", fits)
-    fits = [model_based(fit) for fit in fits]
-    a, b = (fit.family for fit in fits)
-    if a.link is not b.link or not (a.counts and b.counts or a.same_as(b)):
-        raise ModelError("pg.hausman() needs fits of one family and link, so that slopes compare.")
-    if a.base != b.base:
-        raise ModelError("pg.hausman() needs fits with the same reference level.")
-    names = [pd.Index(fit.parameters.names) for fit in fits]
-    first, second = (
-        own[np.isfinite(coefficients(fit)) & ~fit.parameters.baselines]
-        for fit, own in zip(fits, names, strict=True)
-    )
-    both = first.intersection(second, sort=False)
-    if slopes is not None:
-        given = list(slopes) if pd.api.types.is_list_like(slopes) else [slopes]
-        both = both[both.isin([choose("A name in slopes=", name, tuple(both)) for name in given])]
-    if both.empty:
-        raise ModelError("The fits have no finite slope in common, so there is nothing to compare.")
-    shared = [(fit, own.get_indexer(both)) for fit, own in zip(fits, names, strict=True)]
-    gap = np.subtract(*(coefficients(fit)[at] for fit, at in shared))
-    wide, narrow = (covariance(fit)[np.ix_(at, at)] for fit, at in shared)
-    # Shrinking the first a little keeps a difference of rounding errors from passing.
-    if np.isnan(quadratic_form(gap, (1 - 1e-8) * wide - narrow)):
-        tighter = both[wide.diagonal() <= narrow.diagonal()].tolist()
-        cause = f" (the first fit is at least as precise for {listed(tighter)})" if tighter else ""
-        advice = (
-            "Check that the consistent fit comes first"
-            if len(tighter) == len(both)
-            else "Name the slopes of interest in slopes=, leaving out year dummies and trends"
-        )
-        raise ModelError(
-            f"The difference of the covariances is not positive definite{cause}, so Hausman's "
-            f"statistic has no distribution. {advice}; or fit a hybrid model and use "
-            'wald("within(x) = between(x)"), which has no such failure.'
-        )
-    statistic = quadratic_form(gap, wide - narrow)
-    return single_test(statistic, len(both), float(chi_squared_tail(statistic, len(both))))

@@ -1,6 +1,6 @@
 """How each row's expected outcome moves with its predictors, and so with the parameters."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -195,13 +195,19 @@ class ExpectedOutcome:
 
 
 def conditional_slopes(
-    fitted: Fitted, design: Design, at: Predictors
+    fitted: Fitted, design: Design, expected: Callable[[Floats], Floats] | None
 ) -> tuple[Floats, list[Slope]]:
     """With strata() a row depends on the others, so differences are taken in each coefficient."""
-    mean, slopes = partial(fitted.effects.expected, fitted.family, design), []
-    for block, j, column in fitted.parameters.columns(design) if design.rows else ():
-        step = STEP / (float(column.std()) or 1.0)
-        shift = np.eye(len(at.eta))[:, [block.feeds[0][0]]] * (column - column[0]) * step
-        below, above = (mean(at._replace(eta=at.eta + s)) for s in (-shift, shift))
-        slopes.append(Slope((above - below) / (2 * step), (1.0,), (j,)))
-    return mean(at), slopes
+    family, values, slopes = fitted.family, fitted.estimates.values, []
+
+    def given_totals(values: Floats) -> Floats:
+        at = family.predictors(fitted.parameters, design, values)
+        return fitted.effects.expected(family, design, at)
+
+    mean = expected or given_totals
+    steps = STEP * np.sqrt(np.abs(fitted.estimates.covariance.matrix.diagonal()))
+    for j in np.flatnonzero(steps) if design.rows else ():
+        step = steps * (np.arange(len(steps)) == j)
+        change = mean(values + step) - mean(values - step)
+        slopes.append(Slope(change / (2 * steps[j]), (1.0,), (int(j),)))
+    return mean(values), slopes

@@ -1,28 +1,14 @@
 """Measures of fit and of collinearity."""
 
 import math
-from numbers import Real
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from panelglm._design import Floats
 from panelglm._errors import ModelError, listed
 from panelglm._results.coefficients import coefficients
 from panelglm._results.fitted import Fitted
 from panelglm._results.null import null_fit
-from panelglm._results.predict import expected_outcome
-
-
-class Classification(NamedTuple):
-    """With more than two levels, the last three are series: each level against the rest."""
-
-    table: pd.DataFrame  # observed by predicted
-    accuracy: float
-    sensitivity: float | pd.Series
-    specificity: float | pd.Series
-    auc: float | pd.Series
 
 
 def pseudo_r2(fitted: Fitted) -> pd.Series:
@@ -75,48 +61,3 @@ def vif(fitted: Fitted) -> pd.Series | pd.DataFrame:
     if (df == 1).all():
         return series
     return pd.DataFrame({"GVIF": series, "Df": df, "GVIF^(1/(2*Df))": series ** (0.5 / df)})
-
-
-def classification(fitted: Fitted, threshold: float) -> Classification:
-    family = fitted.family
-    if not family.has_classes:
-        raise ModelError("classification() needs a binary, ordinal or multinomial outcome.")
-    if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
-        raise ModelError(f"threshold is a probability, such as 0.5; not {threshold!r}.")
-    if family.levels and threshold != 0.5:
-        raise ModelError(
-            "threshold= applies to binary outcomes; here the likeliest level is taken."
-        )
-    model = fitted.model("classification()")
-    rows, classes = model.rows, fitted.target.classes
-    chances = expected_outcome(fitted, model.design)
-    if family.levels:
-        observed, predicted = family.observed(rows.y), chances.argmax(axis=0)
-    else:
-        observed, predicted = np.array([1 - rows.y, rows.y]), chances[0] > threshold
-    observed = observed * (1.0 if rows.weights is None else rows.weights)
-    counts = np.array([np.bincount(predicted, row, len(observed)) for row in observed])
-    labels = pd.RangeIndex(2) if classes is None else classes
-    whole = np.allclose(counts, counts.round(), 0, 1e-6) and counts.max() < 2**53
-    table = pd.DataFrame(counts, labels.rename("observed"), labels.rename("predicted"))
-    table = table.round().astype(np.int64) if whole else table
-    total, right, actual = counts.sum(), counts.diagonal(), counts.sum(axis=1)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        sensitivity = right / actual
-        specificity = 1 - (counts.sum(axis=0) - right) / (total - actual)
-        areas = [
-            _area(chance, own, observed.sum(axis=0) - own)
-            for chance, own in zip(chances, observed[-len(chances) :], strict=True)
-        ]
-    rates = [
-        pd.Series(values, labels) if family.levels else float(values[-1])
-        for values in (sensitivity, specificity, areas)
-    ]
-    return Classification(table, float(right.sum() / total), *rates)
-
-
-def _area(scores: Floats, positive: Floats, negative: Floats) -> float:
-    """The chance that a positive scores above a negative, with ties counting a half."""
-    ranks = np.unique(scores, return_inverse=True)[1]
-    above, below = np.bincount(ranks, positive), np.bincount(ranks, negative)
-    return float(above @ (below.cumsum() - below / 2) / (above.sum() * below.sum()))

@@ -143,7 +143,7 @@ def wald(fitted: Fitted, hypotheses: str | Sequence[str]) -> pd.Series:
     values, covariance = coefficients(fitted)[involved], estimates.covariance.matrix
     for j, value in zip(involved, values, strict=True):
         if not np.isfinite(value):
-            reason = "aliased (NaN)" if np.isnan(value) else "infinite"
+            reason = "aliased or not identified (NaN)" if np.isnan(value) else "infinite"
             raise ModelError(
                 f"{names[j]} is {reason}, so it has no Wald test; leave it out, or "
                 "compare two fits with pg.anova()."

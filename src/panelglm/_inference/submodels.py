@@ -20,7 +20,7 @@ from panelglm._errors import (
 )
 from panelglm._formula import FixedTerm, fixed_terms, keep_terms
 from panelglm._parameters import TermBlock
-from panelglm._results.coefficients import coefficients, wald_statistic
+from panelglm._results.coefficients import coefficients, redundant, wald_statistic
 from panelglm._results.distributions import joint_tail
 from panelglm._results.fitted import Fitted
 from panelglm._results.null import (
@@ -71,9 +71,8 @@ def _terms(fitted: Fitted, purpose: str = "This") -> list[TermBlock]:
 
 def _contrasts(fitted: Fitted, term: TermBlock, across: Floats | None = None) -> Floats:
     """The term's coefficients that are not aliased, or these contrasts `across` each column's."""
-    values = coefficients(fitted)
-    positions = term.positions[~np.isnan(values[term.positions]).any(axis=1)]
-    chosen = np.eye(len(values))[positions.ravel()]
+    positions = term.positions[~redundant(fitted)[term.positions].any(axis=1)]
+    chosen = np.eye(fitted.parameters.count)[positions.ravel()]
     return chosen if across is None else np.kron(np.eye(len(positions)), across) @ chosen
 
 

@@ -12,6 +12,7 @@ from panelglm._inference.profile import Profiler
 from panelglm._parameters import EffectCovariance
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
+from panelglm._results.moments import slope_moments
 
 Row = tuple[str, float, float, float]
 
@@ -114,16 +115,14 @@ def icc(fitted: Fitted) -> float | pd.Series:
             "variance, so it has no icc; see variances()."
         )
     cells, blocks = fitted.parameters.variances(estimates.values), fitted.parameters.of(MAIN)
-    by_level = len(blocks) > 1
-    own = pd.Series(
-        {
-            block.level or c.group: c.matrix(cells)[a, a]
-            for c in fitted.parameters.covariances
-            for a, block in enumerate(blocks if c.intercept else ())
-        },
-        dtype=float,
-    )
+    by_level, moments, found = len(blocks) > 1, slope_moments(fitted), {}
+    for c in fitted.parameters.covariances:
+        if c.group in moments:  # the mean over the rows of z' covariance z
+            found[c.group] = (c.matrix(cells) * moments[c.group]).sum()
+        elif c.intercept:
+            found |= {b.level or c.group: c.matrix(cells)[a, a] for a, b in enumerate(blocks)}
+    own = pd.Series(found, dtype=float)
     if own.empty:
-        raise ModelError("icc needs a random intercept, and this model has only random slopes.")
+        raise ModelError("icc needs the rows of a model without a random intercept; fit it again.")
     shares = own / (noise + (own if by_level else own.sum()))
     return float(shares.iloc[0]) if len(shares) == 1 else shares

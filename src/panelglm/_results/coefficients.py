@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from panelglm._design import Floats
+from panelglm._design import Floats, Mask
 from panelglm._results.distributions import critical_value, two_sided_tail
 from panelglm._results.fitted import Fitted
 
@@ -35,6 +35,14 @@ def coefficients(fitted: Fitted) -> Floats:
     if estimates.aliased is not None:
         values[estimates.aliased] = np.nan
     return values
+
+
+def redundant(fitted: Fitted) -> Mask:
+    """The coefficients that count for no degree of freedom. Those that separation frees do."""
+    aliased, direction = fitted.estimates.aliased, fitted.estimates.direction
+    if aliased is None:
+        return np.zeros(fitted.parameters.count, bool)
+    return aliased if direction is None else aliased & (direction[: len(aliased)] == 0)
 
 
 def covariance(fitted: Fitted) -> Floats:

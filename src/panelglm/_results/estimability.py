@@ -16,11 +16,13 @@ from panelglm._estimation.basis import Products
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.effects import Known
 from panelglm._estimation.model import Model
-from panelglm._families.base import STILL, Predictors
-from panelglm._results.coefficients import coefficients
+from panelglm._families.base import STILL, Family, Predictors
+from panelglm._parameters import Parameters
+from panelglm._results.coefficients import coefficients, redundant
 from panelglm._results.fitted import Fitted, remembered
+from panelglm._rows import Rows
 
-_NO_ROWS = [[-np.inf], [np.inf], [-np.inf]]  # as one of the `separated_ranges`
+Paths = tuple[Floats, Floats]
 NOTICEABLE = 1e-5  # a departure along a null vector, whose columns have a spread near one
 
 
@@ -115,7 +117,7 @@ def null_slopes(fitted: Fitted, design: Design) -> dict[str, Floats]:
 
 def null_direction(fitted: Fitted) -> Floats:
     """A null vector over the coefficients. It moves every one that is aliased."""
-    parameters, estimates = fitted.parameters, fitted.estimates
+    parameters = fitted.parameters
     direction, rng = np.zeros(parameters.count), np.random.default_rng(0)
     widths = {part: width for part, _, width in parameters.widths}
     order = list(fitted.recipe.plan.parts)
@@ -129,11 +131,8 @@ def null_direction(fitted: Fitted) -> Floats:
             first, constant = starts.get(block.part, 0), weights[0] - weights @ centres
             own = [constant] * block.intercept + [*weights[first : first + len(block.slopes)]]
             direction[block.indices] += sizes.get(id(block), 0.0) * np.array(own)
-    if estimates.aliased is not None:
-        unmoved = estimates.aliased & (direction == 0)
-        if estimates.direction is not None:
-            unmoved &= estimates.direction[: parameters.count] == 0
-        direction[unmoved] = rng.uniform(1, 2, unmoved.sum())
+    unmoved = redundant(fitted) & (direction == 0)
+    direction[unmoved] = rng.uniform(1, 2, unmoved.sum())
     return direction
 
 
@@ -171,7 +170,7 @@ def _doubts_of_columns(fitted: Fitted, design: Design, link: bool) -> Any:
 # Separation.
 
 
-def paths(fitted: Fitted) -> tuple[Floats, Floats] | None:
+def paths(fitted: Fitted) -> Paths | None:
     """The direction of separation among the infinite coefficients, and among those that are NaN."""
     direction, values = fitted.estimates.direction, coefficients(fitted)
     if direction is None:
@@ -185,71 +184,65 @@ def paths(fitted: Fitted) -> tuple[Floats, Floats] | None:
     return (direction * ~noise, direction * noise) if direction.any() else None
 
 
-def drift_along(fitted: Fitted, design: Design, direction: Floats) -> Predictors:
+def drift_along(family: Family, parameters: Parameters, design: Design, path: Floats) -> Predictors:
     """How the predictors move along a direction of the parameters."""
-    family, parameters = fitted.family, fitted.parameters
-    origin, moved = (family.predictors(parameters, design, k * direction) for k in (0, 1))
+    origin, moved = (family.predictors(parameters, design, k * path) for k in (0, 1))
     second = None if moved.second is None else moved.second - origin.second  # type: ignore[operator]
     return Predictors(moved.eta - origin.eta, second, 0.0)
 
 
 def drift_of(fitted: Fitted, design: Design) -> Predictors | None:
     """Along the path of separation, if there is any."""
-    direction = fitted.estimates.direction
-    return None if direction is None else drift_along(fitted, design, direction)
+    path = fitted.estimates.direction
+    return None if path is None else drift_along(fitted.family, fitted.parameters, design, path)
 
 
-def deciding(fitted: Fitted, drift: Predictors) -> Floats:
+def deciding(family: Family, drift: Predictors) -> Floats:
     """The moves that decide the outcome, as predictors by rows."""
     if drift.second is None:
         return drift.eta
-    if fitted.family.ordered:
+    if family.ordered:
         return drift.second - drift.eta
     return np.array(np.broadcast_arrays(*drift.eta, *drift.second))
 
 
-def drifts(fitted: Fitted, design: Design, both: tuple[Floats, Floats]) -> Floats:
+def drifts(family: Family, parameters: Parameters, design: Design, both: Paths) -> Floats:
     """Along each of the `paths`, by predictors, by rows."""
-    return np.array([deciding(fitted, drift_along(fitted, design, path)) for path in both])
+    return np.array([deciding(family, drift_along(family, parameters, design, p)) for p in both])
+
+
+def _angles(moves: Floats) -> Floats:
+    """Of rows with these `drifts`: 0 if the infinite coefficients alone send them to a limit."""
+    total = moves.sum(axis=0)
+    firm, loose = moves * np.sign(total)
+    return np.where(np.abs(total) > STILL, np.arctan2(loose, firm), 0.0)
 
 
 @remembered
 def separated_ranges(fitted: Fitted) -> dict[str, Floats]:
-    """Where the fitted rows that go to a limit lie, if some coefficients are not identified.
-
-    For each predictor and side there are three rows: a drift along the infinite coefficients, and
-    the least and greatest drift along the others among the rows that go no faster than that.
-    """
+    """If separation frees some coefficients: by predictor, the fitted rows' extreme `_angles`."""
     both, model = paths(fitted), fitted.held
     if both is None or not both[1].any() or model is None or not fitted.effects.own_intercept:
         return {}
-    if not isinstance(model.data, InMemory):
-        return {}
-    ranges = {}
-    for key, (firm, loose) in _by_side(drifts(fitted, model.design, both)).items():
-        order = np.flatnonzero(firm + loose > STILL)
-        order = order[firm[order].argsort()]
-        least, most = (f.accumulate(loose[order]) for f in (np.minimum, np.maximum))
-        steps = np.diff(most - least, prepend=-1.0) > 0
-        ranges[key] = np.array([firm[order], least, most])[:, steps]
-    return ranges
+    arguments = fitted.family, fitted.parameters, both
+    angles = model.data.over_rows(_extreme_angles, *arguments, merge=np.hstack)
+    return {str(k): np.array([own.min(), own.max()]) for k, own in enumerate(angles)}
 
 
-def _by_side(moves: Floats) -> dict[str, Floats]:
-    return {f"{k} {side:+}": side * moves[:, k] for k in range(moves.shape[1]) for side in (-1, 1)}
+def _extreme_angles(rows: Rows, family: Family, parameters: Parameters, both: Paths) -> Floats:
+    angles = _angles(drifts(family, parameters, rows.design, both))
+    return np.column_stack([angles.min(axis=1, initial=0.0), angles.max(axis=1, initial=0.0)])
 
 
 def beyond_ranges(fitted: Fitted, moves: Floats) -> Mask:
     """The rows, with these `drifts`, whose limit the fitted rows do not settle.
 
-    A row has its limit if it lies between fitted rows that the infinite coefficients move no more.
+    A row has the same limit on every path only if it is a positive mixture of the fitted rows that
+    go to one. That is tested in the plane of the two `paths`.
     """
-    ranges, beyond = separated_ranges(fitted), np.zeros(moves.shape[-1], bool)
-    for key, (firm, loose) in _by_side(moves).items() if ranges else ():
-        limits, least, most = np.hstack([_NO_ROWS, ranges.get(key, _NO_ROWS)])
-        step = limits.searchsorted(firm + STILL) - 1
-        inside = (loose > least[step] - STILL) & (loose < most[step] + STILL)
-        beyond |= (firm + loose > STILL) & ~inside
+    beyond, ranges = np.zeros(moves.shape[-1], bool), separated_ranges(fitted).values()
+    for angles, (least, most) in zip(_angles(moves), ranges, strict=False):
+        beyond |= (angles < least - 1e-6) | (angles > most + 1e-6)
     return beyond
 
 
@@ -269,5 +262,7 @@ def row_doubts(fitted: Fitted, design: Design, at: Predictors, mean: Floats | No
     if np.any(doubts):
         doubts *= ~is_settled(fitted, at, mean)
     if both is not None and separated_ranges(fitted):
-        doubts |= beyond_ranges(fitted, drifts(fitted, design, both)) * int(Doubt.SEPARATED)
+        doubts |= beyond_ranges(
+            fitted, drifts(fitted.family, fitted.parameters, design, both)
+        ) * int(Doubt.SEPARATED)
     return doubts

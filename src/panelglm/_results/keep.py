@@ -5,19 +5,23 @@ from contextlib import suppress
 from panelglm._errors import ModelError
 from panelglm._results import estimability, null
 from panelglm._results.fitted import Fitted
+from panelglm._results.moments import slope_moments
+from panelglm._results.new_rows import known_strata
 from panelglm._results.residuals import pearson_dispersion, residual_quantiles
 
-FOR_PREDICTIONS = (
+ALWAYS = (
     estimability.null_vectors,
     estimability.null_effects,
     estimability.separated_ranges,
+    known_strata,
+    slope_moments,
 )
 WITH_NULL_MODEL = (null.deviance, null.null_deviance, null.df_null, null.tests, pearson_dispersion)
 EVERYTHING = (*WITH_NULL_MODEL, residual_quantiles)
 
 
 def without_rows(fitted: Fitted, statistics: tuple = EVERYTHING) -> Fitted:
-    for statistic in (*statistics, *FOR_PREDICTIONS):
+    for statistic in (*statistics, *ALWAYS):
         with suppress(ModelError):  # no slopes to test, or no rows even now
             statistic(fitted)
     return fitted.without_rows()

@@ -8,7 +8,7 @@ from panelglm._errors import ModelError, PanelGLMWarning, collecting_warnings, w
 from panelglm._estimation.model import Model
 from panelglm._families.base import Family
 from panelglm._kernels import EXPECTED, OBSERVED, core
-from panelglm._results.coefficients import wald_statistic
+from panelglm._results.coefficients import redundant, wald_statistic
 from panelglm._results.distributions import joint_tail
 from panelglm._results.fitted import Fitted, remembered
 from panelglm._results.pipeline import solve
@@ -91,8 +91,8 @@ def r_squared(fitted: Fitted) -> tuple[float, float] | None:
 
 @remembered
 def tests(fitted: Fitted) -> pd.DataFrame:
-    null, estimates, slopes = null_fit(fitted), fitted.estimates, ~fitted.parameters.baselines
-    tested = np.flatnonzero(slopes if estimates.aliased is None else slopes & ~estimates.aliased)
+    null, slopes = null_fit(fitted), ~fitted.parameters.baselines
+    tested = np.flatnonzero(slopes & ~redundant(fitted))
     if not len(tested):
         raise ModelError("The model has no slopes to test; add a term.")
     contrasts = np.eye(len(slopes))[tested]

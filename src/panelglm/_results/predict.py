@@ -13,13 +13,7 @@ from panelglm._estimation.effects import Known
 from panelglm._families.base import Predictors
 from panelglm._results.estimability import drift_of, row_doubts, warn_of_doubts
 from panelglm._results.fitted import Fitted, Specification
-
-
-def design_for(fitted: Specification, newdata: Any, effects: str = "estimated") -> Design:
-    fitted.effects.check_choice(choose("effects", effects, ("estimated", "zero", "average")))
-    if newdata is None:
-        return fitted.model("Predicting without newdata").design
-    return fitted.recipe.apply(newdata)
+from panelglm._results.new_rows import NewRows, in_every_row, overridden, rows_for
 
 
 def labelled(design: Design, values: Any, columns: Any = None, every_row: bool = False) -> Any:
@@ -70,13 +64,11 @@ def identified(
     doubts = row_doubts(fitted, design, at, mean)
     if not np.any(doubts):
         return result
-    lost = np.zeros(len(result), bool)
-    lost[slice(None) if design.used is None else design.used] = doubts != 0
+    mask = in_every_row(result, design, doubts != 0)
+    lost = mask.reshape(len(mask), -1)[:, 0]
     rows = f"{lost.sum():,} of {len(lost):,} predictions (first at row {result.index[lost][0]})"
     warn_of_doubts(rows, int(np.bitwise_or.reduce(doubts)), shown="NaN" if blank else "arbitrary")
-    if not blank:
-        return result
-    return result.mask(lost if result.ndim == 1 else lost[:, None].repeat(result.shape[1], axis=1))
+    return result.mask(mask) if blank else result
 
 
 def expected_outcome(fitted: Fitted, design: Design, effects: str = "estimated") -> Floats:
@@ -96,16 +88,24 @@ def predict(
     valid = isinstance(threshold, Real) and 0 <= threshold <= 1
     if not valid or (threshold != 0.5 and (type != "class" or family.levels)):
         raise ModelError('threshold= is a probability, for type="class" with a binary outcome.')
-    design, every_row = design_for(fitted, newdata, effects), newdata is not None
-    at, mean = limiting_predictors(fitted, design, effects, type == "link"), None
-    if type == "link":
-        result = by_level(fitted, design, family.with_base(at.eta), every_row)
-    elif type == "response":
-        mean = fitted.effects.expected(family, design, at)
-        result = by_level(fitted, design, mean, every_row)
-    else:
-        mean = fitted.effects.expected(family, design, at)
-        codes = mean.argmax(axis=0) if family.levels else (mean[0] > threshold).astype(np.intp)
-        chosen = codes if classes is None else classes.take(codes).array
-        result = labelled(design, chosen, None, every_row)
-    return identified(fitted, design, result, at, mean, blank) if every_row else result
+    every_row = newdata is not None
+
+    def result_for(rows: NewRows) -> Any:
+        design, mean = rows.design, None
+        at = limiting_predictors(fitted, design, effects, type == "link")
+        if type == "link":
+            result = by_level(fitted, design, family.with_base(at.eta), every_row)
+        elif rows.expected is None:
+            mean = fitted.effects.expected(family, design, at)
+        else:
+            mean = rows.expected(fitted.estimates.values)
+        if mean is not None and type == "class":
+            codes = mean.argmax(axis=0) if family.levels else (mean[0] > threshold).astype(np.intp)
+            chosen = codes if classes is None else classes.take(codes).array
+            result = labelled(design, chosen, None, every_row)
+        elif mean is not None:
+            result = by_level(fitted, design, mean, every_row)
+        return identified(fitted, design, result, at, mean, blank) if every_row else result
+
+    sets = rows_for(fitted, newdata, effects, type == "link")
+    return overridden([result_for(rows) for rows in sets], sets)

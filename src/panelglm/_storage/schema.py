@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design
+from panelglm._effects.known_strata import KnownStrata
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.finish import Estimates
 from panelglm._families import get_family
+from panelglm._families.base import Family
 from panelglm._formula import Recipe
 from panelglm._formula.storage import dump_labels, load_labels
 from panelglm._options import Options
@@ -123,6 +125,12 @@ _KNOWN = {
     "tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
     "residual_quantiles": sequence(NUMBER, list),
     **dict.fromkeys(("null_vectors", "null_effects", "separated_ranges"), mapping(FLOATS)),
+    "slope_moments": mapping(FLOATS),
+    "known_strata": optional(
+        record(
+            KnownStrata, labels=Codec(dump_labels, load_labels), totals=FLOATS, intercepts=FLOATS
+        )
+    ),
     "pearson_dispersion": sequence(NUMBER, list),
 }
 
@@ -184,6 +192,7 @@ def decode(content: Any) -> Fitted:
     check(len(known.get("residual_quantiles", ())) in (0, 5), "there are not five quantiles")
     check(len(known.get("pearson_dispersion", ())) in (0, 2), "the dispersion lacks its df")
     _check_estimability(known, found, design)
+    _check_known_groups(known, family, parameters)
     known["group_effects"] = {name: own.values for name, own in found.effects.items()}
     known |= {"sample": found.sample, "events": target.events, "reference": found.reference}
     target = Target(target.name, target.levels, target.classes)
@@ -220,9 +229,18 @@ def _check_estimability(known: Any, found: Any, design: Design) -> None:
     check(
         all(own.shape == (2, width) for own in known.get("null_vectors", {}).values())
         and effects in ({}, shapes)
-        and all(own.shape[:-1] == (3,) for own in known.get("separated_ranges", {}).values()),
+        and all(own.shape == (2,) for own in known.get("separated_ranges", {}).values()),
         "what is estimable does not match the model",
     )
+
+
+def _check_known_groups(known: Any, family: Family, parameters: Parameters) -> None:
+    shapes = {own.group: own.transform.shape for own in parameters.covariances}
+    moments = {name: own.shape for name, own in known.get("slope_moments", {}).items()}
+    check(moments.items() <= shapes.items(), "the slopes' moments do not match the random effects")
+    if (strata := known.get("known_strata")) is not None:
+        shape = 1 if family.counts else len(family.levels) or 2, len(strata.labels)
+        check(strata.totals.shape == strata.intercepts.shape == shape, "the strata do not line up")
 
 
 def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> None:
