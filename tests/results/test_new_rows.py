@@ -18,7 +18,7 @@ def strata_fit(family):
 def test_a_known_stratum_does_not_need_its_response(family, tmp_path):
     data, fit = strata_fit(family)
     fit.save(tmp_path / "fit.pglm")
-    gaps = data
+    gaps = data.assign(y=data.y.where(data.t > 1))
     for new in (data, data.drop(columns="y"), data.assign(y=data.y.to_numpy()[::-1]), gaps):
         for own in (fit, pg.load(tmp_path / "fit.pglm")):
             np.testing.assert_allclose(own.predict(new), fit.predict(), atol=1e-9)

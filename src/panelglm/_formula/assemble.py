@@ -57,7 +57,7 @@ def _design_of_table(frame: Frame, subset: Any) -> Design:
     return _design(frame, _response(frame), groupings, used, weights, clusters)
 
 
-def new_design(frame: Frame, with_groups: bool) -> Design:
+def new_design(frame: Frame, with_groups: bool, response: bool = True) -> Design:
     """The design of new data, from the constants of a fit."""
     plan, table = frame.plan, frame.table
     read = [
@@ -67,7 +67,7 @@ def new_design(frame: Frame, with_groups: bool) -> Design:
         and not (plan.random and any(name not in table for name in column_names(*group.variables)))
     ]
     inputs = plan.predictor_inputs + tuple(node for group in read for node in group.variables)
-    with_response = plan.strata is not None and _has_response(frame)
+    with_response = response and plan.strata is not None and _has_response(frame)
     used = _drop_rows(frame, inputs + (plan.inputs(plan.response) if with_response else ()), None)
     groupings = []
     for group in plan.groups:

@@ -54,9 +54,13 @@ class Recipe:
             known[plan.response[0].name] = constants.levels[RESPONSE].tolist()
         return {name: v for name, v in known.items() if v and type(v[0]) in (str, int, float)}
 
-    def apply(self, newdata: Any, *, groups: bool = True) -> Design:
-        """The design of new rows. With `groups` false, every group counts as unseen."""
-        return new_design(Frame(self.plan, open_table(newdata), self.constants, False), groups)
+    def apply(self, newdata: Any, *, groups: bool = True, response: bool = True) -> Design:
+        """The design of new rows. With `groups` false, every group counts as unseen.
+
+        Only strata() reads a `response`, where there is one.
+        """
+        frame = Frame(self.plan, open_table(newdata), self.constants, False)
+        return new_design(frame, groups, response)
 
     def outline(self) -> Design:
         """The design of no rows, which has all the names."""

@@ -68,7 +68,7 @@ def rows_for(fitted: Fitted, newdata: Any, effects: str, link: bool) -> list[New
     """
     if newdata is None or fitted.recipe.plan.strata is None or effects != "estimated":
         return [NewRows(design_for(fitted, newdata, effects))]
-    design, known = fitted.recipe.apply(newdata), known_strata(fitted)
+    design, known = fitted.recipe.apply(newdata, response=False), known_strata(fitted)
     if link:
         return [NewRows(design)]
     strata, family = design.groupings[0], fitted.family
