@@ -327,7 +327,7 @@ def test_dummies_for_units_that_never_vary(cell):
     data = sample(cell)
     data.loc[data.id.isin([0, 5]), "y"] = 0
     data.loc[data.id == 7, "y"] = 1
-    absorbed = cell.fit(data)
+    absorbed = cell.fit(data, vcov="model")
     with pytest.warns(SeparationWarning):
         dummies = pg.fit("y ~ x + z + factor(id)", data, cell.family)
     assert_shares_estimates(dummies, absorbed)

@@ -48,7 +48,7 @@ def data():
     ],
 )
 def test_profile_limits_cost_the_cutoff(data, formula, family, options):
-    fit = pg.fit(formula.format("x"), data, family, **options)
+    fit = pg.fit(formula.format("x"), data, family, vcov="model", **options)
     for limit in fit.confint().loc["count_x" if family == "zinb" else "x"]:
         held = fit.update(formula.format("offset(held)"), data=data.assign(held=limit * data.x))
         assert 2 * (fit.loglik - held.loglik) == pytest.approx(CUTOFF, abs=1e-4)
@@ -131,8 +131,8 @@ def test_wald_refusals(data, hypothesis, message):
     ],
 )
 def test_term_tests_are_comparisons_of_fits(data, formula, family, label, smaller):
-    fit, columns = pg.fit(formula, data, family), ["df", "statistic", "p_value"]
-    wanted = pg.anova(pg.fit(smaller, data, family), fit).loc[1, columns]
+    fit, columns = pg.fit(formula, data, family, vcov="model"), ["df", "statistic", "p_value"]
+    wanted = pg.anova(pg.fit(smaller, data, family, vcov="model"), fit).loc[1, columns]
     np.testing.assert_allclose(fit.drop1().loc[label, columns], wanted, rtol=1e-5)
     np.testing.assert_allclose(fit.anova().loc[label, columns], wanted, rtol=1e-5)
 

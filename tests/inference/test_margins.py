@@ -98,7 +98,12 @@ def test_bands_by_the_delta_method(data, formula, family, options):
 @pytest.mark.parametrize(("response", "family"), [("y", "gaussian"), ("n", "poisson")])
 def test_absorbed_intercepts_count_as_dummies_do(data, absorbed, response, family):
     fits = [
-        pg.fit(f"{response} ~ x + f" + "".join(f" + {term}({g})" for g in absorbed), data, family)
+        pg.fit(
+            f"{response} ~ x + f" + "".join(f" + {term}({g})" for g in absorbed),
+            data,
+            family,
+            vcov="model",
+        )
         for term in ("fe", "factor")
     ]
     new = data[::17].assign(x=1.0, t=2)
