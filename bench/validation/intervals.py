@@ -1,69 +1,281 @@
-"""How often 95% intervals cover the true slope, in seeded simulations of five-period panels.
+"""How often the 95% interval of a plain call covers the truth, in good cases and in bad ones.
 
-Each estimator gets data from a model under which it is consistent. The intervals are those that
-confint() gives by default, and Wald's where that is a profile. Exits 1 if a coverage lies outside
-93% to 97%, a range that is meant for the default number of replicates.
+No call passes a safety option; where one option gives R's answer, its coverage stands beside the
+default's. The output is the table of docs/coverage.md. Exits 1 if a case that is not a known limit
+covers under 92% by more than chance, or is refused where it should be answered.
 """
 
 import argparse
 import sys
-from collections import Counter
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import logit, ndtr
+import truths
+from truths import SLOPE, THETA, Columns, confounded, independent, panel, reform, trial
 
 import panelglm as pg
 
-PERIODS, SLOPE = 5, 0.5
-# name: formula, family and options
-ESTIMATORS = {
-    "pooled, clustered": ("marginal ~ x + z", "binomial", {"cluster": "id"}),
-    "conditional": ("confounded ~ x + z + strata(id)", "binomial", {}),
-    "random intercept": ("mixed ~ x + z + (1 | id)", "binomial", {}),
-    "blow-up and cluster": ("grade ~ x + z + strata(id)", "ordinal", {}),
+LEAST = 0.92
+Interval = Callable[[Any, Columns], tuple[Any, Any, Any]]  # lower, upper and the truth
+
+
+def wald(fit: Any, data: Columns, term: str = "x") -> tuple[Any, Any, Any]:
+    return *fit.tidy().loc[term, ["lower", "upper"]], SLOPE
+
+
+def profile(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    return *fit.confint().loc["x"], SLOPE
+
+
+def joint_test(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    """The confidence region has the truth if the test of it does not reject."""
+    return 0.0, fit.wald(["(Intercept) = 0", f"x = {SLOPE}"]).p_value, 0.05
+
+
+def margin(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    return *fit.margins().loc["x", ["lower", "upper"]], data["truth"]
+
+
+def log_theta(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    return *(np.log(fit.theta) + np.array([-1.96, 1.96]) * fit.theta_se / fit.theta), np.log(THETA)
+
+
+def band(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    return *fit.predict(interval=0.95)[["lower", "upper"]].to_numpy().T, data["truth"]
+
+
+def bootstrap(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    return *fit.bootstrap(79, seed=data["seed"]).confint().loc["x"], SLOPE
+
+
+def credible(posterior: Any, data: Columns, term: str = "x") -> tuple[Any, Any, Any]:
+    return *posterior.draws[term].quantile([0.025, 0.975]), SLOPE
+
+
+def sample(formula: str, data: Columns, family: str, **options: Any) -> Any:
+    return pg.sample(
+        formula, data, family, chains=1, draws=300, tune=60, seed=data["seed"], **options
+    )
+
+
+class Case(NamedTuple):
+    name: str
+    draw: Callable[[np.random.Generator], Columns]
+    formula: str
+    family: str = "gaussian"
+    given: dict[str, Any] = {}  # options that describe the data or the model
+    as_r: dict[str, Any] = {}
+    interval: Interval = wald
+    estimate: Callable[..., Any] = pg.fit
+    thinning: int = 1  # a slow case gets this many times fewer replicates
+    may_refuse: bool = False
+
+
+PLAIN, FE, TWO_WAY = "y ~ x", "y ~ x + fe(id)", "y ~ x + fe(id) + fe(t)"
+STRATA, RANDOM = "y ~ x + strata(id)", "y ~ x + (1 | id)"
+NESTED, CROSSED = "y ~ x + (1 | other/id)", "y ~ x + (1 | id) + (1 | other)"
+PANEL, BY_ID, WEIGHTED = {"panel": ("id", "t")}, {"cluster": "id"}, {"weights": "w"}
+PROBIT, MODEL, ML, LAPLACE = (
+    {"link": "probit"},
+    {"vcov": "model"},
+    {"reml": False},
+    {"quadrature": 1},
+)
+DUMMIES, LIMITS = {"bias_correction": False} | MODEL, "Known limits"
+
+# fmt: off
+SECTIONS = {
+    "Independent rows": [
+        Case("Linear, 7 rows", partial(independent, "normal", 7), PLAIN),
+        Case("The same: `wald()` of both coefficients", partial(independent, "normal", 7), PLAIN,
+             interval=joint_test),
+        Case("Gamma, 12 rows", partial(independent, "gamma", 12), PLAIN, "gamma", {"link": "log"}),
+        Case("Logit, about 8 events: `confint()`", truths.rare_events, PLAIN, "binomial",
+             interval=profile),
+        Case("Negbin, 100 rows", partial(independent, "negbin", 100), PLAIN, "negbin"),
+        Case("Zip, 200 rows", partial(independent, "inflated", 200), PLAIN, "zip",
+             interval=partial(wald, term="count_x")),
+        Case("Margin of a skewed income under `log1p()`", truths.incomes, "y ~ log1p(x)",
+             "binomial", interval=margin),
+        Case("Margin of a 0/1 column, Poisson", truths.rare_exposure, PLAIN, "poisson",
+             interval=margin),
+    ],
+    "Weights": [
+        Case("15 cell means, weighted by their sizes", truths.cell_means, PLAIN, given=WEIGHTED),
+        Case("Logit on a frequency table", truths.frequency_table, PLAIN, "binomial", WEIGHTED),
+        Case("Logit with survey weights", truths.survey, PLAIN, "binomial", WEIGHTED, MODEL),
+        Case("The same, with a random intercept", truths.survey_of_units, RANDOM, "binomial",
+             WEIGHTED, MODEL, thinning=2),
+    ],
+    "Clusters": [
+        Case("Logit with `cluster=`, 200 units", partial(truths.shared_noise, 200), PLAIN,
+             "binomial", BY_ID),
+        Case("Logit with `panel=`, 200 units", partial(truths.shared_noise, 200), PLAIN,
+             "binomial", PANEL, MODEL),
+        Case("Linear with `cluster=`, 12 units", partial(truths.varying_slopes, 12), PLAIN,
+             given=BY_ID),
+        Case("`fe()`, 12 units and 400 singletons",
+             partial(truths.varying_slopes, 12, singletons=400), FE, as_r=MODEL),
+        Case("Reform in 20 of 40 units, 12 waves", partial(reform, 40, 12, 20), TWO_WAY,
+             as_r=MODEL),
+        Case("Reform in 15 of 30 units, 50 waves", partial(reform, 30, 50, 15), TWO_WAY,
+             as_r=MODEL),
+        Case("Reform in 1 of 40 units", partial(reform, 40, 12, 1), TWO_WAY, as_r=MODEL,
+             may_refuse=True),
+        Case("Poisson `fe()`, overdispersed", partial(confounded, "negbin", 150, 5), FE, "poisson",
+             as_r=MODEL),
+        Case("Poisson `strata()`, overdispersed", partial(confounded, "negbin", 150, 5), STRATA,
+             "poisson", as_r=MODEL),
+        Case("Quasi-Poisson `fe()`, 75% of units always zero", truths.mostly_zero, FE,
+             "quasipoisson", as_r=MODEL),
+        Case("A trend for each unit, `fe(id[t])`", truths.own_trends, "y ~ x + fe(id[t])"),
+    ],
+    "Short panels": [
+        Case("Logit `strata()`, 5 waves: `confint()`", partial(confounded, "logit", 200, 5), STRATA,
+             "binomial", interval=profile),
+        Case("Ordinal `strata()`, 5 waves", partial(confounded, "graded", 200, 5), STRATA,
+             "ordinal"),
+        Case("Logit `fe()`, 2 waves", partial(confounded, "logit", 600, 2), FE, "binomial",
+             as_r=DUMMIES),
+        Case("Two-way logit `fe()`, 4 waves", partial(confounded, "logit", 400, 4), TWO_WAY,
+             "binomial", as_r=DUMMIES, thinning=2),
+        Case("Margin of a logit `fe()`, 6 waves", partial(truths.logit_with_margin, 6), FE,
+             "binomial", as_r=DUMMIES, interval=margin, thinning=4),
+        Case("Probit `fe()`, 3 waves", partial(confounded, "probit", 300, 3), FE, "binomial",
+             PROBIT, DUMMIES, may_refuse=True),
+        Case("Probit `fe()`, 6 waves", partial(confounded, "probit", 300, 6), FE, "binomial",
+             PROBIT, DUMMIES, thinning=2),
+        Case("Probit `fe()`, 20 waves", partial(confounded, "probit", 150, 20), FE, "binomial",
+             PROBIT, DUMMIES, thinning=2),
+        Case("Negbin `fe()`, 3 waves", partial(confounded, "negbin", 200, 3), FE, "negbin",
+             as_r=DUMMIES, thinning=2),
+        Case("Its theta, 6 waves", partial(confounded, "negbin", 150, 6), FE, "negbin",
+             as_r=DUMMIES, interval=log_theta, thinning=2),
+    ],
+    "Random effects": [
+        Case("Logit, 200 units of 5 waves: `confint()`", partial(panel, "logit", 200, 5), RANDOM,
+             "binomial", interval=profile, thinning=4),
+        Case("Linear, a trial in 6 groups", partial(trial, "normal", 6), RANDOM, as_r=ML),
+        Case("Linear, random slopes in 8 groups", partial(truths.varying_slopes, 8),
+             "y ~ x + (x | id)", as_r=ML),
+        Case("Linear, 20 people crossed with 12 items", truths.ratings, CROSSED, as_r=ML,
+             thinning=2),
+        Case("Logit, a trial in 10 groups", partial(trial, "logit", 10), RANDOM, "binomial"),
+        Case("Nested logit, 2 rows a unit, sd 2.5", partial(truths.short_and_rare, 25, 0.5, True),
+             NESTED, "binomial", as_r=LAPLACE, thinning=5),
+        Case("The same, crossed with 25 levels", partial(truths.short_and_rare, 25, 0.5, False),
+             CROSSED, "binomial", as_r=LAPLACE, thinning=5),
+        Case("The same, crossed with a second such factor",
+             partial(truths.short_and_rare, 500, 2.5, False), CROSSED, "binomial", as_r=LAPLACE,
+             thinning=20, may_refuse=True),
+        Case("Means of known groups, linear", partial(truths.with_means, "normal"), RANDOM,
+             interval=band, thinning=5),
+        Case("Means of known groups, Poisson", partial(truths.with_means, "poisson"), RANDOM,
+             "poisson", interval=band, thinning=5),
+    ],
+    "Bootstrap, 79 replicates": [
+        Case("Logit on a frequency table", truths.frequency_table, PLAIN, "binomial", WEIGHTED,
+             interval=bootstrap, thinning=2),
+        Case("`fe()` of two levels", partial(confounded, "normal", 2, 100), FE, interval=bootstrap,
+             thinning=4),
+        Case("20 people crossed with 12 items", truths.ratings, CROSSED, interval=bootstrap,
+             thinning=10),
+    ],
+    "Default priors": [
+        Case("`year * arm`, with calendar years", truths.calendar_trend, "y ~ year * arm",
+             interval=partial(credible, term="year:arm"), estimate=sample, thinning=10),
+        Case("Logit `strata()`, x nearly constant in a unit", truths.steady_trait, STRATA,
+             "binomial", interval=credible, estimate=sample, thinning=10),
+    ],
+    LIMITS: [
+        Case("Linear, the spread grows with x", truths.unequal_spread, PLAIN),
+        Case("Pooled Poisson, overdispersed", partial(independent, "negbin", 300), PLAIN,
+             "poisson"),
+        Case("Pooled logit on a panel that is not declared", partial(truths.shared_noise, 200),
+             PLAIN, "binomial"),
+        Case("Survey weights rounded to whole numbers", partial(truths.survey, rounded=True), PLAIN,
+             "binomial", WEIGHTED),
+        Case("Reform in 2 of 40 units", partial(reform, 40, 12, 2), TWO_WAY, as_r=MODEL),
+        Case("Reform in 5 of 40 units", partial(reform, 40, 12, 5), TWO_WAY, as_r=MODEL),
+        Case("Reform in 4 of 8 units, too few to cluster", partial(reform, 8, 9, 4), TWO_WAY),
+        Case("Random intercept that is correlated with x", partial(confounded, "normal", 200, 5),
+             RANDOM),
+        Case("Linear `fe()` with `lag(y)`, 6 waves", truths.persistent, "y ~ lag(y) + x + fe(id)",
+             given=PANEL, interval=partial(wald, term="lag(y)"), thinning=4),
+    ],
 }
+# fmt: on
 
 
-def simulate(rng: np.random.Generator, units: int) -> dict[str, np.ndarray]:
-    unit = np.repeat(np.arange(units), PERIODS)
-    level, effect = rng.normal(size=(2, units))[:, unit]
-    x, z = level + rng.normal(size=len(unit)), rng.normal(size=len(unit))
-    eta, noise = SLOPE * x - 0.3 * z, rng.logistic(size=len(unit))
-    # Logistic in each row but correlated within a unit, so that the pooled slope is SLOPE.
-    shared = logit(ndtr((effect + rng.normal(size=len(unit))) / np.sqrt(2)))
-    confounded = eta + effect + 0.7 * level + noise
-    return {
-        "id": unit,
-        "x": x,
-        "z": z,
-        "marginal": eta + shared > 0,
-        "mixed": eta + effect + noise > 0,
-        "confounded": confounded > 0,
-        "grade": np.digitize(confounded, [-1.5, 0, 1.5]),
-    }
+def covered(case: Case, data: Columns, options: dict[str, Any]) -> float:
+    """The share of a replicate's intervals that cover; NaN if the call raises, or gives none."""
+    try:
+        fit = case.estimate(case.formula, data, case.family, threads=1, **case.given | options)
+        lower, upper, truth = case.interval(fit, data)
+    except pg.PanelGLMError:
+        return np.nan
+    return np.nan if np.isnan(upper - lower).any() else np.mean((lower <= truth) & (truth <= upper))
+
+
+def run(case: Case, replicates: int, seed: int) -> np.ndarray:
+    """Replicates by calls: the default, and then any with R's option."""
+    results = []
+    for k in range(replicates):
+        data = case.draw(np.random.default_rng([seed, k])) | {"seed": k}
+        results.append([covered(case, data, own) for own in [{}, case.as_r][: 1 + bool(case.as_r)]])
+    return np.array(results)
+
+
+def coverage(results: np.ndarray) -> str:
+    return "none" if np.isnan(results).all() else f"{np.nanmean(results):.1%}"
+
+
+def falls_short(case: Case, results: np.ndarray) -> bool:
+    answered = results[~np.isnan(results)]
+    if len(answered) < 0.95 * len(results) and not case.may_refuse:
+        return True
+    chance = 2.5 * np.sqrt(LEAST * (1 - LEAST) / max(len(answered), 1))
+    return len(answered) > 0 and answered.mean() < LEAST - chance
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=2000)
-    parser.add_argument("--units", type=int, default=500)
+    parser.add_argument("words", nargs="*", help="only the cases or sections with one of these")
+    parser.add_argument("--replicates", type=int, default=1000, help="slow cases get a share")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--times", action="store_true", help="print each case's to standard error")
     args = parser.parse_args()
-    if args.replicates < 1 or args.units < 20:
-        parser.error("give at least 1 replicate and 20 units")
-    rng, covered = np.random.default_rng(args.seed), Counter[tuple[str, str]]()
-    for _ in range(args.replicates):
-        data = simulate(rng, args.units)
-        for name, (formula, family, options) in ESTIMATORS.items():
-            fit = pg.fit(formula, data, family, **options)
-            for method in ("wald",) if options or family == "ordinal" else ("profile", "wald"):
-                lower, upper = fit.confint(method=method).loc["x"]
-                covered[name, method] += lower <= SLOPE <= upper
-    error = np.sqrt(0.95 * 0.05 / args.replicates)
-    print(f"{args.replicates:,} replicates of {args.units:,} units; Monte Carlo error {error:.2%}")
-    for (name, method), count in covered.items():
-        print(f"{name:20} {method:8} {count / args.replicates:.2%}")
-    return int(not all(0.93 <= count / args.replicates <= 0.97 for count in covered.values()))
+    if args.replicates < 1:
+        parser.error("give at least 1 replicate")
+    warnings.simplefilter("ignore", pg.PanelGLMWarning)
+    print("| Case | Replicates | Refused | Covers | With R's option | That option |")
+    print("|---|--:|--:|--:|--:|---|")
+    short = []
+    for section, cases in SECTIONS.items():
+        chosen = [c for c in cases if any(w in f"{section} {c.name}" for w in args.words or [""])]
+        if chosen:
+            print(f"| **{section}** | | | | | |")
+        for case in chosen:
+            began = time.process_time()
+            results = run(case, max(args.replicates // case.thinning, 1), args.seed)
+            option = ", ".join(f"`{k}={v!r}`".replace("'", '"') for k, v in case.as_r.items())
+            figures = [
+                f"{len(results):,}",
+                f"{np.isnan(results[:, 0]).sum():,}",
+                coverage(results[:, 0]),
+            ]
+            other = coverage(results[:, 1]) if case.as_r else ""
+            print(f"| {' | '.join([case.name, *figures, other, option])} |", flush=True)
+            if args.times:
+                print(f"{time.process_time() - began:.2f} s", file=sys.stderr)
+            if section != LIMITS and falls_short(case, results[:, 0]):
+                short.append(case.name)
+    print(f"{time.process_time():.0f} s; short: {'; '.join(short) or 'none'}", file=sys.stderr)
+    return int(bool(short))
 
 
 if __name__ == "__main__":

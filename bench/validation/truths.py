@@ -1,0 +1,196 @@
+"""Data from known models, for intervals.py. Each function draws the columns of one data set.
+
+The slope of x is SLOPE throughout. Where another quantity is estimated, "truth" holds its value.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from scipy.special import expit, logit, ndtr
+
+SLOPE, THETA = 0.5, 2.0
+Columns = dict[str, Any]
+
+
+def respond(law: str, eta: np.ndarray, rng: Generator) -> np.ndarray:
+    draws = {
+        "normal": lambda: rng.normal(eta),
+        "logit": lambda: rng.logistic(eta) > 0,
+        "probit": lambda: rng.normal(eta) > 0,
+        "graded": lambda: np.digitize(rng.logistic(eta), [-1.5, 0, 1.5]),
+        "poisson": lambda: rng.poisson(np.exp(eta)),
+        "negbin": lambda: rng.poisson(rng.gamma(THETA, np.exp(eta + 1) / THETA)),
+        "gamma": lambda: rng.gamma(3, np.exp(eta) / 3),
+        "inflated": lambda: rng.poisson(np.exp(eta + 1)) * (rng.random(len(eta)) < 0.7),
+    }
+    return draws[law]()
+
+
+def panel(
+    law: str, units: int, waves: int, rng: Generator, sd: float = 0.7, tie: float = 0.0
+) -> Columns:
+    """Balanced, with an effect of that sd for each unit. x has `tie` times the effect in it."""
+    unit, wave = np.divmod(np.arange(units * waves), waves)
+    effect = rng.normal(0, sd, units)[unit]
+    x = rng.normal(tie * effect)
+    eta = SLOPE * x + effect
+    return {"id": unit, "t": wave, "x": x, "eta": eta, "y": respond(law, eta, rng)}
+
+
+def confounded(law: str, units: int, waves: int, rng: Generator) -> Columns:
+    return panel(law, units, waves, rng, tie=0.7)
+
+
+def independent(law: str, rows: int, rng: Generator) -> Columns:
+    return panel(law, rows, 1, rng, sd=0.0)
+
+
+def only(data: Columns, kept: np.ndarray) -> Columns:
+    return {name: column[kept] for name, column in data.items()}
+
+
+# Independent rows.
+
+
+def rare_events(rng: Generator) -> Columns:
+    data = independent("logit", 160, rng)
+    return data | {"y": respond("logit", data["eta"] - 3, rng)}
+
+
+def unequal_spread(rng: Generator) -> Columns:
+    data = independent("normal", 300, rng)
+    return data | {"y": rng.normal(data["eta"], np.abs(data["x"]))}
+
+
+def incomes(rng: Generator) -> Columns:
+    """A logit in log1p(x), for an x of thousands that is often small."""
+    x = rng.lognormal(7, 1.5, 600).round()
+    chance = expit(SLOPE * np.log1p(x) - 3.5)
+    slopes = chance * (1 - chance) * SLOPE / (1 + x)
+    return {"x": x, "y": rng.random(600) < chance, "truth": slopes.mean()}
+
+
+def rare_exposure(rng: Generator) -> Columns:
+    x = 1.0 * (rng.random(800) < 0.15)
+    return {"x": x, "y": respond("poisson", 1.2 * x, rng), "truth": np.expm1(1.2)}
+
+
+def calendar_trend(rng: Generator) -> Columns:
+    year, arm = rng.integers(1995, 2005, 200), rng.integers(2, size=200)
+    return {"year": year, "arm": arm, "y": rng.normal(SLOPE * (year - 2000) * arm)}
+
+
+def steady_trait(rng: Generator) -> Columns:
+    """x differs a thousand times more between the units than within them."""
+    data = panel("logit", 100, 4, rng)
+    return data | {"x": data["x"] + rng.normal(0, 1000, 100)[data["id"]]}
+
+
+# Weights.
+
+
+def cell_means(rng: Generator) -> Columns:
+    data, sizes = independent("normal", 15, rng), rng.integers(1, 60, 15)
+    return data | {"y": rng.normal(data["eta"], sizes**-0.5), "w": sizes}
+
+
+def frequency_table(rng: Generator) -> Columns:
+    x, y = np.repeat([-1.5, -0.5, 0.5, 1.5], 2), np.tile([0, 1], 4)
+    return {"x": x, "y": y, "w": rng.multinomial(800, expit(SLOPE * x * (2 * y - 1)) / 4)}
+
+
+def survey(rng: Generator, rounded: bool = False) -> Columns:
+    """Events are sampled more often, and a row's weight is its inverse chance."""
+    data = independent("logit", 6000, rng)
+    chance = np.where(data["y"], 0.13, 0.045) * rng.uniform(0.6, 1.4, 6000)
+    weights = (1 / chance).round() if rounded else 1 / chance
+    return only(data | {"w": weights}, rng.random(6000) < chance)
+
+
+def survey_of_units(rng: Generator) -> Columns:
+    data = panel("logit", 800, 6, rng, sd=1.0)
+    chance = np.where(data["y"].reshape(800, 6).mean(axis=1) > 0.5, 0.35, 0.15)
+    return only(data | {"w": 1 / chance[data["id"]]}, (rng.random(800) < chance)[data["id"]])
+
+
+# Rows that are alike within a unit.
+
+
+def shared_noise(units: int, rng: Generator) -> Columns:
+    """Each row is a logit in a trait of its unit, and a unit's rows share half their noise."""
+    data, x = panel("normal", units, 6, rng), rng.normal(size=units).repeat(6)
+    noise = logit(ndtr(rng.normal(rng.normal(size=units).repeat(6)) / np.sqrt(2)))
+    return data | {"x": x, "y": SLOPE * x + noise > 0}
+
+
+def trial(law: str, groups: int, rng: Generator) -> Columns:
+    """Half the groups are treated. They have from 5 to 25 rows each."""
+    unit = np.arange(groups).repeat(rng.integers(5, 26, groups))
+    eta = SLOPE * (unit % 2) + rng.normal(0, 0.7, groups)[unit]
+    return {"id": unit, "x": unit % 2, "y": respond(law, eta, rng)}
+
+
+def reform(units: int, waves: int, treated: int, rng: Generator) -> Columns:
+    """Some units change half way through the waves, and shocks die away by a quarter a wave."""
+    data = panel("normal", units, waves, rng)
+    ages = np.arange(waves) - np.arange(waves)[:, None]
+    shocks = rng.normal(size=(units, waves)) @ np.triu(0.75 ** ages.clip(0))
+    on = 1.0 * ((data["id"] < treated) & (data["t"] >= waves // 2))
+    return data | {"x": on, "y": SLOPE * on + shocks.ravel() + data["id"] % 3}
+
+
+def varying_slopes(units: int, rng: Generator, singletons: int = 0) -> Columns:
+    """Units of 12 rows, with slopes of their own about SLOPE; then units of one row."""
+    unit = np.append(np.arange(units).repeat(12), units + np.arange(singletons))
+    levels, slopes = rng.normal(size=(2, units + singletons))[:, unit]
+    x = rng.normal(size=len(unit))
+    return {"id": unit, "x": x, "y": rng.normal(levels + (SLOPE + 0.4 * slopes) * x)}
+
+
+def mostly_zero(rng: Generator) -> Columns:
+    data = confounded("negbin", 240, 5, rng)
+    return data | {"y": data["y"] * (data["id"] < 60)}
+
+
+def own_trends(rng: Generator) -> Columns:
+    data = confounded("normal", 60, 8, rng)
+    trend = rng.normal(0, 0.3, 60)[data["id"]] * data["t"]
+    return data | {"x": data["x"] + trend, "y": data["y"] + (1 + SLOPE) * trend}
+
+
+def logit_with_margin(waves: int, rng: Generator) -> Columns:
+    data = confounded("logit", 250, waves, rng)
+    return data | {"truth": SLOPE * np.mean(expit(data["eta"]) * expit(-data["eta"]))}
+
+
+def persistent(rng: Generator) -> Columns:
+    """Six waves of y = SLOPE * lag(y) + ..., which began long before."""
+    data = panel("normal", 200, 30, rng)
+    y = data["y"].reshape(200, 30)
+    for t in range(1, 30):
+        y[:, t] += SLOPE * y[:, t - 1]
+    return only(data, data["t"] >= 24)
+
+
+# Two grouping factors.
+
+
+def short_and_rare(others: int, other_sd: float, nested: bool, rng: Generator) -> Columns:
+    """A rare outcome in 500 units of two rows, with an sd of 2.5: where Laplace is worst."""
+    data = panel("logit", 500, 2, rng, sd=2.5)
+    other = data["id"] % others if nested else rng.permutation(1000) % others
+    eta = data["eta"] + rng.normal(-2.5, other_sd, others)[other]
+    return data | {"other": other, "y": respond("logit", eta, rng)}
+
+
+def ratings(rng: Generator) -> Columns:
+    """20 people rate 12 items, and x belongs to the item."""
+    person, item = np.divmod(np.arange(240), 12)
+    eta = SLOPE * (item % 2) + rng.normal(size=20)[person] + rng.normal(0, 0.7, 12)[item]
+    return {"id": person, "other": item, "x": item % 2, "y": rng.normal(eta)}
+
+
+def with_means(law: str, rng: Generator) -> Columns:
+    data = panel(law, 80, 5, rng)
+    return data | {"truth": data["eta"] if law == "normal" else np.exp(data["eta"])}
