@@ -82,3 +82,13 @@ def test_ordinal_keeps_its_order_but_sorts_its_columns():
 def test_refusals(model, message):
     with pytest.raises(pg.PanelGLMError, match=message):
         model.fit(MALES[["exper"]], MALES["school"])
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [({"options": "cluster"}, None), ({"family": np.ones(2)}, None), ({}, list("abcd"))],
+)
+def test_odd_arguments_are_refused_in_our_own_words(kind, settings, weights):
+    with pytest.raises(pg.PanelGLMError):
+        kind(**settings).fit(np.arange(4.0)[:, None], [0, 1, 1, 0], weights)

@@ -1,5 +1,6 @@
 """panelglm's models as scikit-learn estimators."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 __all__ = ["Classifier", "Regressor"]
 
 _WEIGHTS = "(weights)"
+
+
+def _numbers(name: str, values: Any) -> np.ndarray:
+    try:
+        if np.asarray(values).dtype.kind == "c":
+            raise TypeError("it has complex numbers")
+        return np.asarray(values, float)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise DataError(f"{name} must hold real numbers: {error}.") from None
 
 
 class _Estimator(BaseEstimator):
@@ -62,6 +72,8 @@ class _Estimator(BaseEstimator):
         return check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, family: str) -> Self:
+        if not isinstance(self.options, Mapping | None):
+            raise ModelError('options maps those of fit() to values, as in {"cluster": "id"}.')
         columns, options = self._columns(X, True), dict(self.options or {})
         check_consistent_length(X, y)
         left = parse(self.formula).left
@@ -79,7 +91,7 @@ class _Estimator(BaseEstimator):
         if sample_weight is not None:
             if "weights" in options:
                 raise ModelError("Give sample_weight or the option weights, not both.")
-            weights = np.asarray(sample_weight, float)
+            weights = _numbers("sample_weight", sample_weight)
             if weights.shape not in ((), np.shape(y)):
                 raise DataError(f"sample_weight has the shape {weights.shape}, not {np.shape(y)}.")
             if not weights.any():
@@ -136,10 +148,10 @@ class Regressor(RegressorMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        family = self.family or "gaussian"
+        family = "gaussian" if self.family is None else self.family
         if get_family(family).has_levels:
             raise ModelError(f'family="{family}" predicts classes; use Classifier.')
-        return self._fit(X, np.asarray(self._target(y), float), sample_weight, family)
+        return self._fit(X, _numbers("y", self._target(y)), sample_weight, family)
 
     def predict(self, X: Any) -> Any:
         """The expected outcome of each row."""
@@ -178,14 +190,12 @@ class Classifier(ClassifierMixin, _Estimator):
         values = self._target(y)
         check_classification_targets(values)
         self.classes_, codes = np.unique(values, return_inverse=True)
-        counted = (
-            np.asarray(sample_weight) != 0
-            if np.asarray(sample_weight).shape == codes.shape
-            else True
-        )
+        weights = _numbers("sample_weight", 1.0 if sample_weight is None else sample_weight)
+        counted = weights != 0 if weights.shape == codes.shape else True
         if len(np.unique(codes[counted])) == 1:
             raise DataError("y has only one class; a classifier needs two or more.")
-        family = self.family or ("binomial" if len(self.classes_) == 2 else "multinomial")
+        family = "binomial" if len(self.classes_) == 2 else "multinomial"
+        family = family if self.family is None else self.family
         if not get_family(family).has_classes:
             raise ModelError(f'family="{family}" predicts a number; use Regressor.')
         target = pd.Categorical.from_codes(codes, self.classes_, values.dtype.kind in "fiub")

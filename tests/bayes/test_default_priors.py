@@ -22,6 +22,7 @@ def trial():
     latent, counts = eta + rng.logistic(size=len(unit)), rng.poisson(np.exp(1 + eta))
     columns = {
         "id": unit,
+        "million": 1e6,
         "year": year,
         "treated": treated,
         "size": step + 1e4 * rng.normal(size=150)[unit],  # it barely varies within a unit
@@ -86,6 +87,15 @@ def test_without_an_intercept_the_priors_have_room_for_the_level():
         ("I(count * 1e9)", "poisson", 21),
     ]:
         assert posterior_mode(f"{formula} ~ 0 + arm", family)[1]["arma"].arguments[2] > level
+
+
+@pytest.mark.parametrize("family", ["gaussian", "gamma", "inverse_gaussian"])
+def test_the_unit_of_precisions_moves_the_dispersion_and_its_prior_together(family):
+    formula = "I(count + 1) ~ treated"
+    plain, heavy = (posterior_mode(formula, family, weights=w)[0] for w in (None, "million"))
+    assert heavy.iloc[-1] / plain.iloc[-1] == pytest.approx(
+        1e3 if family == "gaussian" else 1e6, 1e-3
+    )
 
 
 def test_random_slopes_are_scaled_given_each_other():

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import panelglm as pg
-from panelglm._errors import SeparationWarning
+from panelglm._errors import AliasWarning, SeparationWarning
 from panelglm._estimation import data as data_module
 
 pytestmark = pytest.mark.filterwarnings("error::panelglm.PanelGLMWarning")
@@ -83,6 +83,15 @@ def test_a_negative_binomial_row_far_past_the_range_of_exp_is_still_unlikely():
     at_half = stats.nbinom.logpmf(y, theta, 0.5) + (y + theta) * np.log(2)  # the constant
     expected = at_half + theta * log_p + y * (log_p + eta - np.log(theta))
     assert fit.loglik == pytest.approx(expected.sum(), abs=1e-5)
+
+
+def test_a_search_that_ends_in_rounding_under_separation_has_converged():
+    rng, unit = np.random.default_rng(209), np.repeat(np.arange(30), 2)
+    x, f = rng.normal(size=60), rng.choice(list("abc"), 60, p=[0.6, 0.3, 0.1])
+    utility = x[:, None] * np.arange(4) * 0.25 + rng.normal(size=(30, 4))[unit]
+    data = {"id": unit, "x": x, "f": f, "y": (utility + rng.gumbel(size=(60, 4))).argmax(axis=1)}
+    with pytest.warns((SeparationWarning, AliasWarning)):
+        assert pg.fit("y ~ x + f + strata(id)", data, "multinomial").converged
 
 
 def test_narrow_separation_under_multinomial_strata_is_recognised():

@@ -122,7 +122,10 @@ def _span(name: str, frame: pd.DataFrame) -> tuple[Any, Any] | None:
         ids = pd.Series(np.asarray(ids.unique()))
     if ids.dtype == object:
         ids = ids.astype(str)
-    return (ids.min(), ids.max()) if len(ids) else None
+    try:
+        return (ids.min(), ids.max()) if len(ids) else None
+    except TypeError:
+        raise DataError(f"Ids of type {ids.dtype} have no order; make {name!r} text.") from None
 
 
 def _whole_units(frame: Any, unit: list[str]) -> list[Any]:

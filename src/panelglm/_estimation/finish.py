@@ -26,7 +26,7 @@ from panelglm._estimation.sandwich import check_request, choose_covariance
 from panelglm._estimation.separation import Separation, find_separation, predicts_perfectly
 from panelglm._estimation.solve import Collinear, Solution, least
 from panelglm._families.base import Boundary, Notice
-from panelglm._kernels import CONVERGED, INVALID, STALLED
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED
 from panelglm._options import FREQUENCY
 from panelglm._rows import ByFit
 
@@ -145,13 +145,22 @@ def _settle(found: Found) -> tuple[Solution, Separation | None]:
         )
     separation = find_separation(model, objective, solution) if link.unbounded else None
     if separation is not None:
-        status = CONVERGED if predicts_perfectly(model, solution) else solution.status
+        at_limit = predicts_perfectly(model, solution) or _is_level(found)
+        status = CONVERGED if at_limit else solution.status
         return solution._replace(status=status, inverse=separation.inverse), separation
     variances = solution.inverse.diagonal(0, -2, -1)[..., : model.layout.fixed]
     if data.singles_out(least(variances) == 0):
         # The solver froze a direction that has no information, yet leads to no limit.
         solution = solution._replace(status=STALLED, inverse=solution.inverse * np.nan)
     return solution, None
+
+
+def _is_level(found: Found) -> bool:
+    """Far out the curvature is only rounding, so the solver cannot tell that it has arrived."""
+    if found.solution.status == CONVERGED:
+        return True
+    gradient = found.objective.evaluate(found.solution.params, GRADIENT)[1]
+    return bool(np.abs(gradient).max() < 1e-9 * found.model.unit)
 
 
 def _dispersion(model: Model, solution: Solution, values: Floats, df_resid: ByFit) -> ByFit | None:

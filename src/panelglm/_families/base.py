@@ -498,7 +498,7 @@ class Family(ABC):
 
     def typical_dispersion(self, outcome: Outcome, spread: float) -> float:
         """As it is shown, for responses of that standard deviation."""
-        return 1.0
+        return outcome.weight / outcome.size  # precisions divide it
 
 
 # Small fits would notice the cost of making a family, and of its cached properties.

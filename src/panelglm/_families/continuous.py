@@ -151,7 +151,7 @@ class InverseGaussian(Positive):
         return rng.wald(mean, 1 / np.maximum(self.spread(at, weights), 1e-300))
 
     def typical_dispersion(self, outcome: Outcome, spread: float) -> float:
-        return 1 / outcome.mean
+        return super().typical_dispersion(outcome, spread) / outcome.mean
 
 
 LEAST_SQUARES = Gaussian("gaussian", IDENTITY)
