@@ -73,6 +73,7 @@ def policy(treated):
     return data.assign(off=1 - data.on, grade=data.y.clip(1, 4)).query("id + t != 3")
 
 
+@pytest.mark.filterwarnings("ignore:No test", "ignore:No standard error")
 @pytest.mark.parametrize("term", ["on", "off"])
 @pytest.mark.parametrize(
     ("model", "family"),
@@ -93,6 +94,10 @@ def test_one_treated_unit_gives_no_error(model, family, term, tmp_path):
         assert np.isnan(own.se[term]) and own.se["x"] > 0 and own.wald("x").p_value < 0.05
         with pytest.raises(pg.PanelGLMError, match="no variance"):
             own.wald(term)
+    if "strata" not in model:
+        errors = fit.margins().se.groupby(level="term").mean()
+        assert np.isnan(errors[term]) and errors["x"] > 0
+    assert fit.drop1().p_value.isna().tolist() == [False, True]
     baselines = fit.se.drop(["x", term])  # with `off` they describe the treated unit
     assert (baselines.isna() == (term == "off")).all()
     assert pg.fit(model.format(term), policy(2), family, cluster="id").se.notna().all()

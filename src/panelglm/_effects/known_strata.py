@@ -96,7 +96,9 @@ def _sums(values: Floats | list[Floats], strata: Grouping) -> Floats:
     return np.array([np.bincount(strata.codes, row, strata.count) for row in values])
 
 
-def fitting_intercepts(utilities: Floats, strata: Grouping, totals: Floats) -> Floats:
+def fitting_intercepts(
+    utilities: Floats, strata: Grouping, totals: Floats, weights: Floats | float = 1.0
+) -> Floats:
     """By Newton's method in each stratum: those that make the expected totals the observed ones."""
     codes, present, count = strata.codes, totals > 0, len(totals)
     start = np.log(np.maximum(totals, 1e-300)) - _sums(utilities, strata) / np.bincount(codes)
@@ -104,10 +106,11 @@ def fitting_intercepts(utilities: Floats, strata: Grouping, totals: Floats) -> F
     diagonal = np.arange(count)
     for _ in range(200):
         chances = softmax(utilities + intercepts[:, codes])
-        expected = _sums(chances, strata)
+        weighted = chances * weights
+        expected = _sums(weighted, strata)
         if (np.abs(totals - expected) < 1e-9 * (1 + totals)).all():
             break
-        information = -np.array([_sums(chances * own, strata) for own in chances]).T
+        information = -np.array([_sums(weighted * own, strata) for own in chances]).T
         information[:, diagonal, diagonal] += expected.T + 1e-10
         step = np.linalg.solve(information, (totals - expected).T[..., None])[..., 0].T
         longest = np.ptp(step, axis=0) + 1e-300

@@ -72,7 +72,7 @@ def _chances(fitted: Fitted, rows: Rows) -> Floats:
         return expected_outcome(fitted, design, effects.typical)
     if family.ordered:
         raise ModelError("strata() removes the thresholds, so there are no levels to predict.")
-    most = max(design.rows / ROWS_A_LEVEL, FEW_LEVELS)
+    most = max(fitted.estimates.size / ROWS_A_LEVEL, FEW_LEVELS)
     if effects.has_means and all(own.count <= most for own in design.groupings):
         return expected_outcome(fitted, design)
     kept = {name: own * (len(own) <= most) for name, own in fitted.group_effects.items()}
@@ -86,7 +86,9 @@ def _chances(fitted: Fitted, rows: Rows) -> Floats:
         everyone = Grouping("", np.zeros(design.rows, np.intp), 1, pd.Index)
         shares = np.average(family.observed(rows.y), 1, rows.weights)[:, None]
         utilities = by_level(family, eta)
-        return softmax(utilities + fitting_intercepts(utilities, everyone, shares * design.rows))
+        weights = 1.0 if rows.weights is None else rows.weights / rows.weights.mean()
+        intercepts = fitting_intercepts(utilities, everyone, shares * design.rows, weights)
+        return softmax(utilities + intercepts)
     from scipy.optimize import brentq
 
     def excess(intercept: float) -> float:

@@ -77,7 +77,9 @@ def theta(fitted: Fitted) -> tuple[float, float] | None:
         return None
     if estimates.direction is not None and estimates.direction[k]:
         return math.inf if estimates.direction[k] > 0 else 0.0, math.nan
-    value = math.exp(estimates.values[k])
+    value, unknown = math.exp(estimates.values[k]), estimates.covariance.unknown
+    if unknown is not None and unknown[k].any():
+        return value, math.nan
     return value, value * math.sqrt(estimates.covariance.matrix[k, k])
 
 
