@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 import numpy as np
 from numpy.random import Generator
 
-from panelglm._design import MAIN, Design, Floats, Ints, Mask
+from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask
 from panelglm._errors import DataError, ModelError, PanelGLMWarning, RowError, inapplicable
 from panelglm._families.links import Link
 from panelglm._kernels import OBSERVED, core
@@ -358,6 +358,19 @@ class Family(ABC):
         """
         return np.zeros(len(low))
 
+    def intercept_bias(
+        self, y: Floats, weights: Floats, predictors: Floats, curvature: Floats, levels: Grouping
+    ) -> tuple[Floats, Floats]:
+        """What estimating an intercept for each level adds, on average, to each row's likelihood.
+
+        Returns the bias of its slopes in the predictors, and of its value. `curvature` is each
+        row's information on its intercept.
+        """
+        raise ModelError(
+            f'family="{self.name}" has no correction for the bias that fe() causes; use (1 | id), '
+            "or bias_correction=False for the biased estimates."
+        )
+
     def pins_effect(self, low: Floats, high: Floats) -> Mask:
         """Which groups' likelihoods fall away on both sides of their intercept."""
         return low <= high
@@ -503,6 +516,11 @@ class Family(ABC):
 
 # Small fits would notice the cost of making a family, and of its cached properties.
 _changed: Any = lru_cache(maxsize=256)(replace)
+
+
+def level_sums(levels: Grouping, values: Floats) -> Floats:
+    """Never quite zero, since they are there to divide by."""
+    return np.bincount(levels.codes, values, levels.count) + 1e-150
 
 
 def first_few(levels: tuple[str, ...]) -> str:

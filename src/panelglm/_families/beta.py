@@ -5,10 +5,11 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from panelglm._design import MAIN, Floats
-from panelglm._families.base import Family, Pilot, Predictors
+from panelglm._design import MAIN, Floats, Grouping
+from panelglm._families.base import Family, Pilot, Predictors, level_sums
 from panelglm._families.binary import LOGISTIC
 from panelglm._families.links import DISTRIBUTIONS, LOGIT
+from panelglm._kernels import OBSERVED, core
 from panelglm._parameters import Block, Parameters
 from panelglm._rows import ByFit, Outcome, Rows
 
@@ -50,6 +51,17 @@ class Beta(Family):
         predictors = np.array([LOGIT.near(inward), np.full(len(inward), log_shape)])
         values = self.but(link=LOGIT).best_means(rows.y, predictors)
         return values if rows.weights is None else values * rows.weights
+
+    def intercept_bias(
+        self, y: Floats, weights: Floats, predictors: Floats, curvature: Floats, levels: Grouping
+    ) -> tuple[Floats, Floats]:
+        """As the modified profile likelihood has it; the natural parameter is mu theta."""
+        third = core.family_derivatives(self.kernel, y, weights, predictors, OBSERVED, True)[3]
+        _, slope, bend = self.link.inverse(predictors[0])
+        slope, information = slope.clip(1e-300), np.abs(level_sums(levels, curvature))[levels.codes]
+        slopes = (curvature * np.array([bend / slope, np.ones(len(y))]) + third / 2) / information
+        value = predictors[1] + np.log(slope) - 0.5 * np.log(information)
+        return slopes, value * curvature / information
 
     def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
         variance = mean * (1 - mean) / (1 + math.exp(min(at.log_shape, 700)))

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
-from panelglm._design import Design, Floats, Ints, Mask
+from panelglm._design import Design, Floats, Grouping, Ints, Mask
 from panelglm._errors import DataError
-from panelglm._families.base import AddUp, Predictors, first_few, not_whole
+from panelglm._families.base import AddUp, Predictors, first_few, level_sums, not_whole
 from panelglm._families.glm import GLM
 from panelglm._families.links import DISTRIBUTIONS, IDENTITY, LOG, LOGIT, Link
 from panelglm._kernels import core
@@ -90,6 +90,14 @@ class Binomial(GLM):
         if not self.link.distribution:
             signs[signs > 0 if self.link.unbounded else signs != 0] = np.nan
         return signs
+
+    def intercept_bias(
+        self, y: Floats, weights: Floats, predictors: Floats, curvature: Floats, levels: Grouping
+    ) -> tuple[Floats, Floats]:
+        """To first order (Fernandez-Val 2009). No likelihood goes with the corrected score."""
+        _, slope, bend = self.link.inverse(predictors)
+        leverages = curvature / level_sums(levels, curvature)[levels.codes]
+        return -0.5 * leverages * bend / np.where(slope > 0, slope, 1.0), np.zeros(len(y))
 
     def pins_effect(self, low: Floats, high: Floats) -> Mask:
         return (high > 0) & (low < 1)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from panelglm._design import Floats, Mask
-from panelglm._families.base import Boundary, Family, OverRows, Predictors, not_whole
+from panelglm._design import Floats, Grouping, Mask
+from panelglm._families.base import Boundary, Family, OverRows, Predictors, level_sums, not_whole
 from panelglm._families.glm import GLM, WithExpectedInformation
 from panelglm._families.links import IDENTITY, INVERSE, LOG, SQRT
 from panelglm._kernels import core
@@ -122,3 +122,38 @@ class NegativeBinomial(Counts, WithExpectedInformation):
 
     def has_on_boundary(self, other: Family) -> bool:
         return other.same_as(Poisson(other.name, self.link))
+
+    def intercept_bias(
+        self, y: Floats, weights: Floats, predictors: Floats, curvature: Floats, levels: Grouping
+    ) -> tuple[Floats, Floats]:
+        """The log-probability of each level's total at its own mean, less the Poisson's.
+
+        Taking that away conditions on the total. The total is taken as negative binomial, with the
+        information that the rows have, which is exact where their means are equal.
+        """
+        mean = self.link.inverse(predictors[0])[0].clip(0, 1e100)
+        excess = mean / (mean + np.exp(predictors[1].clip(-300, 300)))
+        counts, above = weights * mean, weights * mean * excess
+        total, lost = level_sums(levels, weights * y), level_sums(levels, above)
+        kept = level_sums(levels, counts - above)
+        size = kept * (kept + lost) / lost  # the total's theta
+        (high, high_slope), (low, low_slope) = map(_stirling_error, (total + size, size))
+        value = high - low - 0.5 * np.log1p(total / size)
+        slope = (0.5 * total / (total + size) + size * (high_slope - low_slope)) * (
+            1 / kept + 1 / lost
+        )
+        slopes = np.zeros_like(predictors)
+        slopes[1] = slope[levels.codes] * above * (1 - excess)
+        return slopes, (value / kept)[levels.codes] * (counts - above)
+
+
+def _stirling_error(x: Floats) -> tuple[Floats, Floats]:
+    """log(gamma(x)) less Stirling's formula, and its derivative."""
+    from scipy.special import digamma, gammaln
+
+    small, r = x < 50, 1 / np.maximum(x, 50)
+    value, slope = r / 12 - r**3 / 360 + r**5 / 1260, -(r**2) / 12 + r**4 / 120 - r**6 / 252
+    x = x[small]
+    value[small] = gammaln(x) - (x - 0.5) * np.log(x) + x - 0.5 * math.log(2 * math.pi)
+    slope[small] = digamma(x) - np.log(x) + 0.5 / x
+    return value, slope
