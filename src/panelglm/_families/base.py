@@ -520,7 +520,7 @@ _changed: Any = lru_cache(maxsize=256)(replace)
 
 def level_sums(levels: Grouping, values: Floats) -> Floats:
     """Never quite zero, since they are there to divide by."""
-    return np.bincount(levels.codes, values, levels.count) + 1e-150
+    return np.add(np.bincount(levels.codes, values, levels.count), 1e-150)
 
 
 def first_few(levels: tuple[str, ...]) -> str:
