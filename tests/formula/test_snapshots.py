@@ -33,11 +33,15 @@ def swap_two(values):
 
 
 @pytest.mark.parametrize("name", columns())
-@pytest.mark.parametrize("holder", ["arrays", "lists", "with a gap", "records", "shared frame"])
+@pytest.mark.parametrize(
+    "holder", ["arrays", "lists", "with a gap", "weightless", "records", "shared frame"]
+)
 def test_every_edit_in_place_is_noticed(name, holder):
     data = edited = columns()
     if holder == "with a gap":
         data["x"][0] = np.nan
+    elif holder == "weightless":
+        data["w"][0] = 0
     elif holder == "lists":
         data = edited = {key: values.tolist() for key, values in data.items()}
     elif holder == "records":

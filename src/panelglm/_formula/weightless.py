@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._design import Mask
+from .._design import Mask, Trace
 from .table import Table
 from .values import Factor, Numbers, Value
 
@@ -42,6 +42,9 @@ class SomeRows(Table):
 
     def column(self, name: str) -> Value:
         return self.table.column(name).take(self.kept)
+
+    def traced(self, shared: bool) -> tuple[Trace, ...]:
+        return self.table.traced(shared=False)
 
     def combine(self, own: Any, merge: Callable[[list[Any]], Any]) -> Any:
         return self.table.combine(own, merge)
