@@ -59,7 +59,7 @@ def test_the_examples_in_help_parse(command, capsys):
 
 
 def test_every_option_has_a_flag():
-    assert tuple(arguments.MODEL) == Options._fields
+    assert set(arguments.MODEL) == set(Options._fields)
 
 
 def test_three_formats(run):

@@ -74,7 +74,7 @@ def test_a_response_out_of_range_is_located(family, value):
         ("y ~ x", "poisson", {"link": "probit"}, "link of poisson"),
         ("y ~ x + (1 | id)", "poisson", {"link": "identity"}, "range"),
         ("y ~ x", "binomial", {"weights": "x"}, "negative"),
-        ("y ~ x + strata(id)", "binomial", {"weights": "z"}, "vary within"),
+        ("y ~ x + strata(id)", "binomial", {"weights": "t"}, "vary within"),
         ("y ~ x | id", "poisson", {}, r"fe\("),
         ("y ~ x + offset(z)", "multinomial", {}, "offset"),
         ("y ~ x + strata(id) + (1 | t)", "binomial", {}, "strata"),
