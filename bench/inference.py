@@ -1,4 +1,4 @@
-"""Time what follows a fit, beside R: profile intervals, margins, clustered errors and drop1.
+"""Time what follows a fit, beside R: profile intervals, margins, means, clustered errors and drop1.
 
 The model is a pooled logit with ten covariates, fitted beforehand and untimed. "cluster" times the
 covariance alone, and "cluster-fit" the fit with it. One number of each result is compared. Exits 1
@@ -17,7 +17,7 @@ from workloads import simulate
 HERE = Path(__file__).parent
 GOAL = 10
 AGREEMENT = 1e-3  # R interpolates its profiles, and marginaleffects takes one-sided differences
-TASKS = ("confint", "margins", "cluster", "cluster-fit", "drop1")
+TASKS = ("confint", "margins", "means", "contrasts", "cluster", "cluster-fit", "drop1")
 
 
 def enter(task: str, csv: str, formula: str) -> None:
@@ -30,9 +30,12 @@ def enter(task: str, csv: str, formula: str) -> None:
     def covariance_alone() -> float:
         return float(sandwich(*fit._fitted.solved(), fit.df_resid).matrix[1, 1] ** 0.5)
 
+    levels = {"x1": [-1, 0, 1]}
     runs = {
         "confint": lambda: fit.confint().loc["x1", "lower"],
         "margins": lambda: fit.margins().loc["x1", "se"],
+        "means": lambda: fit.means("x1", at=levels)["se"].iloc[0],
+        "contrasts": lambda: fit.contrasts("x1", at=levels)["se"].iloc[0],
         "cluster": covariance_alone,
         "cluster-fit": lambda: pg.fit(formula, data, "binomial", cluster="id").se["x1"],
         "drop1": lambda: fit.drop1().loc["x1", "statistic"],

@@ -13,8 +13,8 @@ RowFunction = Callable[
     [Predictors], Floats
 ]  # of rows given their effects: quantities, levels, rows
 STENCIL = np.arange(-2, 4)  # the grid points, around a row's cell, of its interpolating quintic
-# By the dimensions of the grid. They give a link's averaged inverse to about 11 digits, and to 8.
-SPACINGS = {1: 0.02, 2: 0.125}
+# By the dimensions of the grid. They give a link's averaged inverse to about 10 digits, and to 8.
+SPACINGS = {1: 0.05, 2: 0.125}
 FEW_ROWS = 1000
 FARTHEST = 1e4  # no link's distribution function moves beyond
 
@@ -28,8 +28,8 @@ def averaged_mean(family: Family, at: Predictors) -> Floats:
     return averaged(family, at, family.mean)
 
 
-def averaged(family: Family, at: Predictors, function: RowFunction) -> Floats:
-    """The same for any function that gives levels by rows."""
+def averaged(family: Family, at: Predictors, function: RowFunction, sharpness: float = 1) -> Floats:
+    """The same for any function that gives levels by rows, and bends so much faster than a mean."""
     values = function(at._replace(variance=None))
     if at.variance is None or not len(rows := np.flatnonzero(at.variance)):
         return values
@@ -39,7 +39,7 @@ def averaged(family: Family, at: Predictors, function: RowFunction) -> Floats:
         return function(given)[None]
 
     if at.root is None:
-        values[:, rows] = _one_effect(family, part, sd, stacked)[0, 0]
+        values[:, rows] = _one_effect(family, part, sd, stacked, sharpness)[0, 0]
     else:
         nodes, weights = product_rule(at.root)
         shares = weights[:, None] / weights.sum()
@@ -47,22 +47,34 @@ def averaged(family: Family, at: Predictors, function: RowFunction) -> Floats:
     return values
 
 
-def normal_moments(family: Family, at: Predictors, sd: Floats, function: RowFunction) -> Floats:
-    """E f, and then E f u for each standard normal u, where the effects are sd times (root) u.
+def averaged_stack(
+    family: Family, at: Predictors, sd: Floats, function: RowFunction, slopes: list[int]
+) -> Floats:
+    """E f, where the effects are sd times (root) u for standard normal u; a negative sd is allowed.
 
-    The result is moments by quantities by levels by rows. A negative sd is allowed.
+    There follows E f u for each of the quantities of f that are `slopes` in the main predictors,
+    and each u. That is the slope of the mean in what multiplies u.
     """
+
+    def stacked(moments: Floats) -> Floats:
+        spreads = moments[1:, slopes].swapaxes(0, 1).reshape(-1, *moments.shape[2:])
+        return np.concatenate([moments[0], spreads])
+
+    def exact(at: Predictors, sd: Floats) -> Floats:
+        return stacked(_one_effect(family, at, sd, function))
+
     if at.root is not None:
-        return _several_effects(family, at, sd, function)
-    interpolated = _interpolated(family, at, sd, function)
-    return _one_effect(family, at, sd, function) if interpolated is None else interpolated
+        return stacked(_several_effects(family, at, sd, function))
+    interpolated = _interpolated(family, at, sd, exact)
+    return exact(at, sd) if interpolated is None else interpolated
 
 
 def _at_nodes(
     at: Predictors, rows: Ints, sd: Floats, shifts: Floats, weights: Floats, function: RowFunction
 ) -> Floats:
-    """`shifts` is predictors by nodes, and `weights` nodes by moments."""
-    sums, count = [], max(AT_ONCE // 4 // len(weights), 1)
+    """Moments by quantities by levels by rows. `shifts` is predictors by nodes, and `weights` is
+    nodes by moments."""
+    sums, count = [], max(AT_ONCE // 8 // len(weights), 1)
     for first in range(0, len(rows), count):
         part = rows[first : first + count]
         grid = at.take(part.repeat(len(weights)))
@@ -77,10 +89,12 @@ def _with_nodes(nodes: Floats, weights: Floats) -> Floats:
     return np.vstack([weights, nodes * weights]).T / weights.sum()
 
 
-def _one_effect(family: Family, at: Predictors, sd: Floats, function: RowFunction) -> Floats:
+def _one_effect(
+    family: Family, at: Predictors, sd: Floats, function: RowFunction, sharpness: float = 1
+) -> Floats:
     parts, groups = [], list(octaves(np.abs(sd)))
     for rows in groups:
-        nodes, weights = trapezoid_rule(family, max(float(np.abs(sd[rows]).max()), 0.5))
+        nodes, weights = trapezoid_rule(family, max(sharpness * np.abs(sd[rows]).max(), 0.5))
         parts.append(_at_nodes(at, rows, sd, nodes, _with_nodes(nodes, weights), function))
     return _in_order(parts, groups)
 
@@ -105,7 +119,7 @@ def _several_effects(family: Family, at: Predictors, sd: Floats, function: RowFu
 
 
 def _interpolated(
-    family: Family, at: Predictors, sd: Floats, function: RowFunction
+    family: Family, at: Predictors, sd: Floats, exact: Callable[[Predictors, Floats], Floats]
 ) -> Floats | None:
     """From a grid, if the rows differ in one or two predictors and far outnumber its points."""
     link, rows = family.link, len(sd)
@@ -128,9 +142,9 @@ def _interpolated(
     grid = np.repeat([[axis[0]] for axis in axes], corners.shape[1], axis=1)
     grid[varying] = corners * spacing
     points = Predictors(grid[:1], None if at.second is None else grid[2:], at.log_shape)
-    table = _one_effect(family, points, grid[1], function)
+    table = exact(points, grid[1])
     values = interpolation(np.ascontiguousarray(table.reshape(-1, table.shape[-1]).T))
-    return np.ascontiguousarray(values.T).reshape(*table.shape[:-1], rows)
+    return values.T.reshape(*table.shape[:-1], rows)
 
 
 def _lagrange(places: Floats) -> tuple[Ints, Callable[[Floats], Floats] | None]:

@@ -19,6 +19,8 @@ def null_intercepts(
 
     if values is None and len(factors) < 2:
         return {}
+    if values is None and len(factors) == 2:
+        return _by_component(factors[0], factors[1], informative)
     starts = np.cumsum([0, *(own.count for own in factors)])
     places = np.column_stack(
         [own.codes[informative] + k for own, k in zip(factors, starts, strict=False)]
@@ -31,3 +33,17 @@ def null_intercepts(
     found = start + lsmr(dummies, target - dummies @ start, 0, 1e-13, 1e-13, 0, 20 * starts[-1])[0]
     parts = np.split((found / roots)[:, None], starts[1:-1])
     return {own.name: part for own, part in zip(factors, parts, strict=True)}
+
+
+def _by_component(a: Grouping, b: Grouping, informative: Mask) -> dict[str, Floats]:
+    """Two factors can trade a constant in each set of levels that the rows connect."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    ends, size = (a.codes[informative], a.count + b.codes[informative]), a.count + b.count
+    links = coo_array((np.ones(len(ends[0]), bool), ends), (size, size))
+    count, components = connected_components(links, directed=False)
+    if count == 1:
+        return {}
+    shifts = np.random.default_rng(0).normal(size=(count, 1))[components]
+    return {a.name: shifts[: a.count], b.name: -shifts[a.count :]}

@@ -53,7 +53,7 @@ def _thresholds(structure: str, levels: tuple[str, ...]) -> Thresholds:
 
 
 def _cross(thresholds: Floats) -> Mask:
-    return np.asarray((np.diff(thresholds, axis=0) < -1e-7).any(axis=0))
+    return np.asarray((thresholds[1:] - thresholds[:-1] < -1e-7).any(axis=0))
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,8 @@ class Ordinal(Categorical):
     def mean_slopes(self, at: Predictors, mean: Callable[[Predictors], Floats]) -> list[Floats]:
         """Raising a threshold moves its density from the level above it to the level below."""
         densities = self.link.inverse(at.second - at.eta)[1]  # type: ignore[operator]
-        transfer = np.diff(np.eye(len(densities)), axis=0, prepend=0.0, append=0.0)
+        shape = len(densities) + 1, len(densities)
+        transfer = np.eye(*shape) - np.eye(*shape, -1)
         return [transfer * moves @ densities for moves in (*self.thresholds.T, -1.0)]
 
     def residual_signs(self, errors: Floats) -> Floats:

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._design import Design, Floats, Mask, Matrix
+from .._dummies import Dummy, any_coded
 from .derivatives import Moving, Rate, Rates, derivative
 from .evaluate import evaluate
 from .frame import Frame
@@ -22,8 +24,12 @@ class MatrixRates(NamedTuple):
 
     def times(self, slopes: Floats, with_offset: bool = True) -> Rate:
         """Of the linear predictor."""
-        moves = (slopes[j] * rate for j, rate in self.columns.items())
-        return sum(moves, self.offset if with_offset else 0.0)
+        offset, rates = self.offset if with_offset else 0.0, self.columns.values()
+        if not any_coded(tuple(rates)):
+            return sum((slopes[j] * rate for j, rate in self.columns.items()), offset)
+        columns: Any = tuple(rates)
+        rows = next(len(column) for column in columns if isinstance(column, Dummy))
+        return Matrix((), columns, False, {}).linear(slopes[list(self.columns)], rows) + offset
 
     def size(self, slopes: Floats) -> Rate:
         """Of the terms of `times`, beside which a small sum is rounding."""
@@ -76,10 +82,10 @@ def _moving_columns(
         span, labels = matrix.terms[term.label], [node.label for node in term.variables]
         if len(labels) == 1:
             yield from zip(span, moved.get(labels[0], ()), strict=False)
-        elif products := [
-            _product(frame, side, term.label, v, moved[v]) for v in labels if v in moved
-        ]:
-            yield from zip(span, map(sum, zip(*products, strict=True)), strict=True)
+        elif moving := [label for label in labels if label in moved]:
+            products = [_product(frame, side, term.label, own, moved[own]) for own in moving]
+            for j, rates in zip(span, zip(*products, strict=True), strict=True):
+                yield j, reduce(np.add, rates)
 
 
 def _product(frame: Frame, side: Side, term: str, variable: str, rates: Rates) -> list[Floats]:
@@ -90,4 +96,4 @@ def _product(frame: Frame, side: Side, term: str, variable: str, rates: Rates) -
     assert isinstance(value, ColumnSet)
     values[variable] = replace(value, columns=[np.broadcast_to(r, frame.rows) for r in rates])
     matrix = make_matrix(frame, {term: code_terms(side, values)[term]}, False, None)
-    return list(map(np.asarray, matrix.columns))
+    return list(matrix.columns)

@@ -27,8 +27,8 @@ from panelglm._results import estimability
 from panelglm._results.estimability import NOTICEABLE, Doubt
 from panelglm._results.fitted import Fitted
 
-AT_ONCE = 2**19  # numbers in a chunk's design and slopes, roughly
-CHUNK_ROWS = (256, 16_384)  # fewer rows do not repay the building of their design
+AT_ONCE = 2**19  # numbers in a chunk's design and slopes; or 8 a row, about what the fit needed
+CHUNK_ROWS = (256, 32_768)  # fewer rows do not repay the building of their design
 
 
 class Averager:
@@ -48,8 +48,10 @@ class Averager:
         self.population, totals = population, population.totals()
         self.totals = np.where(totals > 0, totals, np.nan)
         self.levels = len(fitted.parameters.of(MAIN)) if link else len(family.levels) or 1
-        width = len(scenarios.design.main.names) + 8 * self.levels * len(fitted.parameters.blocks)
-        self.length = int(np.clip(AT_ONCE // (width + 16), *CHUNK_ROWS))
+        columns = [x for own in scenarios.design.parts.values() for x in own.columns]
+        width = 16 + sum(not isinstance(column, Dummy) for column in columns)
+        width += 8 * self.levels * len(fitted.parameters.blocks)
+        self.length = int(np.clip(max(AT_ONCE, 8 * population.size) // width, *CHUNK_ROWS))
 
     def _with_intercepts(self, population: TargetPopulation) -> TargetPopulation:
         """On the link scale, levels whose intercept is infinite are left out."""
@@ -111,28 +113,28 @@ class _Chunk:
         weights = np.ones(self.observed.rows) if weights is None else weights[rows]
         self.shares = weights / averager.totals[0 if self.codes is None else self.codes]
 
-    def total(self, values: Floats) -> Floats:
-        """Of values by rows, along the last axis; that axis becomes the groups."""
+    def _shares(self, column: Floats | None) -> Floats:
+        return self.shares if column is None else self.shares * column
+
+    def total(self, values: Floats, column: Floats | None = None) -> Floats:
+        """Of values by rows, times any column, along the last axis; that becomes the groups."""
         if self.codes is None:
-            return (values @ self.shares)[..., None]
-        flat = (values * self.shares).reshape(-1, values.shape[-1])
+            return (values @ self._shares(column))[..., None]
+        flat = (values * self._shares(column)).reshape(-1, values.shape[-1])
         sums = [np.bincount(self.codes, row, self.count) for row in flat]
         return np.reshape(sums, (*values.shape[:-1], self.count))
 
     def add_slopes(self, gradient: Floats, slopes: list[Slope]) -> None:
         for values, columns, positions, _ in slopes:
-            weighted = values * self.shares
             for column, j in zip(columns, positions, strict=True):
                 if isinstance(column, float):
                     gradient[..., j] += self.total(values) * column
                 elif not isinstance(column, Dummy):
-                    grouped = self.codes is not None
-                    own = self.total(values * column) if grouped else (weighted @ column)[:, None]
-                    gradient[..., j] += own
+                    gradient[..., j] += self.total(values, column)
             for (codes, size, numbers), places in by_cells(columns):
                 cells = codes if self.codes is None else self.codes * size + codes
                 targets = np.asarray(positions)[places[places >= 0]]
-                for level, own in enumerate(weighted if numbers is None else weighted * numbers):
+                for level, own in enumerate(values * self._shares(numbers)):
                     sums = np.bincount(cells, own, self.count * size).reshape(-1, size)
                     gradient[level][:, targets] += sums[:, places >= 0]
 

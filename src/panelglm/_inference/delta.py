@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._design import MAIN, Design, Floats
-from panelglm._effects.averaging import RowFunction, normal_moments
+from panelglm._effects.averaging import RowFunction, averaged_stack
 from panelglm._families.base import STEP, Predictors
 from panelglm._formula.derivatives import Rate
 from panelglm._formula.rates import DesignRates
@@ -68,10 +68,8 @@ class ExpectedOutcome:
         if sd is None:
             return self._given(family.mean, at)
         if family.averaged_mean(at.take(np.zeros(1, np.intp))._replace(variance=sd[:1])) is None:
-            moments = normal_moments(family, at, sd, partial(self._given, family.mean))
             main = [k for k, block in enumerate(self.parameters.blocks, 1) if block.part == MAIN]
-            spreads = moments[1:, main].swapaxes(0, 1).reshape(-1, *moments.shape[2:])
-            return np.concatenate([moments[0], spreads])
+            return averaged_stack(family, at, sd, partial(self._given, family.mean), main)
         mean, step = (
             partial(self.fitted.effects.expected, family, self.design),
             STEP * (1 + abs(sd)),

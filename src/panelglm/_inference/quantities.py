@@ -9,8 +9,7 @@ import pandas as pd
 
 from panelglm._design import Floats, Ints
 from panelglm._errors import listed
-from panelglm._estimation.effects import Intercepts
-from panelglm._estimation.sandwich import meat
+from panelglm._inference.intercept_errors import InterceptErrors
 from panelglm._inference.populations import IndexLevels
 from panelglm._results.coefficients import contrast_columns
 from panelglm._results.estimability import Doubt, warn_of_doubts
@@ -104,12 +103,15 @@ class Tabulated(NamedTuple):
 
 def tabulate(fitted: Fitted, found: Quantities, level: float, of_means: bool = False) -> Tabulated:
     found, count = found.settled(), len(fitted.estimates.values)
-    values, gradient = found.values, np.nan_to_num(found.gradient, posinf=0.0, neginf=0.0)
+    values, gradient = found.values, _finite(found.gradient)
     doubts = np.broadcast_to(found.doubts[:, None], values.shape).copy()
     variances = fitted.estimates.covariance.variances(gradient.reshape(-1, count))
     variances = variances.reshape(values.shape)
     if found.moves is not None:
-        _add_intercepts(fitted, found, gradient[:, 0], variances[:, 0], of_means)
+        errors, mixture = InterceptErrors(fitted, of_means), _finite(found.mixture)
+        for g in range(values.shape[-1]):
+            moves = found.moves if found.codes is None else found.moves * (found.codes == g)
+            variances[:, 0, g] = errors.variances(gradient[:, 0, g], moves, mixture[..., g])
     se = np.sqrt(variances.clip(0))
     if fitted.estimates.direction is not None:  # every row that counts is at its limit
         doubts[se < 1e-12] |= Doubt.AT_LIMIT if of_means else Doubt.SEPARATED
@@ -121,67 +123,8 @@ def tabulate(fitted: Fitted, found: Quantities, level: float, of_means: bool = F
     return Tabulated({name: own.reshape(values.shape) for name, own in columns.items()}, doubts)
 
 
-def _add_intercepts(
-    fitted: Fitted, found: Quantities, gradient: Floats, variances: Floats, of_means: bool
-) -> None:
-    """In place, the variances that the model with dummies would give."""
-    assert found.moves is not None
-    intercepts: Intercepts | None = None
-    for group in range(variances.shape[1]):
-        moves, mixture = found.moves, np.nan_to_num(found.mixture[..., group], posinf=0, neginf=0)
-        moves = moves if found.codes is None else moves * (found.codes == group)
-        if len(mixture) <= len(moves):
-            moves, mixture = mixture @ moves, np.eye(len(mixture))
-        if not moves.any():  # as for the slopes of a linear model
-            continue
-        intercepts = intercepts or fitted.effects.intercepts(fitted.solved)
-        assert intercepts is not None
-        spreads = np.array([intercepts.spread(np.nan_to_num(own)) for own in moves])
-        gradient[:, group] -= mixture @ np.transpose(
-            [spreads @ m for m in intercepts.moves()]
-        ).reshape(len(moves), -1)
-        if fitted.estimates.covariance.is_sandwich:
-            variances[:, group] = _sandwiched(
-                fitted, intercepts, gradient[:, group], spreads, mixture, of_means
-            )
-        else:
-            own = (spreads * intercepts.weights) @ spreads.T * (fitted.estimates.dispersion or 1.0)
-            variances[:, group] = fitted.estimates.covariance.variances(gradient[:, group])
-            variances[:, group] += np.einsum("qs,qs->q", mixture @ own, mixture)
-
-
-def _sandwiched(
-    fitted: Fitted,
-    intercepts: Intercepts,
-    gradient: Floats,
-    spreads: Floats,
-    mixture: Floats,
-    of_means: bool,
-) -> Floats:
-    (model, solution), estimates = fitted.solved(), fitted.estimates
-    scores, own = (
-        model.likelihood.scores(solution.params, model.settings)[0],
-        spreads * intercepts.scores,
-    )
-    weights = np.hstack([gradient @ model.layout.transform @ solution.inverse, mixture])
-    products = meat(
-        model,
-        estimates.df_resid,
-        np.hstack([scores, own.T]),
-        None,
-        tuple(estimates.covariance.clusters),
-    )
-    variances = np.einsum("qs,qs->q", weights @ products, weights)
-    if not (of_means and estimates.covariance.clusters):
-        return variances
-    # The residuals of a cluster that has its own intercept add up to zero, which hides that
-    # intercept's error. A mean needs it, so there it is at least that of independent rows.
-    copies, first = model.rows.copies, scores.shape[1]
-    by_rows = (
-        own / (1.0 if copies is None else copies) @ own.T * (estimates.size / estimates.df_resid)
-    )
-    hidden = np.einsum("qs,qs->q", mixture @ (by_rows - products[first:, first:]), mixture)
-    return variances + hidden.clip(0)
+def _finite(values: Floats) -> Floats:
+    return np.nan_to_num(values, posinf=0.0, neginf=0.0)
 
 
 def outcome_levels(fitted: Fitted) -> IndexLevels:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from panelglm._design import MAIN, Design, Floats, Mask
+from panelglm._design import MAIN, Design, Floats, Mask, Matrix
+from panelglm._dummies import Dummy, any_coded
 from panelglm._errors import EstimabilityWarning, warn
 from panelglm._estimation.basis import Products
-from panelglm._estimation.data import InMemory
+from panelglm._estimation.data import InMemory, add_each
 from panelglm._estimation.effects import Known
 from panelglm._estimation.model import Model
 from panelglm._families.base import STILL, Family, Predictors
@@ -74,16 +75,24 @@ def null_vectors(fitted: Fitted) -> dict[str, Floats]:
 
 def _null_vector(plain: Model, part: str, lost: dict[str, Mask]) -> Floats:
     """Aliased columns get random weights, and the others undo them on the informative rows."""
+    from scipy.linalg import lstsq
+
     bases, outcome = plain.layout.bases, plain.outcome
     # A main column that repeats a nominal one is aliased too.
     shifts = {block.part for block in plain.layout.blocks if block.shift and part == MAIN}
     before = {name: bases[name] for name in shifts if len(bases[name].centre)}
     unit, own = outcome.weight / outcome.nobs, bases[part]
-    triangle = plain.total("products", part, before, unit, merge=Products.merge).triangle
-    aliased = np.zeros(triangle.shape[1], bool)
+    if not before and any_coded(plain.design.part(part).columns):  # too many to write out
+        origin = np.zeros(len(own.transform))
+        products = plain.total("least_squares", part, origin, merge=add_each)[2]
+    else:
+        products = plain.total("products", part, before, unit, merge=Products.merge).triangle
+    aliased = np.zeros(products.shape[1], bool)
     aliased[-len(own.centre) :] = lost[part][own.intercept :]
     weights = aliased * np.random.default_rng(len(aliased)).uniform(1, 2, len(aliased))
-    weights[~aliased] = np.linalg.lstsq(triangle[:, ~aliased], -triangle @ weights, None)[0]
+    if not aliased.all():
+        kept = products[:, ~aliased]
+        weights[~aliased] = lstsq(kept, -products @ weights, lapack_driver="gelsy")[0]
     weights[np.abs(weights) < 1e-11] = 0.0
     vectors, first = {}, int(own.intercept)
     for name, basis in (before | {part: own}).items():
@@ -102,8 +111,12 @@ def departures(fitted: Fitted, design: Design, link: bool = False) -> Floats:
     vectors = [own for part, own in null_vectors(fitted).items() if part == MAIN or not link]
     moved, columns = np.zeros(design.rows), _all_columns(design)
     for weights, centres in vectors:
-        moved += weights[0]
-        for j in np.flatnonzero(weights[1:]):
+        used = np.flatnonzero(weights[1:])
+        coded = [j for j in used if isinstance(columns[j], Dummy)]
+        slopes, dummies = weights[1:][coded], tuple(columns[j] for j in coded)
+        constant = weights[0] - slopes @ centres[1:][coded]
+        moved += Matrix((), dummies, True, {}).linear(np.append(constant, slopes), design.rows)
+        for j in np.setdiff1d(used, coded):  # centred first, since a date's size would cost digits
             moved += weights[1 + j] * (columns[j] - centres[1 + j])
     return moved
 

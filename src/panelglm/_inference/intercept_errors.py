@@ -1,0 +1,78 @@
+"""The variance of averages that move with absorbed intercepts, as the model with dummies has it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from panelglm._design import Floats
+from panelglm._estimation.effects import Intercepts
+from panelglm._estimation.sandwich import meat
+from panelglm._results.fitted import Fitted
+
+
+class InterceptErrors:
+    """What it needs of the fit is found on first use, which a linear model's slopes never make."""
+
+    def __init__(self, fitted: Fitted, of_means: bool) -> None:
+        self.fitted, self.estimates, self.of_means = fitted, fitted.estimates, of_means
+
+    @cached_property
+    def intercepts(self) -> Intercepts:
+        found = self.fitted.effects.intercepts(self.fitted.solved)
+        assert found is not None
+        return found
+
+    @cached_property
+    def influence(self) -> Floats:
+        """Of each row on each parameter."""
+        model, solution = self.fitted.solved()
+        scores = model.likelihood.scores(solution.params, model.settings)[0]
+        return scores @ (solution.inverse @ model.layout.transform.T)
+
+    def variances(self, gradient: Floats, moves: Floats, mixture: Floats) -> Floats:
+        """Of mixtures of some averages, each of which has `moves` with the rows' intercepts.
+
+        The `gradient` of each mixture is changed to allow for the intercepts' following the slopes.
+        """
+        covariance = self.estimates.covariance
+        if len(mixture) > len(moves):  # as with all pairs; a projection each would cost more
+            return self._together(gradient, moves, mixture)
+        variances = covariance.variances(gradient)
+        for k, weights in enumerate(mixture):
+            used = np.flatnonzero(weights)
+            if (own := weights[used] @ moves[used]).any():
+                variances[k] = self._together(gradient[k : k + 1], own[None], np.ones((1, 1)))[0]
+        return variances
+
+    def _together(self, gradient: Floats, moves: Floats, mixture: Floats) -> Floats:
+        intercepts, estimates = self.intercepts, self.estimates
+        spreads = np.array([intercepts.spread(np.nan_to_num(own)) for own in moves])
+        for j, own in enumerate(intercepts.moves()):
+            gradient[:, j] -= mixture @ (spreads @ own)
+        if estimates.covariance.is_sandwich:
+            return self._sandwiched(gradient, spreads * intercepts.scores, mixture)
+        products = (spreads * intercepts.weights) @ spreads.T * (estimates.dispersion or 1.0)
+        return estimates.covariance.variances(gradient) + _squares(mixture, products)
+
+    def _sandwiched(self, gradient: Floats, own: Floats, mixture: Floats) -> Floats:
+        """`own` is each row's influence through the intercepts."""
+        model, estimates = self.fitted.held, self.estimates
+        assert model is not None
+        clusters, through_slopes = tuple(estimates.covariance.clusters), self.influence
+        if len(gradient) == 1:
+            through_slopes, gradient = through_slopes @ gradient.T, np.ones((1, 1))
+        columns = np.hstack([through_slopes, own.T])
+        products = meat(model, estimates.df_resid, columns, None, clusters)
+        variances = _squares(np.hstack([gradient, mixture]), products)
+        if not (self.of_means and clusters):
+            return variances
+        # The residuals of a cluster that has its own intercept add up to zero, which hides that
+        # intercept's error. A mean needs it, so there it is at least that of independent rows.
+        copies, first = model.rows.copies, gradient.shape[1]
+        by_rows = (own if copies is None else own / copies) @ own.T
+        by_rows *= estimates.size / estimates.df_resid
+        return variances + _squares(mixture, by_rows - products[first:, first:]).clip(0)
+
+
+def _squares(weights: Floats, matrix: Floats) -> Floats:
+    return np.einsum("qs,qs->q", weights @ matrix, weights)
