@@ -14,10 +14,10 @@ cdef int code_of(dict codes, name) except? -1:
 
 
 cdef KernelFamily read_family(family) except *:
-    likelihood, link, variance, predictors, levels, shaped, *precisions = family
+    likelihood, link, variance, predictors, levels, shaped, *flags = family
     cdef KernelFamily f = KernelFamily(
         code_of(LIKELIHOODS, likelihood), code_of(LINKS, link), code_of(VARIANCES, variance),
-        predictors, levels, shaped, any(precisions),
+        predictors, levels, shaped, len(flags) > 0 and flags[0], len(flags) > 1 and flags[1],
     )
     if not is_implemented(&f):
         raise ValueError(f"no kernel implements the family {family!r}")

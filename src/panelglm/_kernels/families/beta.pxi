@@ -48,9 +48,9 @@ cdef inline Jet divergence(vec y, vec mu, vec rest, Tails t) noexcept nogil:
     )
 
 
-cdef inline Jet2 share_excess(vec x, Jet log_share, double log_phi) noexcept nogil:
-    """G(x) for x = share phi, as a function of eta and log(phi)."""
-    cdef Jet g = gamma_excess(x, log_share.v + log_phi), along = chain(g, log_share)
+cdef inline Jet2 of_share(Jet g, Jet log_share) noexcept nogil:
+    """A function of log(share phi), as one of eta and log(phi)."""
+    cdef Jet along = chain(g, log_share)
     return Jet2(
         g.v, along.d1, g.d1, along.d2, g.d2 * log_share.d1, g.d2,
         along.d3, g.d3 * log_share.d1 * log_share.d1 + g.d2 * log_share.d2,
@@ -58,18 +58,21 @@ cdef inline Jet2 share_excess(vec x, Jet log_share, double log_phi) noexcept nog
 
 
 cdef void beta_rows(const KernelFamily* f, RowBlock r) noexcept nogil:
-    cdef double log_phi = shape_of(f, &r), phi = exp(log_phi)
     cdef Py_ssize_t i
     cdef lanemask absent
-    cdef vec mu, rest, check
+    cdef vec mu, rest, check, log_phi = shape_of(f, &r), phi = exp(shape_of(f, &r))
     cdef Tails t
     cdef Jet d
     cdef Jet2 a, b, row
     for i in range(r.n):
         absent = equal(r.w[i], 0.0)  # such rows may hold anything, and 0 times NaN is NaN
+        if f.varying:
+            log_phi = where(absent, 0.0, shape_at(f, &r, i))
+            phi = vexp(log_phi)
         t = tails(f.link, where(absent, 0.0, r.eta[i]))
         mu, rest = vexp(t.lower.v), vexp(t.upper.v)
-        a, b = share_excess(mu * phi, t.lower, log_phi), share_excess(rest * phi, t.upper, log_phi)
+        a = of_share(gamma_excess(mu * phi, t.lower.v + log_phi), t.lower)
+        b = of_share(gamma_excess(rest * phi, t.upper.v + log_phi), t.upper)
         d = divergence(where(absent, 0.5, r.y[i]), mu, rest, t)
         row = Jet2(
             a.v + b.v + phi * d.v, a.e + b.e + phi * d.d1, a.t + b.t + phi * d.v,
@@ -84,4 +87,6 @@ cdef inline void add_precision_terms(const KernelFamily* f, RowBlock* r) noexcep
     cdef Jet term = gamma_excess(exp(shape_of(f, r)), shape_of(f, r))
     cdef Py_ssize_t i
     for i in range(r.n):
+        if f.varying:
+            term = gamma_excess(vexp(shape_at(f, r, i)), shape_at(f, r, i))
         add_term(r, i, r.w[i], term, 1)

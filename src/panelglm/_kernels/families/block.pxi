@@ -1,7 +1,8 @@
 # What a family's kernel reads and writes: predictors in, log-likelihoods and their derivatives out.
 #
 # Predictor 0 is eta. A two-part family adds that of its zero part, and an ordinal one the thresholds
-# around the outcome; a multinomial has one for each level but the base. The log of any shape parameter
+# around the outcome; a multinomial has one for each level but the base. A second column of the
+# response, such as the trials, is a predictor that has only an offset. The log of any shape parameter
 # comes last. Terms of the log-likelihood that hold no parameter are left to the caller.
 
 cdef enum:
@@ -13,6 +14,7 @@ cdef struct KernelFamily:
     int likelihood, link, variance, predictors, levels
     bint shaped
     bint precisions  # the weights divide the dispersion; else they multiply the log-density
+    bint varying  # the shape differs from row to row
 
 
 cdef struct RowBlock:
@@ -37,8 +39,17 @@ cdef inline RowBlock rows_in(vec* v, Py_ssize_t stride, Py_ssize_t predictors, b
 
 
 cdef inline double shape_of(const KernelFamily* f, const RowBlock* r) noexcept nogil:
-    """The shape parameter's logarithm, which all rows share."""
+    """The shape parameter's logarithm, where all rows share it."""
     return (<double*>(r.eta + (f.predictors - 1) * r.stride))[0]
+
+
+cdef inline vec shape_at(const KernelFamily* f, const RowBlock* r, Py_ssize_t i) noexcept nogil:
+    return r.eta[(f.predictors - 1) * r.stride + i] if f.varying else splat(shape_of(f, r))
+
+
+cdef inline bint is_new_shape(const KernelFamily* f, Py_ssize_t i) noexcept nogil:
+    """Whether functions of the shape must be worked out for vector i. A shared one needs it once."""
+    return i == 0 or f.varying
 
 
 cdef inline void store_row(RowBlock* r, Py_ssize_t i, vec w, Jet2 row, Py_ssize_t t) noexcept nogil:
@@ -53,6 +64,16 @@ cdef inline void store_row(RowBlock* r, Py_ssize_t i, vec w, Jet2 row, Py_ssize_
         r.d2[pair(t, t) * s + i] = w * row.tt
         if r.d3:
             r.d3[t * s + i] = w * row.eet
+
+
+cdef inline void store_known(RowBlock* r, Py_ssize_t i) noexcept nogil:
+    """No derivatives in the middle one of three predictors, which is data."""
+    cdef Py_ssize_t k, s = r.stride
+    r.d1[s + i] = 0.0
+    for k in range(3):
+        r.d2[pair(1, k) * s + i] = 0.0
+    if r.d3:
+        r.d3[s + i] = 0.0
 
 
 cdef inline void add_term(RowBlock* r, Py_ssize_t i, vec w, Jet term, Py_ssize_t t) noexcept nogil:

@@ -1,10 +1,22 @@
-# The negative binomial, and zero-inflated and hurdle counts. The shape is log(theta).
+# The negative binomial, and truncated, zero-inflated and hurdle counts. The shape is log(theta).
 
-cdef inline Jet2 count_row(vec y, vec eta, vec mu, double theta) noexcept nogil:
-    """Poisson if theta is 0; else the negative binomial, with t = log(theta)."""
-    if theta == 0.0:
+cdef struct Size:
+    bint poisson
+    vec theta, inverse
+
+
+cdef inline Size size_at(const KernelFamily* f, const RowBlock* r, Py_ssize_t i) noexcept nogil:
+    if not f.shaped:
+        return Size(True, 0.0, 0.0)
+    cdef vec theta = vexp(shape_at(f, r, i)) if f.varying else splat(exp(shape_of(f, r)))
+    return Size(False, theta, 1.0 / theta)
+
+
+cdef inline Jet2 count_row(vec y, vec eta, vec mu, Size given) noexcept nogil:
+    """Poisson, or the negative binomial with t = log(theta)."""
+    if given.poisson:
         return Jet2(y * eta - mu, y - mu, 0.0, -mu, 0.0, 0.0, -mu, 0.0)
-    cdef vec ratio = mu * (1.0 / theta)
+    cdef vec theta = given.theta, ratio = mu * given.inverse
     cdef vec size = y + theta, q = 1.0 / (1.0 + ratio)
     # vexp stops at e^300. Without the rest of eta, a count would grow likelier as its mean ran away.
     cdef vec excess = vlog1p(ratio) + vmax(eta - 300.0, 0.0)
@@ -17,7 +29,7 @@ cdef inline Jet2 count_row(vec y, vec eta, vec mu, double theta) noexcept nogil:
     )
 
 
-cdef inline Jet2 negbin_row(int link, vec y, vec eta, double theta, bint expected) noexcept nogil:
+cdef inline Jet2 negbin_row(int link, vec y, vec eta, Size size, bint expected) noexcept nogil:
     cdef vec mu, slope = 1.0, curvature = 0.0  # of log(mu) in eta
     cdef Jet mean
     if link == LOG:
@@ -26,44 +38,51 @@ cdef inline Jet2 negbin_row(int link, vec y, vec eta, double theta, bint expecte
         mean = mean_of(link, eta)
         mu, eta, slope = mean.v, vlog(mean.v), mean.d1 / mean.v
         curvature = mean.d2 / mu - slope * slope
-    cdef Jet2 row = count_row(y, eta, mu, theta)
+    cdef Jet2 row = count_row(y, eta, mu, size)
     if expected:
-        row.ee, row.et, curvature = -mu * theta / (mu + theta), 0.0, 0.0
+        row.ee, row.et, curvature = -mu * size.theta / (mu + size.theta), 0.0, 0.0
     if link != LOG:
         row.ee = row.ee * slope * slope + row.e * curvature
         row.e, row.et, row.eee, row.eet = row.e * slope, row.et * slope, NAN, NAN
     return row
 
 
+cdef inline Jet2 truncated_row(vec y, vec eta, Size size) noexcept nogil:
+    """A count, given that it is positive."""
+    # Below -100 the terms would overflow. The value is linear in eta there, and is extended below.
+    cdef vec inside = vmax(eta, -100.0), mu = vexp(inside)
+    cdef Jet2 c = count_row(y, inside, mu, size), zero = count_row(0.0, inside, mu, size)
+    cdef Jet2 p = chain2(log1mexp(zero.v), zero)
+    return Jet2(
+        c.v - p.v + (y - 1.0) * (eta - inside), c.e - p.e, c.t - p.t, c.ee - p.ee, c.et - p.et,
+        c.tt - p.tt, c.eee - p.eee, c.eet - p.eet,
+    )
+
+
 cdef inline Jet2 two_part_row(
-    const KernelFamily* f, RowBlock* r, Py_ssize_t i, double theta, bint hurdle
+    const KernelFamily* f, RowBlock* r, Py_ssize_t i, Size size, bint hurdle
 ) noexcept nogil:
     """Write the derivatives in the zero part's predictor, and return the rest."""
     cdef Py_ssize_t s = r.stride
     cdef vec y = r.y[i], w = r.w[i], zeta = r.eta[s + i]
     cdef lanemask zero = equal(y, 0.0)
-    # Below -100 a truncated count's terms would overflow. It is linear in eta there, and is extended below.
-    cdef vec eta = where(zero, 0.0, vmax(r.eta[i], -100.0)) if hurdle else r.eta[i]
-    cdef vec mu = vexp(eta)
-    cdef Jet2 c = count_row(y, eta, mu, theta), row
+    cdef Jet2 c, row
     cdef Tails gate = logistic_tails(zeta)
     cdef vec positive = where(zero, 0.0, 1.0)
     cdef Jet own, mix
     if not hurdle:
         # With F = logistic(zeta), a zero has likelihood F + (1 - F) exp(c) = (1 - F) (exp(zeta) + exp(c)).
+        c = count_row(y, r.eta[i], vexp(r.eta[i]), size)
         mix = logistic_tails(c.v - zeta).upper
         mix = choose(zero, Jet(zeta - mix.v, -mix.d1, -mix.d2, -mix.d3), Jet(c.v, 1.0, 0.0, 0.0))
         row = chain2(mix, c)
         own = Jet(gate.upper.v, gate.upper.d1 + (1.0 - mix.d1), gate.upper.d2 + mix.d2, 0.0)
     else:
-        row = count_row(0.0, eta, mu, theta)
-        row = chain2(log1mexp(row.v), row)
+        c = truncated_row(y, where(zero, 0.0, r.eta[i]), size)
         row = Jet2(
-            positive * (c.v - row.v), positive * (c.e - row.e), positive * (c.t - row.t),
-            positive * (c.ee - row.ee), positive * (c.et - row.et), positive * (c.tt - row.tt),
-            positive * (c.eee - row.eee), positive * (c.eet - row.eet),
+            positive * c.v, positive * c.e, positive * c.t, positive * c.ee, positive * c.et,
+            positive * c.tt, positive * c.eee, positive * c.eet,
         )
-        row.v = row.v + positive * (y - 1.0) * (r.eta[i] - eta)
         mix = Jet(0.0, 0.0, 0.0, 0.0)
         own = choose(zero, gate.upper, gate.lower)
     row.v = row.v + own.v
@@ -78,22 +97,37 @@ cdef inline Jet2 two_part_row(
 
 
 cdef inline void negbin_rows(const KernelFamily* f, RowBlock r, bint expected) noexcept nogil:
-    cdef double theta = exp(shape_of(f, &r))
+    cdef Size size = size_at(f, &r, 0)
     cdef int link = f.link
     cdef Py_ssize_t i
     for i in range(r.n):
-        store_row(&r, i, r.w[i], negbin_row(link, r.y[i], r.eta[i], theta, expected), 1)
+        if f.varying:
+            size = size_at(f, &r, i)
+        store_row(&r, i, r.w[i], negbin_row(link, r.y[i], r.eta[i], size, expected), 1)
+
+
+cdef void truncated_rows(const KernelFamily* f, RowBlock r) noexcept nogil:
+    cdef Size size = size_at(f, &r, 0)
+    cdef Py_ssize_t i
+    for i in range(r.n):
+        if f.varying:
+            size = size_at(f, &r, i)
+        store_row(&r, i, r.w[i], truncated_row(r.y[i], r.eta[i], size), f.shaped)
 
 
 cdef inline void two_part_rows(const KernelFamily* f, RowBlock r, bint hurdle) noexcept nogil:
-    cdef double theta = exp(shape_of(f, &r)) if f.shaped else 0.0
+    cdef Size size = size_at(f, &r, 0)
     cdef Py_ssize_t i
     for i in range(r.n):
-        store_row(&r, i, r.w[i], two_part_row(f, &r, i, theta, hurdle), 2 if f.shaped else 0)
+        if f.varying:
+            size = size_at(f, &r, i)
+        store_row(&r, i, r.w[i], two_part_row(f, &r, i, size, hurdle), 2 if f.shaped else 0)
 
 
 cdef inline void add_theta_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
     cdef Rising rising = rising_from(exp(shape_of(f, r)))
     cdef Py_ssize_t i
+    cdef Jet term
     for i in range(r.n):
-        add_term(r, i, r.w[i], log_rising(r.y[i], &rising), f.predictors - 1)
+        term = log_rising_by_row(r.y[i], shape_at(f, r, i)) if f.varying else log_rising(r.y[i], &rising)
+        add_term(r, i, r.w[i], term, f.predictors - 1)

@@ -57,10 +57,12 @@ cdef inline Jet glm_row(int link, int variance, vec y, vec eta, bint expected) n
 
 cdef inline void glm_rows(const KernelFamily* f, RowBlock r, bint expected) noexcept nogil:
     cdef Py_ssize_t i, last = f.predictors - 1
-    cdef double precision = exp(-shape_of(f, &r)) if f.shaped else 1.0
+    cdef vec precision = exp(-shape_of(f, &r)) if f.shaped else 1.0
     cdef int link = f.link, variance = f.variance
     cdef Jet q
     for i in range(r.n):
+        if f.varying:
+            precision = vexp(-shape_at(f, &r, i))
         q = glm_row(link, variance, r.y[i], r.eta[i], expected)
         store_row(&r, i, r.w[i] * precision, Jet2(q.v, q.d1, -q.v, q.d2, -q.d1, q.v, q.d3, -q.d2), last)
 
@@ -87,11 +89,13 @@ cdef inline void add_dispersion_terms(const KernelFamily* f, RowBlock* r) noexce
     cdef Py_ssize_t i
     cdef vec present
     for i in range(r.n):
+        if f.varying:
+            term = dispersion_term(f.variance, shape_at(f, r, i))
         if not f.precisions:
             add_term(r, i, r.w[i], term, 1)
             continue
         # The other densities' terms in the weight hold no parameter, and are left to the constant.
         present = where(less(0.0, r.w[i]), 1.0, 0.0)
         if f.variance == MU_SQUARED:
-            term = dispersion_term(f.variance, shape_of(f, r) - vlog(r.w[i] + (1.0 - present)))
+            term = dispersion_term(f.variance, shape_at(f, r, i) - vlog(r.w[i] + (1.0 - present)))
         add_term(r, i, present, term, 1)

@@ -69,6 +69,37 @@ cdef inline void add_logit_gaps(const KernelFamily* f, RowBlock* r) noexcept nog
         r.d2[pair(2, 1) * s + i] = r.d2[pair(2, 1) * s + i] - w * term.d2
 
 
+cdef void scaled_ordinal_rows(const KernelFamily* f, RowBlock r) noexcept nogil:
+    """The same with the three predictors divided by a scale, whose logarithm is the fourth."""
+    cdef Py_ssize_t i, a, b, s = r.stride
+    cdef vec[16] held
+    cdef RowBlock plain = rows_in(held, 1, 3, True)
+    cdef const vec* x = plain.eta
+    cdef vec q, along, slope, bend, twist
+    plain.n = 1
+    for i in range(r.n):
+        q, plain.y, plain.w = vexp(-shape_at(f, &r, i)), r.y + i, r.w + i
+        for a in range(3):
+            plain.eta[a] = q * r.eta[a * s + i]
+        ordinal_rows(f, plain)
+        if f.link == LOGIT:
+            add_logit_gaps(f, &plain)
+        slope, bend, twist = 0.0, 0.0, 2.0 * plain.d2[0]
+        for a in range(3):
+            along = plain.d1[a]
+            for b in range(3):
+                along = along + x[b] * plain.d2[pair(a, b)]
+                r.d2[pair(a, b) * s + i] = q * q * plain.d2[pair(a, b)]
+            r.d1[a * s + i], r.d2[pair(3, a) * s + i] = q * plain.d1[a], -q * along
+            slope, bend = slope + x[a] * plain.d1[a], bend + x[a] * along
+            twist = twist + x[a] * plain.d3[a]
+            if r.d3:
+                r.d3[a * s + i] = q * q * q * plain.d3[a]
+        r.value[i], r.d1[3 * s + i], r.d2[pair(3, 3) * s + i] = plain.value[0], -slope, bend
+        if r.d3:
+            r.d3[3 * s + i] = -q * q * twist
+
+
 cdef inline void ordinal_chances(int link, const vec* given, Py_ssize_t levels, vec* p) noexcept nogil:
     """Each level's probability, `given` eta and then the thresholds. It is NaN where they cross."""
     cdef Tails below = tails(link, given[1] - given[0]), above
