@@ -17,7 +17,7 @@ Mask = NDArray[np.bool_]
 
 GLANCE = 4096  # rows
 INTERCEPT = "(Intercept)"
-MAIN, ZERO, NOMINAL = "main", "zero", "nominal"  # the parts of a design
+MAIN, ZERO, NOMINAL, SHAPE = "main", "zero", "nominal", "disp"  # the parts of a design
 
 
 def copied(original: Any) -> Any:

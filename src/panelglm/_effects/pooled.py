@@ -10,6 +10,7 @@ from panelglm._estimation.finish import SHORT_PANEL
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
 from panelglm._estimation.second_starts import higher_start
+from panelglm._estimation.shapes import shaped_start
 from panelglm._estimation.starts import (
     mean_deviance,
     pooled_start,
@@ -39,10 +40,14 @@ class Pooled(Effects):
         return CodedLikelihood if design.has_codes else PooledLikelihood
 
     def neutral(self, model: Model) -> Floats:
-        return without_slopes(model)
+        return without_slopes(model) / model.layout.scale
 
     def search(self, model: Model) -> Found:
-        objective, (start, screen) = model.objective(), pooled_start(model)
+        if model.family.starts_with_shape:
+            (model, start), screen = shaped_start(model, self), 0
+        else:
+            start, screen = pooled_start(model)
+        objective = model.objective()
         solution = model.solve(objective, start, screen=screen)
         # Under a link with a bounded range, an offset can put the first start outside it.
         if model.family.has_deviance and model.data.singles_out(solution.status == INVALID):
@@ -52,6 +57,8 @@ class Pooled(Effects):
         return Found(model, objective, solution)
 
     def sampling_start(self, model: Model) -> tuple[Model, Floats]:
+        if model.family.starts_with_shape:
+            return shaped_start(model, self)
         plain = model.but(family=model.family.with_dispersion(False))
         params = rough_estimates(plain)
         if not model.family.dispersed:

@@ -113,7 +113,7 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
     loglik = math.nan * solution.value
     if family.has_likelihood:
         loglik = family.loglik(solution.value, outcome, data.over_rows) + model.total("constant")
-        loglik -= outcome.size * math.log(layout.scale)
+        loglik -= family.densities(outcome) * math.log(layout.scale)
     estimates = Estimates(
         effects.method(model),
         values,

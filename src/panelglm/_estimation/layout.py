@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Mask
+from panelglm._design import MAIN, SHAPE, Floats, Mask
 from panelglm._errors import ModelError
 from panelglm._estimation.basis import Basis
 from panelglm._parameters import Block, Parameters, Widths, place
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
             values = params.dot(self.transform.T)
         else:
             values = np.einsum("sij,sj->si", self.transform, params)
-        if self.scale != 1.0:
+        if self.scale != 1.0 and self.parameters.shaped:
             values[..., self.parameters.count] += 2 * math.log(self.scale)
         return values
 
@@ -110,16 +110,15 @@ def make_layout(
     transform = np.zeros((*main.transform.shape[:-2], parameters.count + rest, count + rest))
     aliased = None if main.aliased is None else np.zeros(parameters.count, bool)
     for user, own in zip(parameters.blocks, blocks, strict=True):
-        basis = bases[own.part]
+        basis, unit = bases[own.part], 1.0 if own.part == SHAPE else scale
         first = basis.intercept - own.intercept
-        transform[..., user.indices, own.indices] = basis.transform[..., first:, first:]
+        transform[..., user.indices, own.indices] = unit * basis.transform[..., first:, first:]
         if own.shift:  # the thresholds undo the centring of the main columns
             moved = -own.shift * main.transform[..., 0, 1:]
-            transform[..., user.positions.start, blocks[-1].indices] = moved
+            slopes = next(block for block in blocks if block.part == MAIN)
+            transform[..., user.positions.start, slopes.indices] = moved
         if aliased is not None and basis.aliased is not None:
             aliased[user.indices] = basis.aliased[first:]
-    if scale != 1.0:
-        transform *= scale
     for k in range(1, rest + 1):
         transform[..., -k, -k] = 1.0
     return Layout(parameters, bases, *wiring, transform, aliased, effect_bases, scale)

@@ -1,5 +1,6 @@
 """A model's likelihood on rows in memory. Only this, and its kernels, pass over the rows."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -32,10 +33,25 @@ class Likelihood(ABC):
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         self.rows, self.family, self.layout, self.threads = rows, family, layout, threads
         self.y, self.weights = rows.y, rows.weights
-        self.offsets = [rows.design.part(part).offset for part in layout.bases]
+        self.offsets = family.offsets(rows)
+        if layout.scale != 1.0:
+            self._rescale(layout.scale)
         self.columns: tuple[Floats, ...] = ()
         for part, basis in layout.bases.items():
             self.columns += basis.columns(rows.design.part(part).columns)
+
+    def _rescale(self, scale: float) -> None:
+        """Divide the response, less its offset, and with it any dispersion that has a formula."""
+        main = self.rows.design.main
+        self.y = (self.y if main.offset is None else self.y - main.offset) / scale
+        self.offsets[0] = None
+        if main.intercept and abs(self.y[0]) > 1e3:
+            # Taken from both sides, so that it cancels the intercept before small terms are added.
+            self.offsets[0] = np.full(len(self.y), -self.y[0])
+            self.y -= self.y[0]
+        if self.family.shape_formula:
+            own = np.zeros(len(self.y)) if self.offsets[-1] is None else self.offsets[-1]
+            self.offsets[-1] = own - 2 * math.log(scale)
 
     def fork(self) -> Self:
         return self

@@ -47,7 +47,7 @@ def without_slopes(model: Model) -> Floats:
 def pooled_start(model: Model) -> tuple[Floats, int]:
     """A start, and how many params remain to be screened at it."""
     if pilots := model.family.pilots(model.parameters):
-        return _from_pilots(model, pilots), 0
+        return from_pilots(model, pilots), 0
     if model.layout.bases[MAIN].intercept or model.family.link.distribution:
         return without_slopes(model), model.to_screen
     return regression_start(model), model.to_screen
@@ -59,7 +59,7 @@ def regression_start(model: Model) -> Floats:
     if family.linear:
         return np.zeros_like(without_slopes(model))
     respond = partial(_working_rows, family, model.outcome.mean)
-    return _from_pilots(model, (Pilot(LEAST_SQUARES, MAIN, respond),))
+    return from_pilots(model, (Pilot(LEAST_SQUARES, MAIN, respond),))
 
 
 def _working_rows(family: Family, mean: ByFit, rows: Rows) -> Rows:
@@ -71,7 +71,7 @@ def _as_main(part: str, parts: Parts) -> Parts:
     return {MAIN: parts[part]}
 
 
-def _from_pilots(model: Model, pilots: tuple[Pilot, ...]) -> Floats:
+def from_pilots(model: Model, pilots: tuple[Pilot, ...]) -> Floats:
     layout = model.layout
     params = np.zeros((*np.shape(model.outcome.rows), layout.size))
     for pilot in pilots:
@@ -83,7 +83,7 @@ def _from_pilots(model: Model, pilots: tuple[Pilot, ...]) -> Floats:
         params[..., block.indices] = rough_estimates(simpler)[..., : len(block.positions)]
         if block.intercept:
             params[..., block.positions.start] -= pilot.lowered
-    if model.family.has_theta:
+    if model.family.has_one_theta:
         params[..., layout.coefficients] = model.family.start_shape(model.outcome)
     return params
 

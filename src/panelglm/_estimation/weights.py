@@ -41,7 +41,7 @@ def default_types(
     """Of each fit's weights."""
     weights, firsts = design.weights, [0] if starts is None else starts[:-1]
     assert weights is not None
-    if family.dispersed:
+    if family.precise_by_default:
         return [PRECISION] * len(firsts)
     signs = np.zeros((2, len(firsts)))
     if (shares := family.shares_of_trials(design)) is not None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 import numpy as np
 from numpy.random import Generator
 
-from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask
+from panelglm._design import MAIN, SHAPE, Design, Floats, Grouping, Ints, Mask
 from panelglm._errors import DataError, ModelError, PanelGLMWarning, RowError, inapplicable
 from panelglm._families.links import Link
 from panelglm._kernels import OBSERVED, core
@@ -31,18 +31,23 @@ class Predictors(NamedTuple):
 
     eta: Floats  # the main part's, as blocks by rows
     second: Floats | None  # the zero part's or the thresholds; one column if the rows share them
-    log_shape: float
+    log_shape: Any  # a number, or one for each row
     # Of the random effects that remain to be integrated over: a variance for each row. With several
     # predictors it is 1 or 0, and multiplies `root` root'.
     variance: Floats | None = None
     root: Floats | None = None
+
+    @property
+    def shape_value(self) -> Any:
+        return np.exp(np.clip(self.log_shape, -700, 700))
 
     def take(self, rows: Ints) -> "Predictors":
         """Those rows, with nothing left to integrate over."""
         second = self.second
         if second is not None and second.shape[1] > 1:
             second = second[:, rows]
-        return Predictors(self.eta[:, rows], second, self.log_shape)
+        log_shape = self.log_shape[rows] if np.ndim(self.log_shape) else self.log_shape
+        return Predictors(self.eta[:, rows], second, log_shape)
 
 
 class Pilot(NamedTuple):
@@ -79,6 +84,7 @@ class Family(ABC):
     levels: tuple[str, ...] = ()  # those that have a column each in predictions
     base: int = 0  # the position of the level that the others are compared with
     precisions: bool = False  # the weights divide the variance; else they multiply the log-density
+    shape_formula: bool = False  # the shape has coefficients of its own, and differs by row
 
     likelihood_kernel: ClassVar[str]
     variance_kernel: ClassVar[str | None] = None
@@ -90,13 +96,16 @@ class Family(ABC):
     bounded_parameters: ClassVar[int] = 0  # that have a simpler family at an end of their range
     has_theta: ClassVar[bool] = False  # a shape of its own, which `Fit.theta` reports
     theta_name: ClassVar[str] = "Theta"
-    has_deviance: ClassVar[bool] = False  # as a GLM: with leverages, and a saturated model
+    theta_ends: ClassVar[tuple[str, str] | None] = None  # what a theta of zero means, and infinity
+    shape_power: ClassVar[float] = 1.0  # the shape is this power of what a formula gives the log of
+    shape_ratio: ClassVar[str] = "theta"  # the name of that
     has_classes: ClassVar[bool] = False  # the means are the chances of levels
     has_levels: ClassVar[bool] = False  # and there is one for each level
     ordered: ClassVar[bool] = False
     counts: ClassVar[bool] = False
     has_trials: ClassVar[bool] = False  # which weights count, and `draw` takes
     absorbs: ClassVar[bool] = True  # one predictor has all that fe() would absorb
+    needs_many_rows: ClassVar[bool] = False  # for each intercept, and nothing corrects for few
     biased_by_intercepts: ClassVar[bool] = False  # its slopes, given one for each few rows
     plateaus: ClassVar[tuple[str, ...]] = ()  # parts in whose tails the likelihood levels off
     summary_residuals: ClassVar[str | None] = "deviance"
@@ -108,7 +117,23 @@ class Family(ABC):
 
     @cached_property
     def dispersed(self) -> bool:
+        """Whether it has one dispersion for all rows."""
+        return (self.has_dispersion or not self.has_likelihood) and not self.shape_formula
+
+    @property
+    def has_deviance(self) -> bool:
+        """As a GLM: with leverages, and a saturated model."""
+        return False
+
+    @property
+    def precise_by_default(self) -> bool:
+        """Whether weights are taken to be precisions."""
         return self.has_dispersion or not self.has_likelihood
+
+    @property
+    def in_response_units(self) -> bool:
+        """Whether the predictor is, so that a search with a free dispersion must scale it."""
+        return False
 
     @property
     def thresholds(self) -> Floats:
@@ -135,8 +160,22 @@ class Family(ABC):
 
     @cached_property
     def shaped(self) -> bool:
-        """Whether the last predictor is the log of a shape: theta, or the dispersion."""
-        return self.has_theta or self.free_dispersion
+        """Whether the log of one shape, theta or the dispersion, follows the coefficients."""
+        return (self.has_theta or self.free_dispersion) and not self.shape_formula
+
+    @cached_property
+    def has_one_theta(self) -> bool:
+        return self.has_theta and self.shaped
+
+    @cached_property
+    def ends_in_shape(self) -> bool:
+        """Whether the kernel's last predictor is the log of a shape."""
+        return self.shaped or self.shape_formula
+
+    @cached_property
+    def starts_with_shape(self) -> bool:
+        """Whether even a pooled search needs a start for a dispersion, or a shape's formula."""
+        return self.shape_formula or (self.dispersed and self.with_dispersion(False).shaped)
 
     @cached_property
     def profiled(self) -> bool:
@@ -150,18 +189,31 @@ class Family(ABC):
 
     @property
     def predictor_count(self) -> int:
-        return 1 + self.shaped
+        return 1 + self.ends_in_shape
 
     @cached_property
-    def kernel(self) -> tuple[str, str, str | None, int, int, bool, bool]:
+    def kernel(self) -> tuple[str, str, str | None, int, int, bool, bool, bool]:
         codes = self.likelihood_kernel, self.link.kernel, self.variance_kernel
-        return *codes, self.predictor_count, len(self.levels), self.shaped, self.precisions
+        sizes = self.predictor_count, len(self.levels), self.ends_in_shape
+        return *codes, *sizes, self.precisions, self.shape_formula
 
     def but(self, **changes: Any) -> Self:
         return _changed(self, **changes)
 
     def with_dispersion(self, free: bool) -> Self:
         return self.but(free_dispersion=free) if self.dispersed else self
+
+    def with_limits(self, limits: tuple[float, float]) -> Self:
+        raise ModelError(f'censored() needs family="tobit", not "{self.name}".')
+
+    def with_shape_formula(self) -> Self:
+        if not (self.has_likelihood and (self.has_theta or self.has_dispersion)):
+            raise ModelError(
+                f"dispformula= models a theta or a dispersion, and {self.name} has none in its "
+                "likelihood; use negbin for counts, betabinomial for trials, or ordinal for the "
+                "scale of a binary outcome."
+            )
+        return self.but(shape_formula=True)
 
     def same_as(self, other: "Family") -> bool:
         same = type(self) is type(other) and self.link is other.link
@@ -186,6 +238,17 @@ class Family(ABC):
             )
         if options.reference is not None:
             raise inapplicable("reference", "multinomial models")
+        if design.absorbed and self.needs_many_rows:
+            raise ModelError(
+                f'With an intercept for each unit, the estimates of family="{self.name}" are '
+                "biased, and nothing corrects them; use (1 | id), with between(x) "
+                "for effects that are correlated with x."
+            )
+        if self.shape_formula and (design.absorbed or design.strata is not None):
+            raise ModelError(
+                "dispformula= has no estimator beside fe() or strata(): the units' intercepts "
+                "would bias it. Use (1 | id), with between(x) for effects correlated with x."
+            )
 
     def check_weight_type(self, options: Options) -> None:
         if options.weight_type == PRECISION:
@@ -207,7 +270,11 @@ class Family(ABC):
             (part, matrix.intercept and (own_intercept or part != MAIN), matrix.names)
             for part, matrix in design.parts.items()
         ]
-        return name_parameters(self.blocks(own_intercept), tuple(parts), self.shaped)
+        blocks = self.blocks(own_intercept)
+        if self.shape_formula:
+            feeds = ((self.predictor_count - 1, -1, self.shape_power),)
+            blocks += (Block(SHAPE, "disp_", feeds=feeds),)
+        return name_parameters(blocks, tuple(parts), self.shaped)
 
     def with_levels(self, levels: tuple[str, ...], base: int, options: Options) -> Self:
         return self
@@ -234,7 +301,13 @@ class Family(ABC):
         self.check_range(rows, *((low, high) if starts is None else (low.min(), high.max())))
         if not whole and (fractional := self.fractional(rows)) is not None:
             outcome = outcome._replace(fractional=rows.reduce(fractional))
+        if (by_class := self.class_weights(rows)) is not None:
+            outcome = outcome._replace(by_class=by_class)
         return rows, outcome
+
+    def class_weights(self, rows: Rows) -> Floats | None:
+        """Of each kind of row that the estimates cannot do without."""
+        return None
 
     def code(self, design: Design, starts: Ints | None, add_up: AddUp) -> Rows:
         response = design.response
@@ -295,6 +368,10 @@ class Family(ABC):
         """Where the baselines alone would be a poor start."""
         return ()
 
+    def shape_pilot(self) -> "Family":
+        """Of a family that `starts_with_shape`, a simpler one that gives a start for both."""
+        return self.but(shape_formula=False).with_dispersion(False)
+
     def start_shape(self, outcome: Outcome) -> ByFit:
         return 0.0
 
@@ -322,6 +399,26 @@ class Family(ABC):
 
     # Its likelihood.
 
+    def second_column(self, rows: Rows) -> Floats | None:
+        """More of the response, which the kernel takes as the offset of its second predictor."""
+        return None
+
+    def offsets(self, rows: Rows) -> list[Floats | None]:
+        """By predictor of the kernel, as far as the last that may have one."""
+        parts = rows.design.parts
+        offsets = [matrix.offset for part, matrix in parts.items() if part != SHAPE]
+        if (second := self.second_column(rows)) is not None:
+            offsets.append(second)
+        if self.shape_formula:
+            own = parts[SHAPE].offset
+            offsets += [None] * (self.predictor_count - 1 - len(offsets))
+            offsets.append(None if own is None else self.shape_power * own)
+        return offsets
+
+    def densities(self, outcome: Outcome) -> ByFit:
+        """How many observations have a density, which depends on the response's unit."""
+        return outcome.size
+
     def derivatives(
         self, y: Floats, weights: Floats | None, predictors: Floats, order: int = OBSERVED
     ) -> tuple[Floats, Floats, Floats]:
@@ -337,7 +434,7 @@ class Family(ABC):
         return value
 
     @abstractmethod
-    def saturated(self, rows: Rows, log_shape: float) -> Floats:
+    def saturated(self, rows: Rows, log_shape: Floats | float) -> Floats:
         """The kernel's value in each row, at the predictors that fit that row best."""
 
     def best_means(self, y: Floats, predictors: Floats, steps: int = 25) -> Floats:
@@ -377,6 +474,16 @@ class Family(ABC):
 
     def boundary(self, found: Boundary, parameters: Parameters, over: OverRows) -> Boundary:
         """Note the optima at infinity that are results, and not separation."""
+        step = found.direction[parameters.count] if self.has_one_theta else 0
+        if step and self.theta_ends:
+            end = ("zero", "infinity")[int(step > 0)]
+            note = f"theta is on its boundary, {end}: {self.theta_ends[int(step > 0)]}."
+            return found._replace(notes=(*found.notes, note))
+        for block in parameters.of(SHAPE) if self.shape_formula else ():
+            if found.separated[block.indices].any():
+                found.separated[block.indices] = False
+                note = f"In some rows {self.shape_ratio} is on its boundary, zero or infinity."
+                return found._replace(notes=(*found.notes, note))
         return found
 
     def is_idle(self, block: Block, coefficients: Floats) -> bool:
@@ -402,13 +509,21 @@ class Family(ABC):
         """From each block's linear predictor, and the log of the shape. It is linear in them."""
         pairs = list(zip(parameters.blocks, by_block, strict=True))
         eta = [own for block, own in pairs if block.part == MAIN]
-        second = [own for block, own in pairs if block.part != MAIN]
+        second = [own for block, own in pairs if block.part not in (MAIN, SHAPE)]
+        if self.shape_formula:
+            shape = self.shape_power * by_block[-1]
         return Predictors(np.array(eta), np.array(second) if second else None, shape)
+
+    def for_rows(self, at: Predictors, rows: Rows) -> Floats:
+        """The kernel's predictors, with any second column of the response."""
+        if (column := self.second_column(rows)) is not None:
+            at = at._replace(second=column[None])
+        return self.for_kernel(at, rows.y)
 
     def for_kernel(self, at: Predictors, y: Floats) -> Floats:
         predictors = list(np.clip(at.eta, -1e20, 1e20) if self.link.unbounded else at.eta)
         predictors += [] if at.second is None else list(at.second)
-        return np.array(predictors + [np.full(len(y), at.log_shape)] * self.shaped)
+        return np.array(predictors + [np.full(len(y), at.log_shape)] * self.ends_in_shape)
 
     def limiting(self, at: Predictors, drift: Predictors) -> Predictors:
         """Where separation sends predictors that move by `drift` along its path."""
@@ -428,12 +543,16 @@ class Family(ABC):
             return self.mean(at._replace(eta=at.eta + at.variance / 2))
         return self.mean(at) if self.link.additive else None
 
+    def predictor_unit(self, at: Predictors) -> Any:
+        """A change in the main predictor over which the mean bends."""
+        return 1.0
+
     def is_direct(self, at: Predictors) -> bool:
         """Whether the mean is the inverse link of one predictor."""
         return at.variance is None or self.link.additive
 
     def mean_slopes(self, at: Predictors, mean: Callable[[Predictors], Floats]) -> list[Floats]:
-        """For each block, the derivative in its predictor of `mean`, which may be an integral."""
+        """For each block but a shape's, the slope of `mean`, which may be an integral."""
         if self.is_direct(at):
             return [self.link.inverse(at.eta)[1]]
         return [self.difference(at, mean, "eta", k) for k in range(len(at.eta))]
@@ -455,6 +574,11 @@ class Family(ABC):
     @abstractmethod
     def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
         """The size of each residual over its sd, at a weight and a dispersion of one."""
+
+    def row_fits(self, rows: Rows, at: Predictors, mean: Floats) -> tuple[Floats, Floats]:
+        """For residuals: each row's value in the kernel, and its Pearson residual's size."""
+        values = self.derivatives(rows.y, rows.weights, self.for_rows(at, rows))[0]
+        return values, self.pearson(rows.y, at, mean)
 
     def chances(self, count: float, at: Predictors) -> Floats:
         """Of that count, in each row."""

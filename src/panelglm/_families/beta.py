@@ -1,7 +1,5 @@
 """Shares strictly between 0 and 1."""
 
-import math
-
 import numpy as np
 from numpy.random import Generator
 
@@ -45,9 +43,9 @@ class Beta(Family):
     def constant(self, rows: Rows) -> ByFit:
         return -rows.weighted_sum(np.log(rows.y * (1 - rows.y)))
 
-    def saturated(self, rows: Rows, log_shape: float) -> Floats:
+    def saturated(self, rows: Rows, log_shape: Floats | float) -> Floats:
         """The best mean lies between the share and one half, and Newton's method starts there."""
-        inward = (rows.y + 0.5 * math.exp(-log_shape)) / (1 + math.exp(-log_shape))
+        inward = (rows.y + 0.5 * np.exp(-log_shape)) / (1 + np.exp(-log_shape))
         predictors = np.array([LOGIT.near(inward), np.full(len(inward), log_shape)])
         values = self.but(link=LOGIT).best_means(rows.y, predictors)
         return values if rows.weights is None else values * rows.weights
@@ -64,12 +62,12 @@ class Beta(Family):
         return slopes, value * curvature / information
 
     def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
-        variance = mean * (1 - mean) / (1 + math.exp(min(at.log_shape, 700)))
+        variance = mean * (1 - mean) / (1 + at.shape_value)
         return np.abs(y - mean) / np.sqrt(np.maximum(variance, 1e-300))
 
     def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
         """A share that would round to 0 or 1 is kept inside, so that it can be fitted."""
-        mean, theta = self.mean_to_draw(at), math.exp(min(at.log_shape, 700))
+        mean, theta = self.mean_to_draw(at), at.shape_value
         shares = rng.beta(*np.maximum([mean * theta, (1 - mean) * theta], 1e-300))
         return np.clip(shares, 1e-300, 1 - 2.0**-53)
 

@@ -5,7 +5,7 @@ from numpy.random import Generator
 
 from panelglm._design import Design, Floats, Grouping, Ints, Mask
 from panelglm._errors import DataError
-from panelglm._families.base import AddUp, Predictors, first_few, level_sums, not_whole
+from panelglm._families.base import AddUp, Family, Predictors, first_few, level_sums, not_whole
 from panelglm._families.glm import GLM
 from panelglm._families.links import DISTRIBUTIONS, IDENTITY, LOG, LOGIT, Link
 from panelglm._kernels import core
@@ -13,18 +13,11 @@ from panelglm._parameters import Block
 from panelglm._rows import ByFit, Outcome, Rows, Target
 
 
-class Binomial(GLM):
-    """mu^y (1 - mu)^(1 - y) for a share y, to the power of the trials, times their coefficient."""
+class Successes(Family):
+    """Its response is the share of successes, and its weights include the trials."""
 
-    variance_kernel, variance_name, power, canonical = "BERNOULLI", "mu(1-mu)", 1, LOGIT
-    links = (*DISTRIBUTIONS, LOG, IDENTITY)
     support = (0.0, 1.0)
-    has_classes = has_trials = biased_by_intercepts = True
-    conditioning = ("successes", LOGIT)
-
-    @classmethod
-    def mixed_links(cls) -> tuple[Link, ...]:
-        return DISTRIBUTIONS
+    has_classes = has_trials = True
 
     def code(self, design: Design, starts: Ints | None, add_up: AddUp) -> Rows:
         response, weights = design.response, design.weights
@@ -50,10 +43,6 @@ class Binomial(GLM):
         if response.second is not None or core.describe(response.values)[3]:
             return None
         return (response.values > 0) & (response.values < 1)
-
-    def can_be_overdispersed(self, outcome: Outcome) -> bool:
-        """A single trial's variance is fixed by its mean."""
-        return self.has_likelihood and outcome.trials > outcome.size * (1 + 1e-9)
 
     def check_levels(self, name: str, levels: tuple[str, ...]) -> None:
         if len(levels) != 2:
@@ -81,7 +70,45 @@ class Binomial(GLM):
         terms = core.log_factorial(n) - core.log_factorial(n * y) - core.log_factorial(n - n * y)
         return rows.weighted_sum(terms / np.where(n > 0, n, 1.0))
 
-    def saturated(self, rows: Rows, log_shape: float) -> Floats:
+    def pins_effect(self, low: Floats, high: Floats) -> Mask:
+        return (high > 0) & (low < 1)
+
+    def chance_to_draw(self, at: Predictors, rng: Generator) -> Floats:
+        return self.mean_to_draw(at)
+
+    def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
+        mean = self.chance_to_draw(at, rng)
+        if weights is None:
+            return (rng.random(len(mean)) < mean).astype(float)
+        if np.abs(weights - weights.round()).max() > 1e-6:
+            raise DataError("Binomial trials must be whole numbers to be simulated; round them.")
+        if weights.max() >= 2.0**62:
+            raise DataError("Binomial trials past 2^62 cannot be simulated; use fewer.")
+        return rng.binomial(weights.round().astype(np.int64), mean).astype(float)
+
+    def modelled(self, target: Target, two_columns: bool) -> str:
+        if two_columns:
+            return f"P(success) in {target.name}"
+        return f"P({target.name} = {target.levels[1] if target.levels else 1})"
+
+
+class Binomial(Successes, GLM):
+    """mu^y (1 - mu)^(1 - y) for a share y, to the power of the trials, times their coefficient."""
+
+    variance_kernel, variance_name, power, canonical = "BERNOULLI", "mu(1-mu)", 1, LOGIT
+    links = (*DISTRIBUTIONS, LOG, IDENTITY)
+    biased_by_intercepts = True
+    conditioning = ("successes", LOGIT)
+
+    @classmethod
+    def mixed_links(cls) -> tuple[Link, ...]:
+        return DISTRIBUTIONS
+
+    def can_be_overdispersed(self, outcome: Outcome) -> bool:
+        """A single trial's variance is fixed by its mean."""
+        return self.has_likelihood and outcome.trials > outcome.size * (1 + 1e-9)
+
+    def saturated(self, rows: Rows, log_shape: Floats | float) -> Floats:
         mean = np.clip(rows.y, 1e-300, 1 - 2.0**-53)[None]
         return self.but(link=IDENTITY).derivatives(rows.y, rows.weights, mean)[0]
 
@@ -98,24 +125,6 @@ class Binomial(GLM):
         _, slope, bend = self.link.inverse(predictors)
         leverages = curvature / level_sums(levels, curvature)[levels.codes]
         return -0.5 * leverages * bend / np.where(slope > 0, slope, 1.0), np.zeros(len(y))
-
-    def pins_effect(self, low: Floats, high: Floats) -> Mask:
-        return (high > 0) & (low < 1)
-
-    def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
-        mean = self.mean_to_draw(at)
-        if weights is None:
-            return (rng.random(len(mean)) < mean).astype(float)
-        if np.abs(weights - weights.round()).max() > 1e-6:
-            raise DataError("Binomial trials must be whole numbers to be simulated; round them.")
-        if weights.max() >= 2.0**62:
-            raise DataError("Binomial trials past 2^62 cannot be simulated; use fewer.")
-        return rng.binomial(weights.round().astype(np.int64), mean).astype(float)
-
-    def modelled(self, target: Target, two_columns: bool) -> str:
-        if two_columns:
-            return f"P(success) in {target.name}"
-        return f"P({target.name} = {target.levels[1] if target.levels else 1})"
 
     def ratio_of(self, block: Block) -> str | None:
         return "risk" if self.link.multiplicative else self.link.ratio

@@ -95,7 +95,7 @@ class Categorical(Family):
     def constant(self, rows: Rows) -> ByFit:
         return 0.0
 
-    def saturated(self, rows: Rows, log_shape: float) -> Floats:
+    def saturated(self, rows: Rows, log_shape: Floats | float) -> Floats:
         return np.zeros(len(rows.y))
 
     def is_direct(self, at: Predictors) -> bool:

@@ -21,9 +21,13 @@ class Continuous(GLM):
     """The kernel's value is minus half the deviance."""
 
     has_dispersion = True
+    shape_power, shape_ratio = -1.0, "precision"
 
-    def saturated(self, rows: Rows, log_shape: float) -> Floats:
-        return np.zeros(len(rows.y))
+    def saturated(self, rows: Rows, log_shape: Floats | float) -> Floats:
+        if not self.shape_formula:
+            return np.zeros(len(rows.y))
+        predictors = np.array([rows.y, log_shape])
+        return self.but(link=IDENTITY).derivatives(rows.y, rows.weights, predictors)[0]
 
     def loglik(self, value: ByFit, outcome: Outcome, over: OverRows) -> ByFit:
         """As in R, at the dispersion that is the mean deviance."""
@@ -49,7 +53,7 @@ class Continuous(GLM):
 
     def spread(self, at: Predictors, weights: Floats | None) -> Any:
         """Each row's dispersion."""
-        dispersion = math.exp(at.log_shape)
+        dispersion = np.exp(at.log_shape)
         return dispersion / weights if self.precisions and weights is not None else dispersion
 
 
@@ -59,9 +63,14 @@ class Gaussian(Continuous):
     variance_kernel, variance_name, power, canonical = "CONSTANT", "constant", 0, IDENTITY
     links = (IDENTITY, LOG, INVERSE, SQRT)
     support = (-math.inf, math.inf)
+    shape_power, shape_ratio = 2.0, "sd"
 
     @property
     def linear(self) -> bool:
+        return self.link.additive and not self.shape_formula
+
+    @property
+    def in_response_units(self) -> bool:
         return self.link.additive
 
     @classmethod
@@ -69,7 +78,7 @@ class Gaussian(Continuous):
         return IDENTITY, LOG
 
     def inside_range(self, means: Floats, overall: ByFit) -> Floats:
-        return means if self.linear else np.where(means * overall > 0, means, 0.1 * overall)
+        return means if self.link.additive else np.where(means * overall > 0, means, 0.1 * overall)
 
     def unit(self, outcome: Outcome) -> ByFit:
         return 1.0 if self.free_dispersion else super().unit(outcome)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from panelglm._design import Floats, Grouping, Mask
-from panelglm._families.base import Boundary, Family, OverRows, Predictors, level_sums, not_whole
+from panelglm._families.base import Boundary, Family, Predictors, level_sums, not_whole
 from panelglm._families.glm import GLM, WithExpectedInformation
 from panelglm._families.links import IDENTITY, INVERSE, LOG, SQRT
 from panelglm._kernels import core
@@ -19,6 +19,7 @@ class Counts(Family):
 
     support = (0.0, math.inf)
     counts = True
+    theta_ends = ("the counts follow a log series", "the counts are Poisson")
     instead_of_strata = 'fe(), or "poisson" with cluster='
 
     def check_range(self, rows: Rows, low: float, high: float, limit: float = 1e100) -> None:
@@ -27,11 +28,18 @@ class Counts(Family):
     def fractional(self, rows: Rows) -> Mask | None:
         return not_whole(rows.y) if self.has_likelihood else None
 
+    def require_whole(self, rows: Rows) -> None:
+        """Where zeros have a chance of their own, fractions have not even a working likelihood."""
+        if (bad := not_whole(rows.y)).any():
+            self.refuse(rows.design, "counts", bad, "values that are not whole numbers")
+
     def constant(self, rows: Rows) -> ByFit:
         return -rows.weighted_sum(core.log_factorial(rows.y))
 
-    def saturated(self, rows: Rows, log_shape: float) -> Floats:
-        counts, index = np.unique(rows.y, return_inverse=True)
+    def saturated(self, rows: Rows, log_shape: Floats | float) -> Floats:
+        counts, index = rows.y, np.arange(len(rows.y))
+        if not self.shape_formula:
+            counts, index = np.unique(rows.y, return_inverse=True)
         predictors = np.full((self.predictor_count, len(counts)), log_shape)
         predictors[0] = np.log(np.maximum(counts, 1e-100))
         values = self.but(link=LOG).at_own_means(counts, predictors)[index]
@@ -51,13 +59,18 @@ class Counts(Family):
     def pins_effect(self, low: Floats, high: Floats) -> Mask:
         return high > 0
 
-    def boundary(self, found: Boundary, parameters: Parameters, over: OverRows) -> Boundary:
-        step = found.direction[parameters.count] if self.has_theta else 0
-        if step > 0:
-            note = "theta is on its boundary, infinity: the counts are Poisson."
-        elif step < 0:
-            note = "theta is on its boundary, zero: the counts follow a log series."
-        return found._replace(notes=(*found.notes, note)) if step else found
+    def falling_with_theta(self, found: Boundary, parameters: Parameters) -> Boundary:
+        """Without zeros to hold it, the intercept follows theta down; that is not separation."""
+        counts = parameters.blocks[0]
+        if self.has_one_theta and found.direction[parameters.count] < 0 and counts.intercept:
+            found.separated[counts.positions.start] = False
+        return found
+
+    def pearson_with_zeros_changed(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
+        """Whatever the chance of zero, the mean square over the mean is the plain count's."""
+        rate, mean = LOG.inverse(np.minimum(at.eta, 200))[0], mean.clip(0, 1e90)
+        square_over_mean = 1 + rate * (1 + (np.exp(-at.log_shape) if self.has_theta else 0))
+        return np.abs(y - mean) / np.sqrt(np.maximum(mean * (square_over_mean - mean), 1e-300))
 
     def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
         return self.draw_counts(at, False, rng)
@@ -67,8 +80,8 @@ class Counts(Family):
 
         A positive count is a first event, drawn given that there is one, and those that follow it.
         """
-        theta = math.exp(min(at.log_shape, 700)) if self.has_theta else math.inf
-        mixed, first = theta < 1e12, np.zeros(1)
+        theta = np.minimum(at.shape_value, 1e30) if self.has_theta else math.inf
+        mixed, first = np.any(theta < 1e12), np.zeros(1)
         mean = np.maximum(self.mean_to_draw(at, 1e15), 1e-100)
         if positive:
             hazard = theta * np.log1p(mean / theta) if mixed else mean

@@ -16,11 +16,13 @@ from panelglm._rows import ByFit, Outcome
 class WithExpectedInformation(Family):
     """One whose kernel has the expected curvature, from which R's GLMs take their errors."""
 
-    has_deviance = True
+    @property
+    def has_deviance(self) -> bool:
+        return not self.shape_formula
 
     @property
     def expected_errors(self) -> bool:
-        return True
+        return self.has_deviance
 
     def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
         """From the score, which stays finite where the mean and its variance do not."""
@@ -39,7 +41,7 @@ class GLM(WithExpectedInformation):
 
     @property
     def expected_errors(self) -> bool:
-        return self.link is not self.canonical
+        return self.link is not self.canonical and not self.shape_formula
 
     @property
     def title(self) -> str:

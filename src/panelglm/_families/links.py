@@ -29,7 +29,7 @@ class Link:
     typical_sd: float = 0.6  # of random effects, to start from
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named, (self.name,)
+        return _named, (self.name, self.unbounded)
 
     def inverse(self, eta: ArrayLike) -> Floats:
         """The mean and its first two derivatives, along a new first axis."""
@@ -71,6 +71,8 @@ CLOGLOG = _distribution(
 CAUCHIT = _distribution("cauchit", _logit, heavy_tails=True, typical_sd=1.0)
 LOG = Link("log", "LOG", lambda m: np.log(_positive(m)), True, ratio="mean", multiplicative=True)
 IDENTITY = Link("identity", "IDENTITY", lambda mean: mean, additive=True, typical_sd=1.0)
+# To the mean of a censored response before it is censored, in units of about its sd.
+LATENT = Link("identity", "IDENTITY", lambda mean: mean, True, typical_sd=0.7)
 SQRT = Link("sqrt", "SQRT", lambda mean: np.sqrt(_positive(mean)))
 INVERSE = Link("inverse", "INVERSE", lambda mean: 1 / (mean + (mean == 0)), pole=True)
 INVERSE_SQUARE = Link("1/mu^2", "INVERSE_SQUARE", lambda mean: _positive(mean) ** -2.0, pole=True)
@@ -79,5 +81,5 @@ DISTRIBUTIONS = (LOGIT, PROBIT, CLOGLOG, CAUCHIT)
 LINKS = (*DISTRIBUTIONS, LOG, IDENTITY, SQRT, INVERSE, INVERSE_SQUARE)
 
 
-def _named(name: str) -> Link:
-    return next(link for link in LINKS if link.name == name)
+def _named(name: str, unbounded: bool) -> Link:
+    return next(own for own in (*LINKS, LATENT) if (own.name, own.unbounded) == (name, unbounded))

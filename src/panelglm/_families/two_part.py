@@ -7,11 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.random import Generator
 
-from panelglm._design import MAIN, ZERO, Design, Floats, Ints, Mask
+from panelglm._design import MAIN, ZERO, Floats, Mask
 from panelglm._errors import DataError
 from panelglm._families.base import (
     FAR,
-    AddUp,
     Boundary,
     Family,
     OverRows,
@@ -22,6 +21,7 @@ from panelglm._families.base import (
 from panelglm._families.binary import LOGISTIC
 from panelglm._families.counts import Counts, NegativeBinomial, Poisson
 from panelglm._families.links import LOG, LOGIT
+from panelglm._families.truncated import TruncatedNegativeBinomial, TruncatedPoisson
 from panelglm._parameters import Block, Parameters
 from panelglm._rows import ByFit, Outcome, Rows, Target
 
@@ -48,16 +48,11 @@ class TwoPart(Counts):
     def blocks(self, own_intercept: bool) -> tuple[Block, ...]:
         return _BLOCKS
 
-    def read(
-        self, design: Design, starts: Ints | None = None, add_up: AddUp = np.asarray
-    ) -> tuple[Rows, Outcome]:
-        rows, outcome = super().read(design, starts, add_up)
-        return rows, outcome._replace(by_class=rows.weight_by_class(rows.y > 0, 2))
+    def class_weights(self, rows: Rows) -> Floats:
+        return rows.weight_by_class(rows.y > 0, 2)
 
     def fractional(self, rows: Rows) -> None:
-        bad = super().fractional(rows)
-        if bad is not None and bad.any():
-            self.refuse(rows.design, "counts", bad, "values that are not whole numbers")
+        self.require_whole(rows)
 
     def lacks_a_class(self, outcome: Outcome) -> DataError:
         assert outcome.by_class is not None
@@ -82,10 +77,7 @@ class TwoPart(Counts):
         return super().at_own_means(counts, predictors)
 
     def boundary(self, found: Boundary, parameters: Parameters, over: OverRows) -> Boundary:
-        counts = parameters.blocks[0]
-        if self.has_theta and found.direction[parameters.count] < 0 and counts.intercept:
-            found.separated[counts.positions.start] = False  # it falls with theta
-        return super().boundary(found, parameters, over)
+        return super().boundary(self.falling_with_theta(found, parameters), parameters, over)
 
     def limiting(self, at: Predictors, drift: Predictors) -> Predictors:
         assert at.second is not None and drift.second is not None
@@ -114,9 +106,7 @@ class TwoPart(Counts):
         return 1.0
 
     def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
-        rate, mean = LOG.inverse(np.minimum(at.eta, 200))[0], mean.clip(0, 1e90)
-        square_over_mean = 1 + rate * (1 + (np.exp(-at.log_shape) if self.has_theta else 0))
-        return np.abs(y - mean) / np.sqrt(np.maximum(mean * (square_over_mean - mean), 1e-300))
+        return self.pearson_with_zeros_changed(y, at, mean)
 
     def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
         assert at.second is not None
@@ -193,21 +183,16 @@ class HurdlePoisson(TwoPart):
         predictors[1] = np.where(counts > 0, 50.0, -50.0)
         return self.best_means(counts, predictors)  # truncation moves them below the counts
 
-    def _log_zero(self, at: Predictors) -> tuple[Floats, Floats]:
-        """The log of the count part's chance of zero, and its slope."""
-        zeros, counts = np.zeros(at.eta.shape[1]), self.count_part
-        predictors = counts.for_kernel(at._replace(second=None), zeros)
-        values, slopes, _ = counts.derivatives(zeros, None, predictors)
-        return values, slopes[0]
+    @cached_property
+    def positive_part(self) -> TruncatedPoisson:
+        kind = TruncatedNegativeBinomial if self.has_theta else TruncatedPoisson
+        return kind(self.name, LOG, shape_formula=self.shape_formula)
 
     def count_mean(self, at: Predictors) -> Floats:
-        positive = -np.expm1(self._log_zero(at)[0])
-        return np.where(positive > 1e-70, LOG.inverse(at.eta)[0] / np.maximum(positive, 1e-70), 1.0)
+        return self.positive_part.mean(at)
 
     def count_growth(self, at: Predictors) -> Floats:
-        values, slopes = self._log_zero(at)
-        odds = np.expm1(np.clip(-values, 1e-70, 700))  # of a positive count
-        return np.where(odds > 2e-70, 1 + slopes / odds, 0.0)
+        return self.positive_part.growth(at)
 
     def averaged_mean(self, at: Predictors) -> None:
         return None

@@ -73,7 +73,7 @@ def term_df(fitted: Fitted) -> Floats:
 def theta(fitted: Fitted) -> tuple[float, float] | None:
     """And its standard error."""
     estimates, k = fitted.estimates, fitted.parameters.count
-    if not fitted.family.has_theta:
+    if not fitted.family.has_one_theta:
         return None
     if estimates.direction is not None and estimates.direction[k]:
         return math.inf if estimates.direction[k] > 0 else 0.0, math.nan
