@@ -88,7 +88,9 @@ class Cell(NamedTuple):
 
     @property
     def options(self):
-        return {"link": self.link} | EFFECTS[self.effects][1]
+        """Every cell is fitted by its likelihood; tests/effects/test_linear.py has REML."""
+        linear = {"reml": False} if self.random and self[:2] == ("gaussian", "identity") else {}
+        return {"link": self.link} | EFFECTS[self.effects][1] | linear
 
     def formula(self, terms="x + z", zero="z"):
         right = " + ".join(filter(None, [terms, EFFECTS[self.effects][0]]))

@@ -21,7 +21,7 @@ def fit(
     cluster: str | Sequence[str] | None = None,
     panel: Sequence[str] | None = None,
     quadrature: int | str = "auto",
-    reml: bool = False,
+    reml: bool | None = None,
     thresholds: str = "flexible",
     nominal: str | None = None,
     reference: object = None,
@@ -57,8 +57,8 @@ def fit(
         The unit and time columns that ``lag()``, ``lead()`` and ``diff()`` follow.
     quadrature : "auto" or int
         Nodes for a random effect's integral: as many as it takes, or a count (1 is Laplace).
-    reml : bool
-        Restricted maximum likelihood, for linear mixed models.
+    reml : bool, optional
+        Linear mixed models use restricted maximum likelihood unless this is False.
     thresholds : {"flexible", "equidistant", "symmetric"}
         The structure of ordinal thresholds.
     nominal : str, optional

@@ -25,7 +25,7 @@ from panelglm._inference.classification import Classification, classification
 from panelglm._options import read_options
 from panelglm._report import column, summary
 from panelglm._report.text import Text
-from panelglm._results import coefficients, null, predict, residuals
+from panelglm._results import coefficients, group_errors, null, predict, residuals
 from panelglm._results.fitted import Fitted, Sample
 from panelglm._results.pipeline import fit_formula
 
@@ -186,9 +186,22 @@ class Fit:
         """Deviance, Pearson or response residuals of the rows used, given the estimated effects."""
         return residuals.residuals(self._fitted, type)
 
-    def ranef(self) -> dict[str, pd.DataFrame]:
-        """By grouping factor, the conditional modes: a row a group and a column a term."""
-        return self._fitted.effects.ranef(self._fitted.effect_frames)
+    def ranef(self, statistic: str = "mode") -> dict[str, pd.DataFrame]:
+        """By grouping factor, its random effects: a row a group and a column a term.
+
+        Parameters
+        ----------
+        statistic : {"mode", "sd"}
+            Their conditional modes, or their conditional standard deviations given the estimates.
+
+        Examples
+        --------
+        >>> import panelglm as pg
+        >>> fit = pg.fit("wage ~ exper + (1 | nr)", pg.dataset("males"))
+        >>> round(float(fit.ranef(statistic="sd")["nr"].iloc[0, 0]), 2)
+        0.12
+        """
+        return group_errors.ranef(self._fitted, statistic)
 
     def fixef(self) -> dict[str, pd.Series]:
         """By absorbed factor, the intercepts; infinite for a level that is predicted perfectly."""
@@ -207,7 +220,7 @@ class Fit:
         data = options.pop("data") if "data" in options else self._fitted.source("update()")
         kept = self._fitted.options
         family = options.pop("family", self.family)
-        if family != self.family:
+        if not isinstance(family, str) or family != self.family:
             kept = kept._replace(link=None, variance=None)
         if options.get("weights", kept.weights) is None:
             kept = kept._replace(weight_type=None)
@@ -548,7 +561,8 @@ class Fit:
             The probability above which a binary class is the success.
         interval : float, optional
             A confidence level. The result then has the columns estimate, lower and upper (above
-            the levels, if it has a column for each). Conditional modes are taken as known.
+            the levels, if it has a column for each). For a known group it includes the
+            uncertainty of the group's random effects.
 
         Examples
         --------

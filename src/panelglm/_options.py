@@ -22,7 +22,7 @@ class Options(NamedTuple):
     cluster: str | Sequence[str] | None = None
     panel: Sequence[str] | None = None
     quadrature: int | str = "auto"
-    reml: bool = False
+    reml: bool | None = None
     thresholds: str = "flexible"
     nominal: str | None = None
     reference: object = None
@@ -78,7 +78,7 @@ def check_values(options: Options) -> None:
             f'quadrature must be "auto" or a number of nodes, not {options.quadrature!r}.'
         )
     for name in ("reml", "bias_correction"):
-        if getattr(options, name) not in (True, False):
+        if getattr(options, name) not in (True, False, Options._field_defaults[name]):
             raise ModelError(f"{name} must be True or False, not {getattr(options, name)!r}.")
     if options.weight_type is not None:
         choose("weight_type", options.weight_type, WEIGHT_TYPES)

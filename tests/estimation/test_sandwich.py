@@ -100,7 +100,7 @@ def test_ordinal_strata_differ_by_the_small_sample_factor(data):
 
 
 def test_linear_mixed_sandwich_includes_the_variances(data):
-    fit = pg.fit("y ~ x + (1 | id)", data, cluster="id")
+    fit = pg.fit("y ~ x + (1 | id)", data, cluster="id", reml=False)
     ordered = data.sort_values(["id", "t"])
     x, y = (ordered[name].to_numpy().reshape(40, 6) for name in "xy")
 

@@ -43,15 +43,17 @@ def data():
         ("n ~ {} | z", "zinb", {}),
         ("o ~ {} + (1 | id)", "ordinal", {}),
         ("b ~ {} + (1 | id)", "binomial", {"quadrature": 1}),
-        ("y ~ {} + (1 | id) + (1 | t)", "gaussian", {}),
-        ("y ~ {} + (1 + z | id)", "gaussian", {}),
+        ("y ~ {} + (1 | id) + (1 | t)", "gaussian", {"reml": False}),
+        ("y ~ {} + (1 + z | id)", "gaussian", {"reml": False}),
     ],
 )
 def test_profile_limits_cost_the_cutoff(data, formula, family, options):
     fit = pg.fit(formula.format("x"), data, family, vcov="model", **options)
-    for limit in fit.confint().loc["count_x" if family == "zinb" else "x"]:
+    term = "count_x" if family == "zinb" else "x"
+    cutoff = stats.t.isf(0.025, fit.tidy().df[term]) ** 2
+    for limit in fit.confint().loc[term]:
         held = fit.update(formula.format("offset(held)"), data=data.assign(held=limit * data.x))
-        assert 2 * (fit.loglik - held.loglik) == pytest.approx(CUTOFF, abs=1e-4)
+        assert 2 * (fit.loglik - held.loglik) == pytest.approx(cutoff, abs=1e-4)
 
 
 def test_profile_under_separation_and_aliasing(data):
@@ -164,7 +166,7 @@ def test_step_keeps_rows_and_margins(data):
     ],
 )
 def test_boundary_halves_the_p_value(data, small, large, share):
-    a, b = (pg.fit(formula, data, family) for formula, family in (small, large))
+    a, b = (pg.fit(formula, data, family, reml=False) for formula, family in (small, large))
     wanted = share * stats.chi2.sf(2 * (b.loglik - a.loglik), 1)
     for fits in ((a, b), (b, a)):
         assert pg.anova(*fits).p_value[1] == pytest.approx(wanted, rel=1e-8, abs=0)
@@ -186,7 +188,7 @@ def test_laplace_is_compared_with_laplace(data):
 
 
 def test_comparisons_that_are_refused(data):
-    pooled, reml = pg.fit("b ~ x", data, "binomial"), pg.fit("y ~ x + (1 | id)", data, reml=True)
+    pooled = pg.fit("b ~ x", data, "binomial")
     for fits, message in [
         ((pooled,), "two or more"),
         ((pooled, "b ~ z"), "takes fits"),
@@ -195,12 +197,9 @@ def test_comparisons_that_are_refused(data):
         ((pooled, pooled.update(". ~ . + strata(id)")), "conditional"),
         ((pooled, pooled.update(". ~ . + fe(id)")), "absorb different"),
         ((pooled, pooled.update(family="gaussian")), "one scale"),
-        ((reml, reml.update(". ~ . + z")), "REML"),
-        ((reml, reml.update(reml=False)), "REML"),
     ]:
         with pytest.raises(pg.PanelGLMError, match=message):
             pg.anova(*fits)
-    assert pg.anova(reml, reml.update(". ~ . + (1 | t)")).df[1] == 1
 
 
 def test_hausman(data):
@@ -236,7 +235,7 @@ def test_hausman_on_chosen_slopes():
 
 
 def test_variances_of_a_balanced_linear_model(data):
-    fit = pg.fit("y ~ 1 + (1 | id)", data)
+    fit = pg.fit("y ~ 1 + (1 | id)", data, reml=False)
     table, z = fit.variances(), stats.norm.isf(0.025)
     between, within = table.estimate**2
     total = within + 6 * between

@@ -188,7 +188,7 @@ def test_residuals_leave_out_rows_of_weight_zero():
 
 def test_ranef_intervals_match_lmer():
     # lme4 2.0.6: ranef(lmer(wage ~ exper + (exper | nr), Males, REML = FALSE)), for man 13
-    figure = pg.fit("wage ~ exper + (exper | nr)", MALES).plot("ranef")
+    figure = pg.fit("wage ~ exper + (exper | nr)", MALES, reml=False).plot("ranef")
     for ax, mode, sd in zip(figure.axes, (0.124038, -0.086147), (0.202852, 0.037329), strict=True):
         limits = mode + 1.959964 * sd * np.array([-1, 1])
         assert np.abs(segments(ax) - limits).max(axis=1).min() < 1e-4  # lmer's own precision

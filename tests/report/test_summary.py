@@ -87,7 +87,7 @@ def test_conditional_summary_matches_clogit():
 
 
 def test_random_slopes_match_lmer():
-    summary = pg.fit("wage ~ exper + (exper | nr)", MALES).summary()
+    summary = pg.fit("wage ~ exper + (exper | nr)", MALES, reml=False).summary()
     assert figures(summary, "nr ")[1] == pytest.approx(0.47996, rel=1e-4)
     assert figures(summary, "nr ", 1)[1:] == pytest.approx([0.05567, -0.5955], rel=1e-3)
     assert figures(summary, "Residual ")[1] == 0.32711

@@ -15,7 +15,7 @@ STORED = json.loads(Path(__file__).with_name("stored_r_fits.json").read_text())
 @pytest.mark.parametrize("r", STORED, ids=lambda r: f"{r['family']}: {r['formula']}")
 def test_fit_matches_r(r):
     options = ({} if "cluster" in r["options"] else {"vcov": "model"}) | r["options"]
-    fit = pg.fit(r["formula"], pg.dataset(r["data"]), r["family"], **options)
+    fit = pg.fit(r["formula"], pg.dataset(r["data"]), r["family"], **{"reml": False} | options)
     # Outside glm, R stops sooner than we do and differences its Hessians.
     tolerance = 1e-6 if "deviance" in r else 1e-3
     assert fit.converged

@@ -123,7 +123,7 @@ def _fit_together(spec: Spec, stack: Stack, pulse: Pulse) -> Records | None:
     if response is None or family.has_levels and family.levels != response.levels:
         return None
     data = Stacked(family, stack, spec.options, lambda: pulse(0))
-    model = Model(data.family, effects_of(design), data, spec.options)
+    model = Model(data.family, effects_of(data.family, design), data, spec.options)
     if not 0 < max(stack.fits, model.layout.size) * model.layout.size**2 <= MOST_CELLS:
         return None
     model, solution, estimates = estimate(model.check())

@@ -113,19 +113,14 @@ class Spec:
     def names(self, design: Design) -> tuple[str, ...]:
         """Of the coefficients, without checking the response, in which one fit may be at fault."""
         family = self.family.on_levels(design, self.options)
-        return effects_of(design).parameters(family, design).names
+        return effects_of(family, design).parameters(family, design).names
 
     def stacked_rows(self, design: Design) -> int:
         """The most rows a fit at which they are solved together; 0 if each is made alone."""
         options = self.options
         # Where there may be several optima, only the same path finds the same one.
-        alone = (
-            len(design.clusters) > 1
-            or options.reml
-            or options.bias_correction
-            or self.family.rugged
-        )
-        return 0 if alone else effects_of(design).stacked_rows(self.family, design)
+        alone = len(design.clusters) > 1 or options.bias_correction or self.family.rugged
+        return 0 if alone else effects_of(self.family, design).stacked_rows(self.family, design)
 
     def fit(self, data: Any) -> Fitted:
         return self.solve(*self.read(data), data)

@@ -36,7 +36,10 @@ MODEL: Flags = {
     "cluster": {"metavar": "COL", "action": "append", "help": "cluster by it; twice for two-way"},
     "panel": {"metavar": ("UNIT", "TIME"), "nargs": 2, "help": "the index that lag() follows"},
     "quadrature": {"metavar": "NODES", "type": _nodes, "help": "auto, or a count; 1 is Laplace"},
-    "reml": {"action": "store_true", "help": "REML, for linear mixed models"},
+    "reml": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "--no-reml: ML for linear mixed models",
+    },
     "thresholds": {"help": "flexible, equidistant or symmetric"},
     "nominal": {"metavar": "'~ x'", "help": "ordinal terms that need not be parallel"},
     "reference": {"metavar": "LEVEL", "help": "the multinomial base level"},

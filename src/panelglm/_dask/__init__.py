@@ -19,7 +19,9 @@ from panelglm._results.pipeline import solve
 def fit_partitions(formula: str, frame: Any, family: str, options: Options) -> Fitted:
     chosen, data, recipe, used = read_partitions(formula, frame, family, options)
     serial = options._replace(threads=options.threads or 1)  # Dask runs tasks side by side
-    fitted = solve(Model(chosen, effects_of(data.design), data, serial).check(), recipe, None)
+    fitted = solve(
+        Model(chosen, effects_of(chosen, data.design), data, serial).check(), recipe, None
+    )
     fitted = replace(fitted, options=options, known={"sample": sample_of(fitted.model(), used)})
     # The null model would double the cost of random effects, whose summary does without it.
     costly = fitted.parameters.covariances

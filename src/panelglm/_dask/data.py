@@ -134,8 +134,10 @@ class Partitioned(Data):
 
     def group_effects(self, bound: Request, params: Floats) -> dict[str, Floats]:
         name = self.design.groupings[0].name
-        effects = np.concatenate(
-            [own[name] for own in self._each(Shard.call, bound, "effects", params)]
-        )
-        effects[self.places] = effects.copy()
-        return {name: effects}
+        parts = self._each(Shard.call, bound, "effects", params)
+        return {name: self.joined_by_group([own[name] for own in parts])}
+
+    def joined_by_group(self, parts: list[Floats]) -> Floats:
+        joined = np.concatenate(parts)
+        joined[self.places] = joined.copy()
+        return joined

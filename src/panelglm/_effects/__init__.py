@@ -4,13 +4,18 @@ from panelglm._design import Design
 from panelglm._effects.absorbed import Absorbed
 from panelglm._effects.conditional import Conditional
 from panelglm._effects.laplace import Laplace
+from panelglm._effects.linear import LinearOneFactor
+from panelglm._effects.linear_several import LinearSeveralFactors
 from panelglm._effects.pooled import POOLED
 from panelglm._effects.quadrature import Quadrature
 from panelglm._estimation.effects import Effects
+from panelglm._families.base import Family
 
 
-def effects_of(design: Design) -> Effects:
-    """The formula chooses them."""
+def effects_of(family: Family, design: Design) -> Effects:
+    """The formula chooses them; the family only whether their integral has a closed form."""
+    if design.random and family.linear:
+        return LinearOneFactor() if len(design.random) == 1 else LinearSeveralFactors()
     if design.random:
         return Quadrature() if len(design.random) == 1 else Laplace()
     return Conditional() if design.strata else Absorbed() if design.absorbed else POOLED

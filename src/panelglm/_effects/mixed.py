@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -10,11 +11,12 @@ from numpy.random import Generator
 
 from panelglm._design import Design, Floats, RandomTerm
 from panelglm._effects.averaging import averaged_mean
+from panelglm._effects.degrees import by_groups
 from panelglm._effects.groups import ModalLikelihood
 from panelglm._effects.pooled import POOLED
-from panelglm._effects.reml import restricted
-from panelglm._errors import DataError, ModelError, inapplicable
+from panelglm._errors import DataError, ModelError
 from panelglm._estimation.basis import Basis, Scaling, merge_scalings, standard_basis
+from panelglm._estimation.covariance import Covariance, Reference
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Effects, Found, Frames, Known
 from panelglm._estimation.layout import Bases, Layout, make_layout
@@ -99,6 +101,26 @@ def _effect_products(rows: Rows, k: int, basis: Basis) -> Floats:
     return kernel.evaluate_each(np.zeros((len(fits), len(entries))), fits)[2]
 
 
+def effect_cosines(model: Model, k: int) -> Floats:
+    """Between the columns of the k-th grouping factor's effects."""
+    products = model.data.over_rows(_effect_products, k, model.layout.effect_bases[k])
+    sizes = np.sqrt(products.diagonal(0, -2, -1)) + 1e-300
+    return products / sizes[..., None] / sizes[..., None, :]
+
+
+def _confounded(cosines: Floats, own: EffectCovariance) -> ByFit:
+    """Whether some change in the covariance's cells would change that of no pair of rows.
+
+    Columns of separate terms may be collinear without that, as an intercept and two dummies are.
+    """
+    if not some(collinear := np.linalg.eigvalsh(cosines)[..., 0] < 1e-13):
+        return collinear
+    a, b = np.transpose(own.cells)
+    overlaps = cosines[..., a, :][..., a] * cosines[..., b, :][..., b]
+    overlaps += cosines[..., a, :][..., b] * cosines[..., b, :][..., a]
+    return collinear & (np.linalg.eigvalsh(overlaps)[..., 0] < 1e-10)
+
+
 def with_new_effects(
     at: Predictors, design: Design, roots: list[Floats], rng: Generator
 ) -> Predictors:
@@ -124,9 +146,7 @@ class Mixed(Effects):
     )
 
     def check_design(self, family: Family, design: Design, options: Options) -> None:
-        if options.reml and not family.linear:
-            raise inapplicable("reml", "linear models with a random term")
-        super().check_design(family, design, options._replace(quadrature="auto", reml=False))
+        super().check_design(family, design, options._replace(quadrature="auto"))
 
     def parameters(self, family: Family, design: Design) -> Parameters:
         parameters, covariances, first = super().parameters(family, design), [], 0
@@ -169,20 +189,17 @@ class Mixed(Effects):
                     f"{name!r} has one level, so it has no variance to estimate; drop its random "
                     "term."
                 )
-            if model.family.dispersed and data.singles_out(count * len(own.labels) >= nobs):
+            most = count * max(data.design.random[k].blocks)  # of one correlated term
+            if model.family.dispersed and data.singles_out(most >= nobs):
                 raise DataError(
-                    f"{name!r} has {count * len(own.labels)} random effects for {nobs} rows, so "
-                    "they cannot be told from the residuals; drop or simplify its random term."
+                    f"{name!r} has {most} random effects for {nobs} rows, so they cannot be told "
+                    "from the residuals; drop or simplify its random term."
                 )
-            if len(basis.centre):
-                products = data.over_rows(_effect_products, k, basis)
-                sizes = np.sqrt(products.diagonal(0, -2, -1)) + 1e-300
-                roots = np.linalg.eigvalsh(products / sizes[..., None] / sizes[..., None, :])
-                if data.singles_out(least(roots) < 1e-13):
-                    raise DataError(
-                        f"The random effects of {name!r} ({', '.join(own.labels)}) are collinear; "
-                        "leave one out."
-                    )
+            if len(basis.centre) and data.singles_out(_confounded(effect_cosines(model, k), own)):
+                raise DataError(
+                    f"The random effects of {name!r} ({', '.join(own.labels)}) are collinear; "
+                    "leave one out."
+                )
 
     def _with_variances(self, model: Model, params: Floats, sd: ByFit) -> Floats:
         """In place. They are neither small nor large."""
@@ -211,7 +228,7 @@ class Mixed(Effects):
         start = np.zeros((*params.shape[:-1], model.layout.size))
         if family.dispersed:
             dispersion, exact = mean_deviance(pooled, params)
-            _check_residual(model, exact | (outcome.low == outcome.high))
+            check_residual(model, exact | (outcome.low == outcome.high))
             dispersion = dispersion / 2  # half of what the pooled fit leaves
             if family.linear:
                 own = np.sqrt(dispersion * outcome.size / outcome.weight)
@@ -252,24 +269,16 @@ class Mixed(Effects):
             model.total("forget_modes")
             found = self.climb(model, higher)
         if model.family.dispersed:
-            _check_residual(model, (found.solution.params - start)[..., fixed - 1] <= -30)
-        if model.options.reml:
-            found = found._replace(solution=restricted(*found[:3], start))
-        return _on_boundary(found)
+            check_residual(model, (found.solution.params - start)[..., fixed - 1] <= -30)
+        return on_boundary(found)
 
-    def inverse(self, model: Model, solution: Solution) -> Floats:
-        """In a linear model the coefficients' is given the variances, as lmer's is."""
-        if not model.family.linear:
-            return solution.inverse
-        count, inverse = model.layout.coefficients, solution.inverse.copy()
-        inverse[..., :count, :] = inverse[..., :count] = 0.0
-        inverse[..., :count, :count] = core.invert(solution.information[..., :count, :count])
-        return inverse
+    def reference(
+        self, solved: Callable[[], tuple[Model, Solution]], covariance: Covariance
+    ) -> Reference:
+        return by_groups(solved()[0], covariance.df)
 
     def method(self, model: Model) -> str:
         nodes, dimensions = model.settings.nodes, len(model.parameters.covariances[0].labels)
-        if model.family.linear:
-            return f"{'REML' if model.options.reml else 'maximum likelihood'}, closed-form integral"
         if nodes == 1:
             return "maximum likelihood, Laplace approximation"
         each = f" in each of {dimensions} dimensions" if dimensions > 1 else ""
@@ -310,7 +319,7 @@ class Mixed(Effects):
         return isinstance(other, Mixed) or not other.has_unit_effects
 
 
-def _check_residual(model: Model, exact: ByFit) -> None:
+def check_residual(model: Model, exact: ByFit) -> None:
     if model.data.singles_out(exact):
         raise DataError(
             f"The model fits {model.outcome.target.name!r} exactly, which leaves no variance to "
@@ -318,7 +327,7 @@ def _check_residual(model: Model, exact: ByFit) -> None:
         )
 
 
-def _on_boundary(found: Found) -> Found:
+def on_boundary(found: Found) -> Found:
     """Set to zero the cells that differ from it by less than the solver resolves."""
     model, solution, notes = found.model, found.solution, []
     params, first = solution.params.copy(), model.layout.fixed

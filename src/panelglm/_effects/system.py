@@ -10,6 +10,7 @@ from panelglm._errors import ModelError
 from panelglm._kernels import core
 
 MOST_DENSE = 10_000  # the block and its inverse then take 1.6 GB
+MANY_LEVELS = 1500  # from here, a dense block is slow enough to be worth avoiding
 
 
 def effect_indices(
@@ -48,6 +49,15 @@ def banded(grouping: Grouping, finest: Grouping) -> Ints:
     return np.argsort(order[order >= finest.count])
 
 
+def check_dense(size: int, names: str) -> None:
+    if size > MOST_DENSE:
+        raise ModelError(
+            f"Crossing {names} leaves a dense block of {size:,} effects, which needs "
+            f"{16 * size**2 / 1e9:.1f} GB; the limit is {MOST_DENSE:,} effects. Merge or drop "
+            "levels of the smaller factor, or use fe()."
+        )
+
+
 class Cholesky:
     """A factor of ridge - Z' d2 Z: sparse columns, then a dense block for LAPACK."""
 
@@ -56,12 +66,7 @@ class Cholesky:
 
         self.lapack, self.pattern, self.split = lapack, pattern, pattern.split
         self.dense_size = effects.size - pattern.split
-        if self.dense_size > MOST_DENSE:
-            raise ModelError(
-                f"Crossing {names} leaves a dense block of {self.dense_size:,} effects, which "
-                f"needs {16 * self.dense_size**2 / 1e9:.1f} GB; the limit is {MOST_DENSE:,} "
-                "effects. Merge or drop levels of the smaller factor, or use fe()."
-            )
+        check_dense(self.dense_size, names)
         self.values = np.zeros(pattern.sparse_size + self.dense_size**2)
         self.dense = self._dense_block(self.values)
         self.inverse = np.empty_like(self.values)

@@ -65,6 +65,10 @@ class Reference(ABC):
     def joint(self, contrasts: Floats) -> float:
         """Of the test that they are all zero. They are linearly independent."""
 
+    def sharpened(self, matrix: Floats) -> Floats:
+        """The parameters' covariance, with any part that this had to find more exactly."""
+        return matrix
+
 
 @dataclass(frozen=True, eq=False)
 class Uniform(Reference):

@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
+
 from panelglm._design import Design, Floats, Parts, copied
 from panelglm._dummies import any_coded
 from panelglm._estimation.basis import Basis, Scaling, coded_scaling, merge_scalings, standard_basis
@@ -66,6 +68,10 @@ class Data(ABC):
 
     def group_effects(self, bound: Any, params: Floats) -> dict[str, Floats]:
         return self.total(bound, "effects", params)
+
+    def joined_by_group(self, parts: list[Floats]) -> Floats:
+        """From the partitions' arrays by group, one in the order of all the groups."""
+        return np.concatenate(parts)
 
     def bases(self, parameters: Parameters) -> Bases:
         bases = {}

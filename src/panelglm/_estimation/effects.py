@@ -125,6 +125,14 @@ class Effects(ABC):
     @abstractmethod
     def likelihood(self, family: Family, design: Design) -> type[Likelihood]: ...
 
+    def restricted(self, options: Options) -> bool:
+        """Whether the estimator is REML, which is the default wherever there is one."""
+        return False
+
+    def criterion(self, model: Model) -> core.Objective:
+        """What the estimates maximise."""
+        return model.objective()
+
     def neutral(self, model: Model) -> Floats:
         """Valid params without slopes."""
         return np.zeros(model.layout.size)

@@ -108,6 +108,10 @@ class Model:
         assert isinstance(self.data, InMemory)
         return self.data.rows
 
+    @property
+    def restricted(self) -> bool:
+        return self.effects.restricted(self.options)
+
     def total(self, method: str, *arguments: Any, merge: Merge = sum) -> Any:
         return self.data.total(self.bound, method, *arguments, merge=merge)
 

@@ -152,7 +152,8 @@ class Sandwich:
 
     def _sums(self, choices: list[Names]) -> list[ScoreSums]:
         model, parted = self.model, not isinstance(self.model.data, InMemory)
-        arguments = self.solution, model.settings, model.options, choices, parted
+        options = model.options._replace(reml=model.restricted)
+        arguments = self.solution, model.settings, options, choices, parted
         return model.total("apply", _score_sums, *arguments, merge=_merge_each)
 
     def _matrices(self, names: Names, sums: ScoreSums) -> tuple[Floats, Floats]:

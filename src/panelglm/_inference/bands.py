@@ -15,6 +15,7 @@ from panelglm._families.links import LOGIT, Link
 from panelglm._inference.delta import ExpectedOutcome, Slope, conditional_slopes, link_slopes
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
+from panelglm._results.group_errors import known_groups
 from panelglm._results.new_rows import NewRows, overridden, rows_for
 from panelglm._results.predict import identified, labelled, limiting_predictors
 
@@ -51,11 +52,11 @@ def confidence_band(
 ) -> Floats:
     """Estimate, lower and upper, by outcome levels, by rows. `expected` is for known strata."""
     family = fitted.family
-    sides = np.array([0.0, -1.0, 1.0])[:, None, None] * critical_value(level, fitted.df)
+    sides = np.array([0.0, -1.0, 1.0])[:, None, None]
     at = limiting_predictors(fitted, design, effects, type == "link")
     with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
         if type == "link" or (fitted.effects.has_means and family.is_direct(at)):
-            band = at.eta + sides * np.sqrt(np.maximum(_link_variances(fitted, design, at), 0.0))
+            band = at.eta + sides * _link_widths(fitted, design, at, effects, level)
             band[0] = at.eta
             band = family.with_base(band) if type == "link" else through_link(family.link, band)
             band[1:, :, np.isinf(at.eta).any(axis=0)] = np.nan
@@ -65,7 +66,7 @@ def confidence_band(
             mean, slopes = outcome.mean, outcome.slopes()
         else:
             mean, slopes = conditional_slopes(fitted, design, expected)
-        margins = sides * np.sqrt(np.maximum(_variances(fitted, slopes, mean.shape), 0.0))
+        margins = sides * _widths(fitted, design, slopes, len(mean), effects, level)
         band = _around_mean(family, mean, margins)
     if not fitted.effects.has_means:  # the total fixes these
         band = np.where(
@@ -75,11 +76,14 @@ def confidence_band(
     return band
 
 
-def _link_variances(fitted: Fitted, design: Design, at: Predictors) -> Floats:
+def _link_widths(
+    fitted: Fitted, design: Design, at: Predictors, effects: str, level: float
+) -> Floats:
     if not design.groupings or not (own := fitted.effects.intercepts(lambda: _solved(fitted))):
-        return _variances(fitted, link_slopes(fitted, design, at), at.eta.shape)
+        return _widths(fitted, design, link_slopes(fitted, design, at), len(at.eta), effects, level)
     estimates = fitted.estimates
-    return own.variances(design, estimates.covariance.matrix, estimates.dispersion or 1)[None]
+    variances = own.variances(design, estimates.covariance.matrix, estimates.dispersion or 1)
+    return critical_value(level, fitted.df) * np.sqrt(np.maximum(variances, 0.0))[None]
 
 
 def _solved(fitted: Fitted) -> tuple[Model, Solution]:
@@ -91,15 +95,41 @@ def _solved(fitted: Fitted) -> tuple[Model, Solution]:
     return fitted.solved("An interval with fe()")
 
 
-def _variances(fitted: Fitted, slopes: list[Slope], shape: tuple[int, ...]) -> Floats:
-    covariance, variances = fitted.estimates.covariance.matrix, np.empty(shape)
-    for level in range(shape[0]):
-        jacobian = np.zeros((len(covariance), shape[1]))
+def _widths(
+    fitted: Fitted, design: Design, slopes: list[Slope], levels: int, effects: str, level: float
+) -> Floats:
+    """Of the intervals, on either side: outcome levels by rows."""
+    covariance, widths = fitted.estimates.covariance.matrix, np.empty((levels, design.rows))
+    seen = effects == "estimated" and any((term.group.codes >= 0).any() for term in design.random)
+    known = known_groups(fitted, design) if seen else None
+    if design.random:
+        covariance = fitted.reference.sharpened(covariance)
+    for k in range(levels):
+        jacobian, unknown = np.zeros((len(covariance), design.rows)), np.zeros(1)
+        df: Any = fitted.df
         for slope in slopes:
             for column, j in zip(slope.columns, slope.positions, strict=True):
-                jacobian[j] += slope.values[level] * column
-        variances[level] = np.einsum("ji,ji->i", covariance @ jacobian, jacobian)
-    return variances
+                jacobian[j] += slope.values[k] * column
+        if known is not None:
+            moves, unknown = known.errors(np.array([s.values[k] for s in slopes if s.of_main]))
+            jacobian += moves.T
+        variances = np.maximum(np.einsum("ji,ji->i", covariance @ jacobian, jacobian), 0.0)
+        if design.random and fitted.family.linear and not fitted.estimates.covariance.is_sandwich:
+            df = fitted.reference.each(jacobian[: fitted.parameters.count].T)
+        if known is not None:
+            df = _with_effects(fitted, df, unknown / (variances + 1e-300))
+        widths[k] = critical_value(level, df) * np.sqrt(variances + unknown)
+    return widths
+
+
+def _with_effects(fitted: Fitted, df: Floats, ratio: Floats) -> Floats:
+    """The degrees of freedom of a variance, once the effects add `ratio` times as much (Welch).
+
+    What they add rests mostly on the noise within the groups, which the residuals estimate.
+    """
+    residual = max(fitted.estimates.df_resid, 1) if fitted.family.linear else np.inf
+    share = 1 / (1 + np.maximum(ratio, 0.0))
+    return 1 / (share**2 / df + (1 - share) ** 2 / residual)
 
 
 def through_link(link: Link, band: Floats) -> Floats:

@@ -10,14 +10,14 @@ from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, wa
 from panelglm._inference.nesting import obstacle
 from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.fitted import Fitted
-from panelglm._results.null import deviance, refit, warn_of_default
+from panelglm._results.null import REFITTED, deviance, refit, unrestricted, warn_of_default
 
 
 def anova(fits: list[Fitted]) -> pd.DataFrame:
     check_fits("pg.anova()", fits)
     for a, b in pairwise(fits):
         _check_likelihoods(a, b)
-    fits, note = _on_one_approximation(fits)
+    fits, note = _on_one_likelihood(fits)
     largest = max(fits, key=_size) if all(fit.family.profiled for fit in fits) else None
     tests = [(math.nan,) * 3, *(_test(a, b, largest) for a, b in pairwise(fits))]
     table = pd.DataFrame(
@@ -84,13 +84,6 @@ def _check_likelihoods(a: Fitted, b: Fitted) -> None:
         raise ModelError(min(own[1] for own in removed if own))
     if a.options.bias_correction or b.options.bias_correction:
         raise ModelError("Bias-corrected estimates maximise no likelihood; use wald() or drop1().")
-    if a.options.reml != b.options.reml or (
-        a.options.reml and set(a.parameters.names) != set(b.parameters.names)
-    ):
-        raise ModelError(
-            "REML fits compare only with REML fits that have the same fixed terms; "
-            "fit them all with reml=False."
-        )
     if a.family.discrete != b.family.discrete or (
         not (a.family.has_likelihood and b.family.has_likelihood or a.family.same_as(b.family))
     ):
@@ -98,6 +91,28 @@ def _check_likelihoods(a: Fitted, b: Fitted) -> None:
             f"The likelihoods of {a.family.name} and {b.family.name} fits are not on one scale "
             "(one is a density, or a quasi-likelihood); compare fits of one family."
         )
+
+
+def _on_one_likelihood(fits: list[Fitted]) -> tuple[list[Fitted], str | None]:
+    """REML criteria compare only with one another, and only under the same fixed terms."""
+    restricted = [fit.restricted for fit in fits]
+    if not any(restricted):
+        return _on_one_approximation(fits)
+    if all(restricted) and all(_same_columns(a, b) for a, b in pairwise(fits)):
+        return fits, None
+    return list(map(unrestricted, fits)), REFITTED
+
+
+def _same_columns(a: Fitted, b: Fitted) -> bool:
+    """Also where two data frames give the same names to other numbers."""
+    if set(a.parameters.names) != set(b.parameters.names):
+        return False
+    if a.held is None or b.held is None:
+        return True
+    first, second = (
+        dict(zip(m.names, m.columns, strict=True)) for m in (a.held.design.main, b.held.design.main)
+    )
+    return all(np.array_equal(column, second[name]) for name, column in first.items())
 
 
 def _on_one_approximation(fits: list[Fitted]) -> tuple[list[Fitted], str | None]:

@@ -33,7 +33,7 @@ class Profiler:
         self.model, self.solution = fitted.solved("A profile")
         if not fitted.estimates.converged:
             raise ModelError('The fit did not converge, so it has no profile; use method="wald".')
-        self.objective, params = self.model.objective(), self.solution.params
+        self.objective, params = fitted.effects.criterion(self.model), self.solution.params
         self.scale = value_scale(fitted)
         self.converged = True  # whether the last valid search did
         # A boundary is flat or stationary, so a search that begins on one stays there.
@@ -105,7 +105,9 @@ class Profiler:
 
 def profile_limits(fitted: Fitted, level: float) -> Floats:
     """Coefficients by (lower, upper). An infinite coefficient has one finite limit at most."""
-    z, profiler = critical_value(level, term_df(fitted)), Profiler(fitted)
+    z, profiler = critical_value(level, df := term_df(fitted)), Profiler(fitted)
+    if fitted.restricted:  # its signed root at that t, which is exact in a balanced design
+        z = np.sqrt(np.minimum(df, 1e15) * np.log1p(z**2 / np.minimum(df, 1e15)))
     estimate, transform = coefficients(fitted), profiler.model.layout.transform
     limits = np.column_stack([estimate, estimate])
     if math.isnan(profiler.scale):  # no residual degrees of freedom

@@ -1,7 +1,7 @@
 """Tests and choices that refit the model with other terms, on the same rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import NamedTuple
 
@@ -19,15 +19,18 @@ from panelglm._errors import (
     warn,
 )
 from panelglm._formula import FixedTerm, fixed_terms, keep_terms
+from panelglm._options import Options
 from panelglm._parameters import TermBlock
 from panelglm._results.coefficients import coefficients, redundant, wald_statistic
 from panelglm._results.distributions import joint_tail
 from panelglm._results.fitted import Fitted
 from panelglm._results.null import (
+    REFITTED,
     allow_likelihood,
     height,
     likelihood_objection,
     refit,
+    unrestricted,
     value_scale,
 )
 from panelglm._results.pipeline import fit_formula
@@ -122,8 +125,35 @@ def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFram
     return table
 
 
+def _by_maximum_likelihood(
+    method: Callable[[Fitted, str], pd.DataFrame], fitted: Fitted
+) -> pd.DataFrame:
+    warn(PanelGLMWarning(REFITTED))
+    table = method(unrestricted(fitted), "lr")
+    table.attrs["note"] = REFITTED
+    return table
+
+
+def _in_turn(fitted: Fitted, found: list[TermBlock]) -> dict[str, Test]:
+    """Each term given those before it, at the whole model's variances, as lmer's anova has it.
+
+    With U'U the information and U upper triangular, row j of U is the contrast that coefficient j
+    adds to those before it. U is also the inverse of the covariance's upper triangular root.
+    """
+    kept = np.flatnonzero(~np.isnan(coefficients(fitted)))
+    covariance = fitted.estimates.covariance.matrix[np.ix_(kept, kept)]
+    root = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
+    added = np.zeros((fitted.parameters.count,) * 2)
+    added[np.ix_(kept, kept)] = np.linalg.inv(root / root.diagonal())
+    return {term.label: _wald(fitted, _contrasts(fitted, term) @ added) for term in found}
+
+
 def anova(fitted: Fitted, test: str | None) -> pd.DataFrame:
     by_wald, found = _by_wald(fitted, test), _terms(fitted, "anova()")
+    if fitted.restricted and not by_wald:
+        return _by_maximum_likelihood(anova, fitted)
+    if fitted.restricted and not fitted.estimates.covariance.is_sandwich:
+        return _table(fitted, _in_turn(fitted, found), by_wald)
     tests, before = {}, None if by_wald else _keeping(fitted, [])
     for k, term in enumerate(found, 1):
         fit = fitted if k == len(found) else _keeping(fitted, found[:k])
@@ -159,6 +189,8 @@ def _outermost(fitted: Fitted, found: list[TermBlock]) -> list[TermBlock]:
 
 def drop1(fitted: Fitted, test: str | None) -> pd.DataFrame:
     by_wald, found = _by_wald(fitted, test), _terms(fitted, "drop1()")
+    if fitted.restricted and not by_wald:
+        return _by_maximum_likelihood(drop1, fitted)
     tests = {}
     for term in _outermost(fitted, found):
         contrasts = _contrasts(fitted, term)
@@ -207,16 +239,21 @@ def step(fitted: Fitted, k: float) -> Fitted:
     formula, two_part = fitted.recipe.formula, fitted.recipe.options.two_part
     scope = fixed_terms(formula, two_part=two_part)
 
-    def fit(kept: frozenset[FixedTerm]) -> Fitted:
+    compared = fitted.options
+    if fitted.restricted:
+        warn(PanelGLMWarning(f"{REFITTED} The one that is chosen is fitted by REML."))
+        compared = compared._replace(reml=False)
+
+    def fit(kept: frozenset[FixedTerm], options: Options) -> Fitted:
         text = keep_terms(formula, kept, two_part=two_part)
-        return fit_formula(text, data, fitted.family.name, fitted.options, fitted.sample.used)
+        return fit_formula(text, data, fitted.family.name, options, fitted.sample.used)
 
     known: dict[frozenset[FixedTerm], float] = {}
 
     def criterion(kept: frozenset[FixedTerm]) -> float:
         if kept not in known:
             with collecting_warnings():
-                found = fit(kept).estimates
+                found = fit(kept, compared).estimates
             known[kept] = (
                 k * found.parameter_count - 2 * found.loglik if found.converged else math.inf
             )
@@ -228,7 +265,7 @@ def step(fitted: Fitted, k: float) -> Fitted:
         # A term that changes nothing is aliased, and goes.
         margin = 1e-7 if len(best) < len(current) else -2e-7
         if best == current or not criterion(best) < criterion(current) + margin:
-            return fitted if len(current) == len(scope) else fit(current)
+            return fitted if len(current) == len(scope) else fit(current, fitted.options)
         current = best
 
 

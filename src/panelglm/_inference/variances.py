@@ -31,8 +31,10 @@ def variances(fitted: Fitted, level: float, method: str) -> pd.DataFrame:
     ]
     if estimates.dispersion is not None:
         k = fitted.parameters.count
-        logs = np.array([0.0, -z, z]) * math.sqrt(abs(estimates.covariance.matrix[k, k]))
-        if profiler is not None:
+        logs = np.array([0.0, -z, z]) * math.sqrt(abs(_matrix(fitted)[k, k]))
+        if not logs[2]:  # it is on its boundary, where its log has no standard error
+            logs[1:] = -math.inf, math.nan
+        elif profiler is not None:
             unit, centre = np.eye(len(profiler.solution.params)), profiler.model.layout.coefficients
             logs[1:] = [profiler.limit(unit[centre], side, z) for side in (-1, 1)]
             logs[1:] -= profiler.solution.params[centre]
@@ -40,6 +42,10 @@ def variances(fitted: Fitted, level: float, method: str) -> pd.DataFrame:
         estimate, lower, upper = _scaled(estimates.dispersion**power, logs * power)
         rows.append((name, estimate, lower, upper))
     return pd.DataFrame(rows, columns=["term", "estimate", "lower", "upper"]).set_index("term")
+
+
+def _matrix(fitted: Fitted) -> Floats:
+    return fitted.reference.sharpened(fitted.estimates.covariance.matrix)
 
 
 def _scaled(value: float, logs: Floats) -> Floats:
@@ -54,7 +60,7 @@ def _group(
     estimates = fitted.estimates
     cells = fitted.parameters.variances(estimates.values)
     first = len(estimates.values) - len(cells)
-    covariance, root = estimates.covariance.matrix[first:, first:], own.root(cells)
+    covariance, root = _matrix(fitted)[first:, first:], own.root(cells)
     steps = np.array([own.root(unit) for unit in np.eye(len(cells))])  # the root is linear
     matrix, changes = root @ root.T, steps @ root.T + (steps @ root.T).transpose(0, 2, 1)
     sd, sides = np.sqrt(matrix.diagonal()), np.array([-z, z])

@@ -186,7 +186,23 @@ class GroupedSum(ModeSum):
 @disjoint_base
 class LinearMixed(BundleSum):
     def __init__(
-        self, bundles: Bundles, cells: Sequence[tuple[int, int]], origin: _Floats
+        self,
+        bundles: Bundles,
+        cells: Sequence[tuple[int, int]],
+        origins: _Floats,
+        observations: _Floats | _Ints,
+        weights: _Floats | None = ...,
+    ) -> None: ...
+    def restriction(self, params: _Floats, root: _Floats) -> _Floats: ...
+
+@disjoint_base
+class Restricted(Objective):
+    def __init__(
+        self,
+        likelihood: Objective,
+        count: int,
+        constants: _Floats,
+        restriction: Callable[[_Floats, _Floats], _Floats],
     ) -> None: ...
 
 @disjoint_base
@@ -221,6 +237,25 @@ class SparseFactor(Arena):
     def substitute(self, values: _Floats, right: _Floats, forward: bool) -> None: ...
     def invert(self, values: _Floats, inverse: _Floats) -> None: ...
     def apply_inverse(self, inverse: _Floats, z: _Floats, result: _Floats) -> None: ...
+
+@disjoint_base
+class LevelBlocks(Arena):
+    size: int
+    split: int
+    levels: int
+    own_size: int
+    sparse_size: int
+    def __init__(
+        self, pattern: SparseFactor, counts: Sequence[int], widths: Sequence[int]
+    ) -> None: ...
+    def positions(self, index: NDArray[np.intc]) -> _Ints: ...  # rows, depth
+
+@disjoint_base
+class LevelSweep(Arena):
+    log_dets: _Floats
+    def __init__(self, blocks: LevelBlocks, values: _Floats, roots: _Floats) -> None: ...
+    def substitute(self, right: _Floats, mean: _Floats, forward: bool) -> None: ...
+    def invert(self) -> _Floats: ...
 
 @disjoint_base
 class Newton(Arena):

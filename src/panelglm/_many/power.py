@@ -301,7 +301,9 @@ def power(
     """
     reps, seeds = check_replicates("reps", reps), seed_sequence(seed)
     settings, by_ratio = read_options(options), choose("test", test, TESTS) == "lr"
-    if by_ratio and options.get("reml") is None:
+    if by_ratio and settings.reml:
+        raise ModelError('A likelihood ratio is not valid under REML; use test="wald".')
+    if by_ratio:
         settings = settings._replace(reml=False)
     if not (isinstance(alpha, Real) and 1e-15 < alpha < 1):
         raise ModelError(f"alpha lies between 0 and 1, such as 0.05; not {alpha!r}.")

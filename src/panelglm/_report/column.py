@@ -203,5 +203,5 @@ def _likelihood(fitted: Fitted) -> LikelihoodRow | None:
         if effects.has_criteria(family)
         else {},
         (fitted.target.name, np.packbits(fitted.sample.used).tobytes()),
-        frozenset(kept) if fitted.options.reml else None,
+        frozenset(kept) if fitted.restricted else None,
     )

@@ -12,6 +12,7 @@ from panelglm._report.figure import label, panels, reference_line
 from panelglm._report.layers import Layer, Style
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
+from panelglm._results.group_errors import known_groups
 from panelglm._results.predict import limiting_predictors, predict
 from panelglm._results.residuals import residuals as residuals_of
 
@@ -91,7 +92,9 @@ def ranef(
     fitted: Fitted, ax: Any, style: Style, *, group: str | None = None, level: float = 0.95
 ) -> Any:
     critical = critical_value(level)
-    modes, spreads = fitted.effects.ranef(fitted.effect_frames), _conditional_sds(fitted)
+    modes = fitted.effects.ranef(fitted.effect_frames)
+    known = known_groups(fitted, fitted.recipe.outline())
+    spreads = {} if known is None else known.sds()
     if group is not None:
         modes = {group: modes[choose("group", group, modes)]}
     if level != 0.95 and not spreads:
@@ -126,14 +129,6 @@ def ranef(
         label(each, x_label, name if few else f"{name}, by rank", str(frame.columns[k]))
     layer.key({layer.name(): artists[-1]})
     return figure
-
-
-def _conditional_sds(fitted: Fitted) -> dict[str, Floats]:
-    if fitted.held is None:
-        return {}
-    rows, roots = fitted.model().rows, fitted.parameters.roots(fitted.estimates.values)
-    at = limiting_predictors(fitted, rows.design)
-    return fitted.effects.conditional_sds(fitted.family, rows, at, roots)
 
 
 def rootogram(fitted: Fitted, ax: Any, style: Style, *, max_count: int | None = None) -> Any:

@@ -11,8 +11,8 @@ def covariance_name(fitted: Fitted, counted: bool = True) -> str:
 
 
 def likelihood_name(fitted: Fitted) -> str:
-    reml = fitted.options.reml
-    return "REML log-likelihood" if reml else fitted.effects.likelihood_name(fitted.family)
+    own = fitted.effects.likelihood_name(fitted.family)
+    return "REML log-likelihood" if fitted.restricted else own
 
 
 def scale_name(meanings: Mapping[str, Meaning]) -> str:

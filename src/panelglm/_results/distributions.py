@@ -29,7 +29,16 @@ def critical_value(level: float, df: ArrayLike = np.inf) -> Any:
     if np.ndim(df) == 0:
         return float(special.ndtri(upper) if np.isinf(df) else special.stdtrit(df, upper))
     distinct, places = np.unique(df, return_inverse=True)  # each quantile is a search
-    values = np.where(np.isinf(distinct), special.ndtri(upper), special.stdtrit(distinct, upper))
+
+    def quantile(df: Floats) -> Floats:
+        return np.where(np.isinf(df), special.ndtri(upper), special.stdtrit(df, upper))
+
+    if len(distinct) < 1000:
+        return quantile(distinct)[places].reshape(np.shape(df))
+    # Its log is so smooth in 1 / df that a short series has all the digits that the search finds.
+    series = np.polynomial.Chebyshev.interpolate(lambda x: np.log(quantile(1 / x)), 24, (0, 1))
+    values = np.exp(series(1 / np.maximum(distinct, 1)))
+    values[distinct < 1] = quantile(distinct[distinct < 1])
     return values[places].reshape(np.shape(df))
 
 

@@ -92,6 +92,10 @@ class Specification:
         known = {name: own for name, own in self.known.items() if not isinstance(own, Fitted)}
         return vars(self) | {"data": data, "known": known}
 
+    @property
+    def restricted(self) -> bool:
+        return self.effects.restricted(self.options)
+
     def knows(self, *functions: Callable[..., Any]) -> bool:
         """Whether these `remembered` functions have an answer."""
         return self.held is not None or all(f.__name__ in self.known for f in functions)

@@ -5,11 +5,13 @@ from contextlib import suppress
 from panelglm._errors import ModelError
 from panelglm._results import estimability, null
 from panelglm._results.fitted import Fitted
+from panelglm._results.group_errors import effect_curvature
 from panelglm._results.moments import slope_moments
 from panelglm._results.new_rows import known_strata
 from panelglm._results.residuals import pearson_dispersion, residual_quantiles
 
 ALWAYS = (
+    effect_curvature,
     estimability.null_vectors,
     estimability.null_effects,
     estimability.separated_ranges,

@@ -14,6 +14,10 @@ from panelglm._results.fitted import Fitted, remembered
 from panelglm._results.pipeline import solve
 from panelglm._rows import Rows
 
+REFITTED = (
+    "REML cannot compare other fixed terms, so the models are refitted by maximum likelihood."
+)
+
 
 def refit(fitted: Fitted, model: Model) -> Fitted:
     """Without warnings, which would repeat the fit's own or concern a model nobody asked for."""
@@ -110,12 +114,13 @@ def tests(fitted: Fitted) -> pd.DataFrame:
 def likelihood_objection(fitted: Fitted, asked: bool = False) -> str | None:
     """Why likelihood ratios do not test the fit's coefficients, as words to follow "not valid".
 
-    Where they are `asked` for by name, a sandwich that was only the default is no objection.
+    Where they are `asked` for by name, a sandwich that was only the default is no objection. Nor
+    is REML: a profile is then of its own criterion, and a ratio is of fits by `unrestricted`.
     """
     covariance = fitted.estimates.covariance
     if covariance.is_sandwich and not (asked and covariance.by_default):
         return f"when the covariance is {covariance.describe()}"
-    if fitted.options.reml:
+    if fitted.restricted and not asked:
         return "under REML"
     return "for bias-corrected estimates" if fitted.options.bias_correction else None
 
@@ -146,6 +151,19 @@ def model_based(fitted: Fitted) -> Fitted:
         return fitted
     model = fitted.model("The model's own covariance")
     return refit(fitted, model.but(options=model.options._replace(vcov="model")))
+
+
+def unrestricted(fitted: Fitted) -> Fitted:
+    """By maximum likelihood, since REML's criteria under other terms are of other contrasts."""
+    if not fitted.restricted:
+        return fitted
+    if fitted.held is None:
+        raise ModelError(
+            "REML fits with other fixed terms must be refitted by maximum likelihood, "
+            "and this fit does not hold its rows; fit it with reml=False."
+        )
+    model = fitted.model()
+    return refit(fitted, model.but(options=model.options._replace(reml=False)))
 
 
 def _score(fitted: Fitted, null: Fitted) -> float:

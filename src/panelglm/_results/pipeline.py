@@ -36,7 +36,7 @@ def read_design(
 
 def checked_effects(family: Family, design: Design, options: Options) -> Effects:
     """Raises for a model without an estimator, and for any option or term that it would ignore."""
-    effects = effects_of(design)
+    effects = effects_of(family, design)
     check_values(options)
     family.check_design(design, options)
     family.check_weight_type(options)

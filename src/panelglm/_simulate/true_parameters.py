@@ -103,7 +103,7 @@ class TrueParameters:
         re_cov: Any,
     ) -> None:
         self.family = family = family.on_levels(design, options).with_dispersion(True)
-        self.fitted_names = effects_of(design).parameters(family, design).names
+        self.fitted_names = effects_of(family, design).parameters(family, design).names
         self.parameters = family.parameters(design, True)
         values = _coefficients(coef, self.parameters, self.fitted_names)
         self.coef = dict(zip(self.parameters.names, values, strict=True))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from panelglm._design import Design
+from panelglm._design import Design, Ints
+from panelglm._effects.known_groups import GroupCurvature
 from panelglm._effects.known_strata import KnownStrata
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.finish import Estimates
@@ -59,7 +60,7 @@ _FIT = record(
         cluster=optional(text_or(_NAMES)),
         panel=optional(_NAMES),
         quadrature=text_or(INTEGER),
-        reml=FLAG,
+        reml=optional(FLAG),
         thresholds=TEXT,
         nominal=_NAME,
         reference=_NAME,
@@ -118,11 +119,21 @@ def _tests(index: Any, statistic: Any, df: Any, p_value: Any) -> pd.DataFrame:
     return pd.DataFrame({"statistic": statistic, "df": df, "p_value": p_value}, list(index))
 
 
+def _read_codes(value: Any) -> Ints:
+    codes = FLOATS.read(value)
+    check(((codes >= 0) & (codes < 2**31) & (codes == codes.round())).all(), "a code is not whole")
+    return codes.astype(np.intp)
+
+
+_CODES = Codec(FLOATS.write, _read_codes)
 _KNOWN = {
     "deviance": NUMBER,
     "null_deviance": NUMBER,
     "df_null": COUNT,
     "tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
+    "effect_curvature": optional(
+        record(GroupCurvature, cells=_CODES, products=FLOATS, scores=mapping(FLOATS))
+    ),
     "residual_quantiles": sequence(NUMBER, list),
     **dict.fromkeys(("null_vectors", "null_effects", "separated_ranges"), mapping(FLOATS)),
     "slope_moments": mapping(FLOATS),
@@ -193,6 +204,8 @@ def decode(content: Any) -> Fitted:
     check(len(known.get("pearson_dispersion", ())) in (0, 2), "the dispersion lacks its df")
     _check_estimability(known, found, design)
     _check_known_groups(known, family, parameters)
+    if (curvature := known.get("effect_curvature")) is not None:
+        _check_curvature(curvature, parameters, found.effects)
     known["group_effects"] = {name: own.values for name, own in found.effects.items()}
     known |= {"sample": found.sample, "events": target.events, "reference": found.reference}
     target = Target(target.name, target.levels, target.classes)
@@ -241,6 +254,23 @@ def _check_known_groups(known: Any, family: Family, parameters: Parameters) -> N
     if (strata := known.get("known_strata")) is not None:
         shape = 1 if family.counts else len(family.levels) or 2, len(strata.labels)
         check(strata.totals.shape == strata.intercepts.shape == shape, "the strata do not line up")
+
+
+def _check_curvature(curvature: GroupCurvature, parameters: Parameters, effects: Any) -> None:
+    shapes = {own.group: effects[own.group].values.shape for own in parameters.covariances}
+    columns, width = (
+        parameters.count + parameters.shaped + 1,
+        sum(own[1] for own in shapes.values()),
+    )
+    cells, products, scores = curvature
+    check(
+        [(name, own.shape) for name, own in scores.items()]
+        == [(name, (*own, columns)) for name, own in shapes.items()]
+        and cells.shape[1:] == (len(shapes),) != (0,)
+        and products.shape == (len(cells), width * (width + 1) // 2)
+        and (cells < [own[0] for own in shapes.values()]).all(),
+        "the effects' curvature does not match their groups",
+    )
 
 
 def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> None:

@@ -1,0 +1,183 @@
+"""How well the data tell each group's random effects, in any family.
+
+Given the parameters, the effects are taken as normal about their modes, with the curvature there.
+That is exact in a linear model. The modes also move with the parameters, which the delta method
+carries into an interval (Kackar and Harville 1984; Booth and Hobert 1998).
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from panelglm._design import MAIN, Design, Floats, Grouping, Ints
+from panelglm._effects.elimination import Elimination, Numbering
+from panelglm._errors import ModelError
+from panelglm._families.base import Family, Predictors
+from panelglm._parameters import Parameters
+from panelglm._rows import Rows
+
+
+class GroupCurvature(NamedTuple):
+    """Sums over the rows, at the modes. A cell is a combination of groups that has rows."""
+
+    cells: Ints  # cells by grouping factors: their groups
+    products: Floats  # cells by pairs of their effects: Z'WZ, in np.triu_indices' order
+    # By factor, groups by effects by the coefficients and any shape: how the effect's score moves
+    # with each. A last column has the score itself.
+    scores: dict[str, Floats]
+
+
+def _loadings(parameters: Parameters, design: Design) -> list[tuple[Ints, Floats]]:
+    """By term: which main predictor each effect adds to, and how much in each row.
+
+    The effects are in the well-scaled coordinates in which `EffectCovariance.factor` is their root.
+    """
+    count, found = len(parameters.of(MAIN)), []
+    for own, term in zip(parameters.covariances, design.random, strict=True):
+        z = term.matrix.dense(design.rows)
+        found.append((np.arange(count).repeat(len(z)), own.transform.T @ np.tile(z, (count, 1))))
+    return found
+
+
+def _cells(groupings: Sequence[Grouping]) -> tuple[Ints, int]:
+    """Number the combinations of groups that occur."""
+    codes, count = groupings[0].codes, groupings[0].count
+    for own in groupings[1:]:
+        kept, codes = np.unique(codes * own.count + own.codes, return_inverse=True)
+        count = len(kept)
+    return codes, count
+
+
+def group_curvature(
+    family: Family, parameters: Parameters, rows: Rows, at: Predictors
+) -> GroupCurvature:
+    """`at` has the rows' predictors with the effects at their modes."""
+    design, loadings = rows.design, _loadings(parameters, rows.design)
+    _, d1, d2 = family.derivatives(rows.y, rows.weights_in_groups, family.for_kernel(at, rows.y))
+
+    def second(a: int, b: int) -> Floats:
+        return d2[max(a, b) * (max(a, b) + 1) // 2 + min(a, b)]
+
+    def sums(group: Grouping, predictor: int, z: Floats) -> Floats:
+        """Groups by parameters: how an effect's score moves with them; and last the score."""
+        found = np.zeros((parameters.count + parameters.shaped + 1, group.count))
+        for block in parameters.blocks:
+            slope = z * sum(
+                second(predictor, other) * weight * (1.0 if level < 0 else rows.y == level)
+                for other, level, weight in block.feeds
+            )
+            columns = [1.0] * block.intercept + list(design.part(block.part).columns)
+            for j, column in zip(block.positions, columns, strict=True):
+                found[j] = np.bincount(group.codes, slope * column, group.count)
+        if parameters.shaped:
+            found[-2] = np.bincount(group.codes, z * second(predictor, len(d1) - 1), group.count)
+        found[-1] = np.bincount(group.codes, z * d1[predictor], group.count)
+        return found.T
+
+    scores = {
+        group.name: np.stack([sums(group, *effect) for effect in zip(*own, strict=True)], 1)
+        for group, own in zip(design.groupings, loadings, strict=True)
+    }
+    (predictors, z), (codes, count) = (
+        map(np.concatenate, zip(*loadings, strict=True)),
+        _cells(design.groupings),
+    )
+    products = [
+        np.bincount(codes, -second(predictors[a], predictors[b]) * z[a] * z[b], count)
+        for a, b in zip(*np.triu_indices(len(z)), strict=True)
+    ]
+    cells = np.zeros((count, len(design.groupings)), np.intp)
+    cells[codes] = np.transpose([group.codes for group in design.groupings])
+    return GroupCurvature(cells, np.transpose(products), scores)
+
+
+class KnownGroups:
+    """The effects' conditional distribution, as far as the rows of a design need it."""
+
+    def __init__(
+        self, curvature: GroupCurvature, parameters: Parameters, values: Floats, design: Design
+    ) -> None:
+        self.parameters, scores = parameters, list(curvature.scores.values())
+        fitted = [
+            replace(group, codes=codes, count=len(own))
+            for group, codes, own in zip(design.groupings, curvature.cells.T, scores, strict=True)
+        ]
+        # A new group stands in as the first, with loadings of zero.
+        asked = [
+            replace(own, codes=new.codes.clip(0))
+            for own, new in zip(fitted, design.groupings, strict=True)
+        ]
+        self.numbering = numbering = Numbering(fitted, [own.shape[1] for own in scores])
+        both = [
+            replace(a, codes=np.r_[a.codes, b.codes]) for a, b in zip(fitted, asked, strict=True)
+        ]
+        self.pattern, self.index = numbering.pattern(both), numbering.index(asked)
+        loadings = _loadings(parameters, design)
+        self.predictors = np.concatenate([loadings[k][0] for k in numbering.order])
+        self.z = np.vstack(
+            [loadings[k][1] * (design.groupings[k].codes >= 0) for k in numbering.order]
+        )
+
+        factors = [own.factor(parameters.variances(values)) for own in parameters.covariances]
+        try:
+            elimination = Elimination(self.pattern, self._products(curvature, fitted), factors)
+        except np.linalg.LinAlgError:
+            raise ModelError(
+                "The likelihood has no peak in some groups' effects, so they have no standard "
+                'deviation; use effects="zero" or "average".'
+            ) from None
+        self.moves = elimination.solve(*self._pushes(scores, factors, len(values)))[1]
+        elimination.invert()
+        self.covariance = elimination.values
+
+    def _products(self, curvature: GroupCurvature, cells: list[Grouping]) -> Floats:
+        """On the pattern, whose terms are in another order than the formula's."""
+        widths = [own.shape[1] for own in curvature.scores.values()]
+        terms = [range(*ends) for ends in pairwise(np.cumsum([0, *widths]))]
+        order = np.concatenate([terms[k] for k in self.numbering.order])
+        a, b = np.triu_indices(len(order))
+        column = np.zeros((len(order),) * 2, np.intp)
+        column[a, b] = column[b, a] = np.arange(len(a))
+        at = self.pattern.blocks.positions(np.ascontiguousarray(self.numbering.index(cells).T))
+        values = self.pattern.zeros()
+        np.add.at(values, at.ravel(), curvature.products[:, column[order[a], order[b]]].ravel())
+        return values
+
+    def _pushes(self, scores: list[Floats], factors: list[Floats], size: int) -> Floats:
+        """By parameter, what it adds to the effects' scores, and to G times those scores."""
+        right, mean = pushes = np.zeros((2, self.numbering.size, size))
+        for span in self.numbering.spans:
+            own, ranks = scores[span.term], self.numbering.ranks[span.term]
+            covariance, factor, fixed = (
+                self.parameters.covariances[span.term],
+                factors[span.term],
+                own.shape[2] - 1,
+            )
+            span.of(right)[ranks, :, :fixed] = own[..., :-1]
+            for k, (a, b) in enumerate(covariance.cells, fixed + covariance.first):
+                change = np.outer(np.eye(span.width)[a], factor[:, b])
+                span.of(mean)[ranks, :, k] = own[..., -1] @ (change + change.T)
+        return pushes
+
+    def errors(self, slopes: Floats) -> tuple[Floats, Floats]:
+        """For a quantity with these slopes in the main predictors, by row.
+
+        Gives what the modes add to its gradient, as rows by parameters, and its own variance.
+        """
+        loads = self.z * slopes[self.predictors]
+        gradient: Any = sum(
+            self.moves[at] * own[:, None] for at, own in zip(self.index, loads, strict=True)
+        )
+        return gradient, self.pattern.quadratic_forms(self.covariance, self.index, loads)
+
+    def sds(self) -> dict[str, Floats]:
+        """Given the parameters: by grouping factor, groups by effects."""
+        found, effects = {}, self.numbering.by_term(np.arange(self.numbering.size, dtype=np.intc))
+        for own, index in zip(self.parameters.covariances, effects, strict=True):
+            rows = (np.broadcast_to(row[:, None], index.T.shape) for row in own.transform)
+            forms = [self.pattern.quadratic_forms(self.covariance, index.T, row) for row in rows]
+            found[own.group] = np.sqrt(np.maximum(forms, 0.0)).T
+        return found

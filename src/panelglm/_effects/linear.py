@@ -1,0 +1,179 @@
+"""Linear mixed models, integrated in closed form: what all share, and one grouping factor."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from panelglm._design import Design, Floats
+from panelglm._effects.degrees import curvature, residual_vanishes, satterthwaite
+from panelglm._effects.mixed import Mixed, check_residual, effect_cosines, on_boundary
+from panelglm._effects.quadrature import GroupedLikelihood
+from panelglm._errors import DataError
+from panelglm._estimation.covariance import Covariance, Reference
+from panelglm._estimation.effects import Found
+from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.model import Model
+from panelglm._estimation.solve import Solution, some
+from panelglm._families.base import Family
+from panelglm._kernels import CONVERGED, INVALID, core
+from panelglm._options import SAMPLING, Options
+from panelglm._rows import ByFit
+
+MANY_GROUPS = 5000  # from here a first fit to some of them repays its cost
+GROUPS_A_COEFFICIENT = 30
+
+
+def restricted_constant(model: Model) -> ByFit:
+    """What integrating over the user's coefficients, not the solver's, adds to REML."""
+    count, aliased = model.layout.coefficients, model.layout.aliased
+    transform = model.layout.transform[..., : model.parameters.count, :count]
+    if aliased is None:  # unscreened columns are only centred and scaled
+        log_det = np.log(transform.diagonal(0, -2, -1)).sum(axis=-1)
+    else:
+        log_det = np.linalg.slogdet(transform[~aliased])[1]
+    return log_det + count * math.log(2 * math.pi) / 2
+
+
+def _has_rival_optima(model: Model) -> bool:
+    """Uncorrelated effects of similar columns can each stand in for the other, or work together.
+
+    Which they do is a choice between peaks of the likelihood that may differ by a great deal.
+    """
+    for k, term in enumerate(model.design.random):
+        if len(term.blocks) > 1:
+            owners = np.repeat(np.arange(len(term.blocks)), term.blocks)
+            if (np.abs(effect_cosines(model, k)[..., owners != owners[:, None]]) > 0.3).any():
+                return True
+    return False
+
+
+def _higher(first: Solution, second: Solution) -> Solution:
+    better = (first.status != CONVERGED) | (second.value > first.value + 1e-6)
+    better &= second.status == CONVERGED
+    return second.where(better, first) if some(better) else first
+
+
+class Linear(Mixed):
+    stall_advice = "The data may not identify every variance; try fewer random terms."
+
+    def check_design(self, family: Family, design: Design, options: Options) -> None:
+        super().check_design(family, design, options._replace(reml=None))
+
+    def restricted(self, options: Options) -> bool:
+        return options.reml is None or bool(options.reml)
+
+    def criterion(self, model: Model) -> core.Objective:
+        likelihood, count = model.objective(), model.layout.coefficients
+        if not model.restricted:
+            return likelihood
+        constants = np.full(likelihood.segments, restricted_constant(model))
+        restriction = partial(model.total, "restriction", model.settings)
+        return core.Restricted(likelihood, count, constants, restriction)
+
+    def sampling_start(self, model: Model) -> tuple[Model, Floats]:
+        model, start = super().sampling_start(model)
+        if model.restricted and model.data.singles_out(
+            model.outcome.size <= model.layout.coefficients
+        ):
+            raise DataError("REML needs more rows than coefficients; use fewer terms.")
+        return model, start
+
+    def inverse(self, model: Model, solution: Solution) -> Floats:
+        """The coefficients' is given the variances, as lmer's is."""
+        count, inverse = model.layout.coefficients, solution.inverse.copy()
+        inverse[..., :count, :] = inverse[..., :count] = 0.0
+        inverse[..., :count, :count] = core.invert(solution.information[..., :count, :count])
+        return inverse
+
+    @abstractmethod
+    def maximise(self, model: Model, criterion: core.Objective, start: Floats) -> Solution: ...
+
+    def climb(self, model: Model, start: Floats) -> Found:
+        criterion = self.criterion(model)
+        solution = self.maximise(model, criterion, start)
+        if model.data.singles_out(solution.status != CONVERGED) or _has_rival_optima(model):
+            # With a twentieth of the residual sd, the effects begin by explaining all they can.
+            close = start.copy()
+            close[..., model.layout.coefficients] -= 6
+            solution = _higher(solution, self.maximise(model, criterion, close))
+        return Found(model, criterion, solution)
+
+    def search(self, model: Model) -> Found:
+        (model, start), count = self.sampling_start(model), model.layout.coefficients
+        found, data = self.climb(model, start), model.data
+        solution = found.solution
+        if data.singles_out(solution.status == INVALID):
+            return found
+        if data.singles_out((solution.status == CONVERGED) & residual_vanishes(model, solution)):
+            found = found._replace(notices=("The residual variance is on its boundary, zero.",))
+        else:
+            check_residual(model, (solution.params - start)[..., count] <= -30)
+        if model.options.robust or model.outcome.weight_type == SAMPLING:
+            found = found._replace(solution=solution._replace(inverse=self.bread(model, solution)))
+        return on_boundary(found)
+
+    def bread(self, model: Model, solution: Solution) -> Floats:
+        """Of a sandwich. The scores are the likelihood's, and say nothing of how REML's move."""
+        information = curvature(model, solution).information
+        exact = solution._replace(information=information, inverse=core.invert(information))
+        return self.inverse(model, exact) if model.restricted else exact.inverse
+
+    def reference(
+        self, solved: Callable[[], tuple[Model, Solution]], covariance: Covariance
+    ) -> Reference:
+        return satterthwaite(*solved())
+
+    def method(self, model: Model) -> str:
+        return f"{'REML' if model.restricted else 'maximum likelihood'}, closed-form integral"
+
+    def sampled_method(self, model: Model) -> str:
+        return "group effects integrated out in closed form"
+
+
+class ClosedFormLikelihood(GroupedLikelihood):
+    latest: core.LinearMixed | None = None
+
+    def fork(self) -> Self:
+        other = super().fork()
+        other.latest = None
+        return other
+
+    def objective(self, settings: Settings) -> core.LinearMixed:
+        assert settings.origin is not None
+        rows, weights = self.rows, self.rows.group_weights
+        kernel = core.LinearMixed(
+            self.bundles,
+            self.covariance.cells,
+            settings.origin,
+            np.atleast_1d(rows.observations(None)),
+            None if weights is None else weights[self.groups.first_rows()],
+        )
+        self.mapped(kernel, -1)
+        self.latest = kernel
+        return kernel
+
+    def restriction(self, settings: Settings, params: Floats, root: Floats) -> Floats:
+        """For a partition, whose kernel may have been lost with its worker."""
+        kernel = self.latest or self.objective(settings)
+        return kernel.restriction(params, root)
+
+
+class LinearOneFactor(Linear):
+    def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
+        return ClosedFormLikelihood
+
+    def maximise(self, model: Model, criterion: core.Objective, start: Floats) -> Solution:
+        groups = model.data.group_count(0)
+        groups = groups if isinstance(groups, int) else groups.min()
+        subsample = model.settings.large and groups >= MANY_GROUPS
+        if model.restricted and groups >= GROUPS_A_COEFFICIENT * model.layout.coefficients:
+            criterion.rough = -1  # REML's own curvature is too slight to slow Newton's steps
+            solution = model.maximise(criterion, start, subsample=subsample, most=20)
+            if not model.data.singles_out(solution.status != CONVERGED):
+                return solution
+            criterion.rough = 0
+        return model.maximise(criterion, start, subsample=subsample)

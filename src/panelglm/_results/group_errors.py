@@ -1,0 +1,57 @@
+"""The uncertainty of the groups' random effects, which a fit keeps when it gives up its rows."""
+
+import numpy as np
+import pandas as pd
+
+from panelglm._design import Design, Floats
+from panelglm._effects.known_groups import GroupCurvature, KnownGroups, group_curvature
+from panelglm._errors import ModelError, choose
+from panelglm._estimation.effects import Effects, Known
+from panelglm._estimation.likelihood import Likelihood
+from panelglm._results.fitted import Fitted, remembered
+
+
+def _at_modes(
+    likelihood: Likelihood, effects: Effects, params: Floats, values: Floats
+) -> GroupCurvature:
+    family, parameters, rows = likelihood.family, likelihood.layout.parameters, likelihood.rows
+    modes = likelihood.effects(params)
+    known = Known(parameters.roots(values), lambda: modes, "estimated")
+    at = effects.add(family.predictors(parameters, rows.design, values), rows.design, known)
+    return group_curvature(family, parameters, rows, at)
+
+
+@remembered
+def effect_curvature(fitted: Fitted) -> GroupCurvature | None:
+    """None without random effects, and in a fit of format 1."""
+    if not fitted.parameters.covariances or fitted.held is None:
+        return None
+    model, solution = fitted.solved()
+
+    def merge(parts: list[GroupCurvature]) -> GroupCurvature:
+        """Partitions have one factor, so their cells are its groups."""
+        (name,), join = parts[0].scores, model.data.joined_by_group
+        products = join([own.products for own in parts])
+        scores = {name: join([own.scores[name] for own in parts])}
+        return GroupCurvature(np.arange(len(products))[:, None], products, scores)
+
+    arguments = fitted.effects, solution.params, fitted.estimates.values
+    return model.total("apply", _at_modes, *arguments, merge=merge)
+
+
+def known_groups(fitted: Fitted, design: Design) -> KnownGroups | None:
+    if (curvature := effect_curvature(fitted)) is None:
+        return None
+    return KnownGroups(curvature, fitted.parameters, fitted.estimates.values, design)
+
+
+def ranef(fitted: Fitted, statistic: str) -> dict[str, pd.DataFrame]:
+    modes = fitted.effects.ranef(fitted.effect_frames)
+    if choose("statistic", statistic, ("mode", "sd")) == "mode":
+        return modes
+    if (known := known_groups(fitted, fitted.recipe.outline())) is None:
+        raise ModelError(
+            "This fit was saved in format 1, without its effects' errors; fit it again."
+        )
+    sds = known.sds()
+    return {name: pd.DataFrame(sds[name], own.index, own.columns) for name, own in modes.items()}
