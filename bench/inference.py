@@ -22,13 +22,14 @@ TASKS = ("confint", "margins", "means", "contrasts", "cluster", "cluster-fit", "
 
 def enter(task: str, csv: str, formula: str) -> None:
     import panelglm as pg
-    from panelglm._estimation.sandwich import sandwich
+    from panelglm._estimation.sandwich import choose_covariance
 
     data = pd.read_csv(csv)
     fit = pg.fit(formula, data, "binomial", cluster="id" if task == "cluster" else None)
 
     def covariance_alone() -> float:
-        return float(sandwich(*fit._fitted.solved(), fit.df_resid).matrix[1, 1] ** 0.5)
+        covariance = choose_covariance(*fit._fitted.solved(), fit.df_resid, None)[0]
+        return float(covariance.matrix[1, 1] ** 0.5)
 
     levels = {"x1": [-1, 0, 1]}
     runs = {

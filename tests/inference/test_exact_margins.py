@@ -95,6 +95,13 @@ def test_a_row_without_a_derivative_spoils_only_its_own_average(data):
     assert fit.margins(where="income > 0").se.notna().all()
 
 
+def test_a_column_with_its_indicator_of_missing_values(data):
+    fit = pg.fit("n ~ ifelse(is.na(x), 0, x) + is.na(x)", data.assign(x=data.x.where(data.t > 0)))
+    with pytest.warns(pg.PanelGLMWarning, match="is.na.*have a missing term"):
+        found = fit.margins()
+    assert found.estimate["x"] == pytest.approx(fit.coef.iloc[1] * 5 / 6)
+
+
 def test_terms_and_where(data):
     data = data.assign(x=data.x.where(data.t > 0)).set_axis(data.index[::-1])
     fit = pg.fit("b ~ x * on + factor(t)", data, "binomial")

@@ -11,6 +11,7 @@ import pandas as pd
 
 from panelglm._design import MAIN, Design, Floats, Ints, Mask
 from panelglm._dummies import Dummy, by_cells
+from panelglm._errors import NoRowsError
 from panelglm._estimation.effects import Known
 from panelglm._families.base import STILL, Predictors
 from panelglm._formula.derivatives import Moving, Rate
@@ -84,10 +85,13 @@ class Averager:
                 for k, own in enumerate(wanted):
                     if isinstance(own, Moving):
                         base.add_derivative(found, k, own)
-                    else:
+                        continue
+                    try:
                         _Scene(chunk, scenarios.changed(base.frame, own), {**at, **own}).add(
                             found, k
                         )
+                    except NoRowsError:  # as where is.na(x) is made false
+                        found.doubts[k] |= Doubt.NO_PREDICTION
         found.doubts[:, np.isnan(self.totals)] = Doubt.NO_ROWS
         if self.spread is not None:
             assert found.moves is not None

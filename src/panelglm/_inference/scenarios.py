@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._design import Design, Ints
-from panelglm._errors import DataError, ModelError, choose
+from panelglm._errors import DataError, ModelError, NoRowsError, choose
 from panelglm._formula.assemble import new_design
 from panelglm._formula.derivatives import Moving, smooth_columns
 from panelglm._formula.evaluate import evaluate
@@ -138,7 +138,7 @@ class Scenarios:
         """In which every group counts as new."""
         rows, design = frame.rows, new_design(frame, False)
         if design.rows != rows:
-            raise DataError("At these values some rows have no prediction; choose others in at=.")
+            raise NoRowsError("At these values some rows have no prediction; choose others in at=.")
         return design
 
     def observed(self, label: str) -> Result:
@@ -209,7 +209,7 @@ class Scenarios:
             settings = self.level_settings(label)
             names, first = level_names(self.levels(label).levels), {label: settings[0][1]}
             for name, (_, row) in zip(names[1:], settings[1:], strict=True):
-                yield Change(label + name, {label: row}, first)
+                yield Change(label + "::" * (label in self.categories) + name, {label: row}, first)
         elif isinstance(value, ColumnSet):
             for name, unit in zip(value.names(label), np.eye(len(value.columns)), strict=True):
                 yield Change(name, Moving(label, list(unit), self.variables))

@@ -36,7 +36,8 @@ class Doubt(IntFlag):
     SEPARATED = 8
     NO_DERIVATIVE = 16
     NO_ROWS = 32
-    AT_LIMIT = 64  # the estimate is a limit under separation, which has no standard error
+    NO_PREDICTION = 64
+    AT_LIMIT = 128  # the estimate is a limit under separation, which has no standard error
 
 
 _REASONS = {
@@ -45,6 +46,7 @@ _REASONS = {
     Doubt.ABSORBED: "a change in a column whose levels fe() absorbs (write it with factor())",
     Doubt.SEPARATED: "coefficients that separation leaves without a finite value",
     Doubt.NO_DERIVATIVE: "a row where a term has no derivative, as sqrt() has none at 0",
+    Doubt.NO_PREDICTION: "a level at which some rows have a missing term",
     Doubt.NO_ROWS: "a group that has no rows to average",
 }
 
