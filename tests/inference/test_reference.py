@@ -119,6 +119,16 @@ def test_a_contrast_that_avoids_the_lone_cluster_keeps_its_test():
     with pytest.warns(pg.PanelGLMWarning, match="only one cluster"):
         fit = pg.fit("y ~ arm", data, cluster="id")
     assert fit.se.isna().all() and 0 < fit.wald("armb = armc").p_value < 1
+    band = fit.predict({"arm": ["a", "b"]}, interval=0.95)
+    assert band.estimate.notna().all() and band.lower.isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("effects", ["fe(id)", "fe(id) + fe(t)"])
+def test_default_clusters_give_one_treated_unit_no_error(effects):
+    with pytest.warns(pg.PanelGLMWarning, match="on: only one cluster"):
+        fit = pg.fit(f"y ~ on + {effects}", policy(1))
+    band = fit.predict({"id": [0, 1], "t": [5, 5], "on": [1, 0]}, interval=0.95)
+    assert np.isnan(fit.se["on"]) and band.lower.isna().tolist() == [True, False]
 
 
 def test_a_level_of_one_row_has_no_robust_error():

@@ -13,6 +13,7 @@ from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family, Predictors
 from panelglm._families.links import LOGIT, Link
 from panelglm._inference.delta import ExpectedOutcome, Slope, conditional_slopes, link_slopes
+from panelglm._results.coefficients import MISSED
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
 from panelglm._results.group_errors import known_groups
@@ -72,6 +73,8 @@ def confidence_band(
         band = np.where(
             (np.abs(margins) <= 1e-9 * mean) | (mean < 1e-12) | np.isnan(band), mean, band
         )
+    if fitted.estimates.covariance.unknown is not None:
+        band[np.isnan(margins)] = np.nan
     band[0] = mean
     return band
 
@@ -81,8 +84,11 @@ def _link_widths(
 ) -> Floats:
     if not design.groupings or not (own := fitted.effects.intercepts(lambda: _solved(fitted))):
         return _widths(fitted, design, link_slopes(fitted, design, at), len(at.eta), effects, level)
-    estimates = fitted.estimates
-    variances = own.variances(design, estimates.covariance.matrix, estimates.dispersion or 1)
+    covariance, dispersion = fitted.estimates.covariance, fitted.estimates.dispersion or 1
+    variances = own.variances(design, covariance.matrix, dispersion)
+    if (root := covariance.unknown) is not None:
+        whole = own.variances(design, covariance.matrix + root @ root.T, dispersion)
+        variances = np.where(whole > (1 + MISSED) * variances, np.nan, variances)
     return critical_value(level, fitted.df) * np.sqrt(np.maximum(variances, 0.0))[None]
 
 
@@ -114,6 +120,7 @@ def _widths(
             moves, unknown = known.errors(np.array([s.values[k] for s in slopes if s.of_main]))
             jacobian += moves.T
         variances = np.maximum(np.einsum("ji,ji->i", covariance @ jacobian, jacobian), 0.0)
+        variances[fitted.estimates.covariance.lacks(jacobian.T, MISSED)] = np.nan
         if design.random and fitted.family.linear and not fitted.estimates.covariance.is_sandwich:
             df = fitted.reference.each(jacobian[: fitted.parameters.count].T)
         if known is not None:
