@@ -36,8 +36,8 @@ LINKS = {
 EFFECTS = {
     "pooled": ("", {}),
     "strata": ("strata(id)", {}),
-    "fe": ("fe(id)", {}),
-    "fe2": ("fe(id) + fe(t)", {}),
+    "fe": ("fe(id)", {"bias_correction": False}),
+    "fe2": ("fe(id) + fe(t)", {"bias_correction": False}),
     "exact": ("(1 | id)", {}),
     "laplace": ("(1 | id)", {"quadrature": 1}),
     "slope": ("(1 + x | id)", {}),

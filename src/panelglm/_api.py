@@ -26,7 +26,7 @@ def fit(
     nominal: str | None = None,
     reference: object = None,
     variance: str | None = None,
-    bias_correction: bool = False,
+    bias_correction: bool | None = None,
     threads: int | None = None,
 ) -> Fit:
     """Fit a regression to panel data.
@@ -67,8 +67,9 @@ def fit(
         The multinomial base level; by default the first.
     variance : str, optional
         For the quasi family: constant, mu, mu^2, mu^3 or mu(1-mu).
-    bias_correction : bool
-        The analytic correction for binomial ``fe()``.
+    bias_correction : bool, optional
+        Under ``fe()``, binary slopes and theta are by default free of the bias of short panels, or
+        refused. True asks for the one-step analytic correction; False for maximum likelihood.
     threads : int, optional
         By default OMP_NUM_THREADS, or the processors available. Results do not depend on it.
 

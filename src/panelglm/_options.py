@@ -27,7 +27,7 @@ class Options(NamedTuple):
     nominal: str | None = None
     reference: object = None
     variance: str | None = None
-    bias_correction: bool = False
+    bias_correction: bool | None = None
     threads: int | None = None
     weight_type: str | None = None
 

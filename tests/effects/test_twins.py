@@ -109,7 +109,7 @@ def test_matched_pairs_by_hand():
     assert fit.loglik == pytest.approx(6 * np.log(3 / 4) + 2 * np.log(1 / 4))
     assert fit.tests().statistic["score"] == pytest.approx((6 - 2) ** 2 / 8)  # McNemar's
     assert (fit.nobs, fit.sample.uninformative) == (22, {"pair": 3})
-    absorbed = pg.fit("y ~ x + fe(pair)", data, "binomial")
+    absorbed = pg.fit("y ~ x + fe(pair)", data, "binomial", bias_correction=False)
     assert absorbed.coef["x"] == pytest.approx(2 * np.log(3))
 
 
@@ -121,6 +121,7 @@ def assert_matches_dummies(cell, data, factors):
             cell.family,
             link=cell.link,
             vcov="model",
+            bias_correction=False,
         )
         for call in ("fe", "factor")
     )

@@ -338,7 +338,7 @@ def test_dummies_for_units_that_never_vary(cell):
 
 def test_a_short_panel_warns_unless_corrected():
     cell = Cell("binomial", "probit", "fe")
-    with pytest.warns(BiasWarning, match=r"strata\(\)"):
+    with pytest.warns(BiasWarning, match="unless bias_correction=False"):
         cell.fit(sample(cell))
     with warnings.catch_warnings():
         warnings.simplefilter("error")

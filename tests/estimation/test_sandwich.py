@@ -73,7 +73,7 @@ def test_two_way_linear_with_t_on_the_fewer_clusters(data):
 @pytest.mark.parametrize("options", [{"vcov": "HC1"}, {"cluster": "t"}, {"cluster": "top"}])
 @pytest.mark.parametrize("family", ["poisson", "negbin"])
 def test_absorbed_is_the_dummy_model(data, family, options):
-    absorbed = pg.fit("count ~ x + fe(id)", data, family, **options)
+    absorbed = pg.fit("count ~ x + fe(id)", data, family, bias_correction=False, **options)
     dummies = pg.fit("count ~ x + factor(id)", data, family, **options)
     assert absorbed.se["x"] == pytest.approx(dummies.se["x"], rel=1e-5)
 

@@ -195,7 +195,7 @@ def test_comparisons_that_are_refused(data):
         ((pooled, pooled.update(data=data[1:])), "different rows"),
         ((pooled, pooled.update(data=data.assign(b=1 - data.b))), "same rows, response"),
         ((pooled, pooled.update(". ~ . + strata(id)")), "conditional"),
-        ((pooled, pooled.update(". ~ . + fe(id)")), "absorb different"),
+        ((pooled, pooled.update(". ~ . + fe(id)", bias_correction=False)), "absorb different"),
         ((pooled, pooled.update(family="gaussian")), "one scale"),
     ]:
         with pytest.raises(pg.PanelGLMError, match=message):

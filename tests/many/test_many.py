@@ -39,9 +39,7 @@ def test_each_group_is_its_own_fit(formula, family, options):
 @pytest.mark.parametrize("effects", ["", " + strata(id)", " + fe(id)", " + (1 | id)"])
 def test_plain_fits_stay_native(effects, monkeypatch):
     monkeypatch.delattr(records, "_fit_alone")
-    assert pg.fit_many(
-        f"count ~ x + far{effects}", DATA, "poisson", by="site", vcov="model"
-    ).converged.all()
+    assert pg.fit_many(f"count ~ x + far{effects}", DATA, "poisson", by="site").converged.all()
 
 
 @pytest.mark.parametrize(
@@ -90,7 +88,7 @@ def test_errors_cite_the_callers_row():
 
 def test_bias_warnings_are_passed_on():
     with pytest.warns(pg.PanelGLMWarning, match="biased away"):
-        pg.fit_many("binary ~ x + fe(id)", DATA, "binomial", by="site")
+        pg.fit_many("binary ~ x + fe(id)", DATA, "binomial", by="site", bias_correction=False)
     with pytest.warns(pg.PanelGLMWarning, match="lagged response"):
         pg.fit_many("real ~ lag(real) + fe(id)", DATA, by="site", panel=("id", "t"))
 

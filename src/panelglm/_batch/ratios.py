@@ -65,7 +65,8 @@ def roots_together(
     """With a leading axis of fits. One whose search fails is singled out."""
     data, objective = model.data, model.objective()
     roots = np.full((len(solution.params), len(hypotheses), 2), np.nan)
-    if model.layout.transform.ndim > 2:  # the fits would each hold a different sum of the params
+    # The fits would each hold a different sum of the params, or have their own objective.
+    if model.layout.transform.ndim > 2 or model.settings.penalty or not model.effects.maximises:
         data.singles_out(True)
         return roots
     top = data.evaluate(objective, solution.params, GRADIENT)[0]

@@ -117,9 +117,8 @@ class Spec:
 
     def stacked_rows(self, design: Design) -> int:
         """The most rows a fit at which they are solved together; 0 if each is made alone."""
-        options = self.options
         # Where there may be several optima, only the same path finds the same one.
-        alone = len(design.clusters) > 1 or options.bias_correction or self.family.rugged
+        alone = len(design.clusters) > 1 or self.family.rugged
         return 0 if alone else effects_of(self.family, design).stacked_rows(self.family, design)
 
     def fit(self, data: Any) -> Fitted:

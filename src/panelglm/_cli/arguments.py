@@ -44,7 +44,10 @@ MODEL: Flags = {
     "nominal": {"metavar": "'~ x'", "help": "ordinal terms that need not be parallel"},
     "reference": {"metavar": "LEVEL", "help": "the multinomial base level"},
     "variance": {"help": "the variance function of the quasi family"},
-    "bias_correction": {"action": "store_true", "help": "for binomial fe()"},
+    "bias_correction": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "--no-bias-correction: plain ML under fe()",
+    },
     "threads": {"metavar": "N", "type": int, "help": "by default, all the processors"},
 }
 PREDICTION: Flags = {

@@ -1,8 +1,8 @@
 """The kinds of effects. Each has an `Effects`, which holds nothing, and a `Likelihood` on rows."""
 
 from panelglm._design import Design
-from panelglm._effects.absorbed import Absorbed
 from panelglm._effects.conditional import Conditional
+from panelglm._effects.estimators import FixedEffects
 from panelglm._effects.laplace import Laplace
 from panelglm._effects.linear import LinearOneFactor
 from panelglm._effects.linear_several import LinearSeveralFactors
@@ -18,4 +18,4 @@ def effects_of(family: Family, design: Design) -> Effects:
         return LinearOneFactor() if len(design.random) == 1 else LinearSeveralFactors()
     if design.random:
         return Quadrature() if len(design.random) == 1 else Laplace()
-    return Conditional() if design.strata else Absorbed() if design.absorbed else POOLED
+    return Conditional() if design.strata else FixedEffects() if design.absorbed else POOLED

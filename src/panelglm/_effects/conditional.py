@@ -117,7 +117,7 @@ class Conditional(Effects):
             return () if _is_composite(family) else (strata,)
         return (panel, *own)
 
-    def stacks_scores(self, design: Design, clusters: tuple[Grouping, ...]) -> bool:
+    def stacks_scores(self, family: Family, design: Design, clusters: tuple[Grouping, ...]) -> bool:
         return True
 
     def own_clusters(self, family: Family, design: Design) -> dict[str, int]:

@@ -18,7 +18,7 @@ from panelglm._estimation.covariance import Covariance, Reference, Uniform
 from panelglm._estimation.data import Data
 from panelglm._estimation.layout import Bases, Layout, make_layout
 from panelglm._estimation.levels import null_intercepts
-from panelglm._estimation.likelihood import Likelihood
+from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import MANY_ROWS, Solution
 from panelglm._families.base import Family, Notice, Predictors
@@ -48,6 +48,7 @@ class Found(NamedTuple):
     solution: Solution
     absorbed: ByFit = 0  # parameters that the objective maximises out
     notices: tuple[Notice, ...] = ()
+    excess: ByFit = 0.0  # the likelihood's bias, which is taken from it
 
 
 class Intercepts(ABC):
@@ -79,6 +80,7 @@ class Effects(ABC):
     own_intercept: ClassVar[bool] = True  # the groups' intercepts do not take its place
     independent_rows: ClassVar[bool] = True  # the likelihood is a product over the rows
     maximises: ClassVar[bool] = True  # the estimates are at the maximum of the objective
+    corrects_bias: ClassVar[bool] = False  # that of having an intercept for each few rows
     has_leverages: ClassVar[bool] = False
     has_unit_effects: ClassVar[bool] = True
     has_means: ClassVar[bool] = True  # a row has one of its own, whatever the other rows hold
@@ -100,7 +102,7 @@ class Effects(ABC):
         if options.reml:
             raise inapplicable("reml", "linear models with a random term")
         if options.bias_correction:
-            raise inapplicable("bias_correction", "binomial models with one or two fe() terms")
+            raise inapplicable("bias_correction", "binomial, negbin and beta models with fe()")
 
     def check(self, model: Model) -> None:  # noqa: B027
         """Raise unless the data has an estimator."""
@@ -113,6 +115,18 @@ class Effects(ABC):
         return MANY_ROWS if len(design.groupings) <= 1 else 0
 
     # Estimation.
+
+    def estimator(self, family: Family, data: Data, options: Options) -> "Effects":
+        """These, or a kind of them that suits the family and the rows."""
+        return self
+
+    def named(self, name: str) -> "Effects":
+        """The `estimator` that a saved fit had."""
+        return self
+
+    def for_margins(self, model: Model) -> Model | None:
+        """Another model, if averages of the means are better taken from its estimates."""
+        return None
 
     def parameters(self, family: Family, design: Design) -> Parameters:
         return family.parameters(design, self.own_intercept)
@@ -178,9 +192,15 @@ class Effects(ABC):
             return design.absorbed
         return (design.panel, *(own for own in design.absorbed if own.name != design.panel.name))
 
-    def stacks_scores(self, design: Design, clusters: tuple[Grouping, ...]) -> bool:
+    def stacks_scores(self, family: Family, design: Design, clusters: tuple[Grouping, ...]) -> bool:
         """Whether stacked fits have scores for these clusters, or for the model's own units."""
         return not (design.groupings or design.has_codes)
+
+    def stacked_scores(
+        self, likelihood: Likelihood, params: Floats, settings: Settings
+    ) -> tuple[Floats, Grouping | None]:
+        """As `Likelihood.scores`, with a row of params for each fit."""
+        return likelihood.scores(params, settings)
 
     def own_clusters(self, family: Family, design: Design) -> dict[str, int]:
         """Those by which `covariance` is a sandwich already."""

@@ -112,7 +112,11 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
             warn(notice)
     loglik = math.nan * solution.value
     if family.has_likelihood:
-        loglik = family.loglik(solution.value, outcome, data.over_rows) + model.total("constant")
+        loglik = (
+            family.loglik(solution.value, outcome, data.over_rows)
+            + model.total("constant")
+            - found.excess
+        )
         loglik -= family.densities(outcome) * math.log(layout.scale)
     estimates = Estimates(
         effects.method(model),
@@ -217,6 +221,7 @@ def _add_problems(model: Model, solution: Solution, values: Floats, notices: lis
         stalled = f"The fit did not converge in {solution.iterations} iterations."
         notices.append(ConvergenceWarning(f"{stalled} {model.effects.stall_advice}"))
     at_risk = family.has_theta and family.absorbs or family.biased_by_intercepts
+    at_risk = at_risk and not model.effects.corrects_bias
     if not (at_risk and family.has_likelihood and (many := model.effects.many_intercepts(model))):
         return
     name, each = many[0], model.outcome.trials / many[1]
@@ -224,11 +229,11 @@ def _add_problems(model: Model, solution: Solution, values: Floats, notices: lis
         notices.append(
             f"With an intercept for each level of {name}, theta is biased upwards on short panels."
         )
-    elif not model.options.bias_correction and data.warns(each < SHORT_PANEL):
+    elif data.warns(each < SHORT_PANEL):
         notices.append(
             BiasWarning(
                 f"With an intercept for each level of {name} and {each:.1f} rows a level, the "
-                "slopes are biased away from zero (at two rows they double). Use strata() for a "
-                "logit, or fe() with bias_correction=True."
+                "slopes are biased away from zero (at two rows they double). fe() is free of that "
+                "bias unless bias_correction=False."
             )
         )

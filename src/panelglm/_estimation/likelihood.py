@@ -17,6 +17,28 @@ from panelglm._options import thread_count
 from panelglm._rows import ByFit, Rows
 
 
+class Penalty(NamedTuple):
+    """What is taken from a likelihood for its bias: a quadratic that is zero at the estimates."""
+
+    centre: Floats
+    slopes: Floats
+    curvature: ByFit  # in the last param
+
+    def less(self, objective: core.Objective) -> core.Objective:
+        def evaluate(params: Floats, order: int) -> tuple[float, Floats, Floats]:
+            value, gradient, information = objective.evaluate(params, order)
+            move = params - self.centre
+            # Far from the estimates the slope stays as it is, which keeps the penalty's sign.
+            near = min(max(move[-1], -1.0), 1.0)
+            gradient -= self.slopes
+            gradient[-1] -= self.curvature * near
+            information[-1, -1] += self.curvature * (near == move[-1])
+            value -= self.slopes @ move + self.curvature * near * (move[-1] - near / 2)
+            return value, gradient, information
+
+        return core.Callback(evaluate, objective.size)
+
+
 class Settings(NamedTuple):
     """How the likelihood is evaluated."""
 
@@ -24,6 +46,7 @@ class Settings(NamedTuple):
     settled: bool = False  # the rule is as good as the integral, whose Hessian then serves
     origin: Floats | None = None  # where the search began
     remember: bool = True  # each search for the groups' modes starts where the last one ended
+    penalty: Penalty | None = None
     large: bool = False  # all the data, of which these rows may be a partition
 
 

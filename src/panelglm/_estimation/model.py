@@ -37,6 +37,7 @@ class Model:
         bases: Bases | None = None,
         scale: float = 1.0,
     ) -> None:
+        effects = effects.estimator(family, data, options)
         self.family, self.effects, self.data, self.options = family, effects, data, options
         self.design, self.outcome = data.design, data.outcome
         parameters = effects.parameters(family, data.design)
@@ -116,7 +117,8 @@ class Model:
         return self.data.total(self.bound, method, *arguments, merge=merge)
 
     def objective(self) -> core.Objective:
-        return self.data.objective(self.bound, self.settings)
+        objective, penalty = self.data.objective(self.bound, self.settings), self.settings.penalty
+        return objective if penalty is None else penalty.less(objective)
 
     @property
     def to_screen(self) -> int:

@@ -8,6 +8,7 @@ from panelglm._design import MAIN, Floats, Grouping
 from panelglm._errors import DataError, ModelError, PanelGLMWarning, choose, listed
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.data import Data, InMemory
+from panelglm._estimation.effects import Effects
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.lone_clusters import lone_directions
 from panelglm._estimation.model import ENOUGH_CLUSTERS, Model
@@ -52,7 +53,7 @@ def choose_covariance(
     if not (options.robust or units or sampled):
         return _own(model, solution, df_resid, scale, composite), []
     names = tuple(own.name for own in model.design.clusters)
-    stacks = effects.stacks_scores(model.design, units or model.design.clusters)
+    stacks = effects.stacks_scores(family, model.design, units or model.design.clusters)
     if not (stacks and options.vcov not in LEVERAGE_POWERS or data.singles_out(True)):
         return _own(model, solution, df_resid, scale, composite), []  # each is made again, alone
     sandwich = Sandwich(model.fork(), solution, df_resid, scale)
@@ -154,7 +155,7 @@ class Sandwich:
         model, parted = self.model, not isinstance(self.model.data, InMemory)
         options = model.options._replace(reml=model.restricted)
         arguments = self.solution, model.settings, options, choices, parted
-        return model.total("apply", _score_sums, *arguments, merge=_merge_each)
+        return model.total("apply", _score_sums, model.effects, *arguments, merge=_merge_each)
 
     def _matrices(self, names: Names, sums: ScoreSums) -> tuple[Floats, Floats]:
         """The covariance of the params, and of the parameters."""
@@ -261,6 +262,7 @@ def _plain(count: ByFit) -> ByFit:
 
 def _score_sums(
     likelihood: Likelihood,
+    effects: Effects,
     solution: Solution,
     settings: Settings,
     options: Options,
@@ -268,7 +270,10 @@ def _score_sums(
     parted: bool,
 ) -> list[ScoreSums]:
     names = {name for own in choices for name in own}
-    scores, units = likelihood.scores_within(solution.params, settings, names)
+    if likelihood.rows.starts is None:
+        scores, units = likelihood.scores_within(solution.params, settings, names)
+    else:
+        scores, units = effects.stacked_scores(likelihood, solution.params, settings)
     if options.vcov in LEVERAGE_POWERS:
         left = 1 - _leverages(likelihood, solution, options.vcov)
         scores = scores * (left ** -LEVERAGE_POWERS[options.vcov])[:, None]

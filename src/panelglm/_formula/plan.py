@@ -207,13 +207,15 @@ def _read(formula: Formula, options: PlanOptions) -> Plan:
     parts = split_parts(formula)
     if len(parts) == 2 and not options.two_part:
         groups = parts[1].children if is_chain(parts[1], "+") else parts[1:]
-        fixed, mixed = (
-            " ".join(form.format(g.label) for g in groups) for form in ("+ fe({})", "+ (1 | {})")
+        start, names = (
+            f"{formula.left and formula.left.label} ~ {parts[0].label}",
+            list(map(_as_group, groups)),
         )
+        fixed, mixed = ("".join(map(form.format, names)) for form in (" + fe({})", " + (1 | {})"))
         raise formula.error(
             parts[1],
             "A bar outside parentheses starts the zero part of a zip, zinb or hurdle model. "
-            f"Write {fixed} for fixed effects, or {mixed} for a random intercept.",
+            f'Write "{start}{fixed}" for fixed effects, or "{start}{mixed}" for random intercepts.',
         )
     main = expand(formula, parts[0])
     zero = None
@@ -227,6 +229,15 @@ def _read(formula: Formula, options: PlanOptions) -> Plan:
         main = replace(main, intercept=True)
     nominal = None if options.nominal is None else _nominal(options.nominal)
     return Plan(formula, options, response, main, zero, nominal, strata, absorbed, random)
+
+
+def _as_group(node: Node) -> str:
+    """As it is written here, where fixest has a^b for the combinations."""
+    return ":".join(map(_as_group, node.children)) if _is_caret(node) else node.label
+
+
+def _is_caret(node: Node) -> bool:
+    return is_chain(node, "^") and all(map(column_names, node.children))
 
 
 def _response(formula: Formula) -> tuple[Node, ...]:
@@ -309,6 +320,8 @@ def _crossed(node: Node) -> tuple[Node, ...]:
     node = unwrap(node)
     if is_chain(node, ":"):
         return _distinct(part for child in node.children for part in _crossed(child))
+    if _is_caret(node):
+        raise FormulaError(f"For the combinations of {node.label}, write {_as_group(node)}.")
     if not column_names(node) or is_chain(node, "+", "-", "*", "/") or _has_call(node, HYBRIDS):
         raise FormulaError(
             f"{node.label} is not a group; name a column, or combine columns as in a:b. "

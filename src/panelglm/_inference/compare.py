@@ -7,19 +7,28 @@ import numpy as np
 import pandas as pd
 
 from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, warn
+from panelglm._inference.by_wald import extra_terms_test
 from panelglm._inference.nesting import obstacle
 from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.fitted import Fitted
-from panelglm._results.null import REFITTED, deviance, refit, unrestricted, warn_of_default
+from panelglm._results.null import (
+    REFITTED,
+    deviance,
+    falls_back_on_wald,
+    refit,
+    unrestricted,
+    warn_of_default,
+)
 
 
 def anova(fits: list[Fitted]) -> pd.DataFrame:
-    check_fits("pg.anova()", fits)
+    check_fits("pg.anova()", fits, all(fit.effects.maximises for fit in fits))
     for a, b in pairwise(fits):
         _check_likelihoods(a, b)
     fits, note = _on_one_likelihood(fits)
     largest = max(fits, key=_size) if all(fit.family.profiled for fit in fits) else None
-    tests = [(math.nan,) * 3, *(_test(a, b, largest) for a, b in pairwise(fits))]
+    by_wald = falls_back_on_wald("pg.anova()", *fits)
+    tests = [(math.nan,) * 3, *(_test(a, b, largest, by_wald) for a, b in pairwise(fits))]
     table = pd.DataFrame(
         [
             (_size(fit), fit.estimates.loglik, *fit.criteria, *test)
@@ -27,7 +36,8 @@ def anova(fits: list[Fitted]) -> pd.DataFrame:
         ],
         columns=["parameters", "loglik", "aic", "bic", "statistic", "df", "p_value"],
     )
-    table.attrs.update(test="F" if largest else "lr", formulas=[fit.recipe.formula for fit in fits])
+    test = "wald" if by_wald else "F" if largest else "lr"
+    table.attrs.update(test=test, formulas=[fit.recipe.formula for fit in fits])
     if note:
         table.attrs["note"] = note
         warn(PanelGLMWarning(note))
@@ -38,7 +48,7 @@ def _size(fit: Fitted) -> int:
     return int(fit.estimates.parameter_count)
 
 
-def check_fits(name: str, fits: list[Fitted]) -> None:
+def check_fits(name: str, fits: list[Fitted], by_likelihood: bool = True) -> None:
     for fit in fits:
         covariance = fit.estimates.covariance
         if (errors := covariance.describe()) and not covariance.by_default:
@@ -48,7 +58,8 @@ def check_fits(name: str, fits: list[Fitted]) -> None:
             )
     for a, b in pairwise(fits):
         _check_rows(name, a, b)
-    warn_of_default(name, *fits)
+    if by_likelihood:
+        warn_of_default(name, *fits)
     if not all(fit.estimates.converged for fit in fits):
         warn(ConvergenceWarning(f"A fit did not converge, so {name} may be wrong."))
 
@@ -82,7 +93,15 @@ def _check_likelihoods(a: Fitted, b: Fitted) -> None:
     removed = [fit.effects.removed(fit.family, fit.sample.groups) for fit in (a, b)]
     if removed[0] != removed[1]:
         raise ModelError(min(own[1] for own in removed if own))
-    if a.options.bias_correction or b.options.bias_correction:
+    if (
+        a.family.same_as(b.family)
+        and a.family.has_theta
+        and a.effects.corrects_bias != b.effects.corrects_bias
+    ):
+        raise ModelError(
+            "An adjusted likelihood compares with no plain one; give both the same bias_correction."
+        )
+    if any(fit.options.bias_correction and not fit.family.has_theta for fit in (a, b)):
         raise ModelError("Bias-corrected estimates maximise no likelihood; use wald() or drop1().")
     if a.family.discrete != b.family.discrete or (
         not (a.family.has_likelihood and b.family.has_likelihood or a.family.same_as(b.family))
@@ -142,7 +161,9 @@ def _bounded(fit: Fitted) -> int:
     return effects + fit.family.bounded_parameters
 
 
-def _test(a: Fitted, b: Fitted, largest: Fitted | None) -> tuple[float, float, float]:
+def _test(
+    a: Fitted, b: Fitted, largest: Fitted | None, by_wald: bool
+) -> tuple[float, float, float]:
     """By F on the dispersion of `largest`, if it is given."""
     small, large = sorted((a, b), key=_size)
     df, low = _size(large) - _size(small), small.estimates.loglik
@@ -155,6 +176,8 @@ def _test(a: Fitted, b: Fitted, largest: Fitted | None) -> tuple[float, float, f
     if why := obstacle(small, large):
         pair = f"{small.recipe.formula!r} against {large.recipe.formula!r}"
         warn(PanelGLMWarning(f"No test (NaN) of {pair}: {why}."))
+    if by_wald and not why:
+        return extra_terms_test(small, large)
     if why or not gain >= -2e-6 * size:
         return math.nan, df, math.nan
     gain = max(gain, 0.0)

@@ -11,7 +11,7 @@ from panelglm._formula.syntax import is_call
 from panelglm._inference.profile import profile_limits
 from panelglm._results.coefficients import wald_table
 from panelglm._results.fitted import Fitted, Specification
-from panelglm._results.null import likelihood_objection
+from panelglm._results.null import falls_back_on_wald, likelihood_objection
 
 ON_SCALE = ["estimate", "se", "lower", "upper"]
 
@@ -29,7 +29,8 @@ def tidy(
         method = "profile" if valid else "wald"
     # A linear model's t intervals are its profile's, exactly.
     exact = fitted.is_least_squares and not fitted.estimates.covariance.is_sandwich
-    if choose("method", method, ("wald", "profile")) == "profile" and not exact:
+    profiled = choose("method", method, ("wald", "profile")) == "profile" and not exact
+    if profiled and not falls_back_on_wald("The interval", fitted):
         table[["lower", "upper"]] = profile_limits(fitted, level)
     if standardize:
         table[ON_SCALE] = table[ON_SCALE].mul(_standard_units(fitted), axis=0)

@@ -14,6 +14,7 @@ from panelglm._inference.quantities import as_frame, outcome_levels, tabulate
 from panelglm._inference.scenarios import Change, Scenarios, Setting
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
+from panelglm._results.null import for_margins
 
 
 def margins(
@@ -30,6 +31,7 @@ def margins(
             "tidy(exponentiate=True), or a hybrid model with within(), between() and (1 | id)."
         )
     critical_value(level)
+    fitted = for_margins(fitted)
     scenarios = Scenarios(fitted, "margins()")
     choices, changes = Choices(scenarios, at), _changes(scenarios, terms)
     population = fitted_rows(scenarios, by, where)

@@ -29,6 +29,7 @@ from panelglm._inference.quantities import Quantities, as_frame, outcome_levels,
 from panelglm._inference.scenarios import Scenarios
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
+from panelglm._results.null import for_margins
 
 MOST_CONTRASTS = 20_000  # rows of the result
 
@@ -97,6 +98,7 @@ def means(fitted: Fitted, request: MeansRequest) -> pd.DataFrame:
             "strata() removes the units' intercepts, so it identifies no means; use "
             'contrasts(type="link"), or a hybrid model with within(), between() and (1 | id).'
         )
+    fitted = fitted if request.type == "link" else for_margins(fitted)
     found = _Means(fitted, request, "means()")
     parts = [tabulate(fitted, own, request.level, of_means=True) for own in found]
     table = as_frame(parts, [(found.names, found.keys), *found.index], "means")
@@ -119,6 +121,7 @@ def contrasts(
     multiplicity.check(adjust, method == "pairwise")
     if _is_ratio_of_link(fitted, request, scale):
         request = request._replace(type="link")
+    fitted = fitted if request.type == "link" else for_margins(fitted)
     found = _Means(fitted, request, "contrasts()")
     before, after = _pairs(method, len(found.keys), found.cells)
     parts = []

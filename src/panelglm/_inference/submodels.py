@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
 from numbers import Real
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from panelglm._errors import (
     warn,
 )
 from panelglm._formula import FixedTerm, fixed_terms, keep_terms
+from panelglm._inference.by_wald import extra_terms_test
 from panelglm._options import Options
 from panelglm._parameters import TermBlock
 from panelglm._results.coefficients import coefficients, redundant, wald_statistic
@@ -27,6 +30,7 @@ from panelglm._results.fitted import Fitted
 from panelglm._results.null import (
     REFITTED,
     allow_likelihood,
+    falls_back_on_wald,
     height,
     likelihood_objection,
     refit,
@@ -61,6 +65,8 @@ def _by_wald(fitted: Fitted, test: str | None) -> bool:
     if test is None:
         return bool(likelihood_objection(fitted))
     if choose("test", test, ("lr", "wald")) == "lr":
+        if falls_back_on_wald("The test", fitted):
+            return True
         allow_likelihood(fitted, "A likelihood ratio", 'test="wald"')
     return test == "wald"
 
@@ -232,7 +238,8 @@ def parallel_test(fitted: Fitted, test: str | None) -> pd.DataFrame:
 def step(fitted: Fitted, k: float) -> Fitted:
     if isinstance(k, bool) or not isinstance(k, Real) or not 0 <= k < math.inf:
         raise ModelError(f"k is the penalty a parameter, such as 2 or log(nobs); not {k!r}.")
-    allow_likelihood(fitted, "Selection by AIC", "drop1(), which is Wald")
+    if not (by_wald := falls_back_on_wald("Selection", fitted)):
+        allow_likelihood(fitted, "Selection by AIC", "drop1(), which is Wald")
     if not fitted.family.has_likelihood:
         raise ModelError(f"{fitted.family.name} has no likelihood, and so no AIC; use drop1().")
     data = fitted.source("step()")
@@ -248,23 +255,33 @@ def step(fitted: Fitted, k: float) -> Fitted:
         text = keep_terms(formula, kept, two_part=two_part)
         return fit_formula(text, data, fitted.family.name, options, fitted.sample.used)
 
-    known: dict[frozenset[FixedTerm], float] = {}
+    @cache
+    def candidate(kept: frozenset[FixedTerm]) -> Fitted:
+        with collecting_warnings():
+            found = fit(kept, compared)
+        return replace(
+            found, held=None, data=None, solution=None, known={"reference": found.reference}
+        )
 
-    def criterion(kept: frozenset[FixedTerm]) -> float:
-        if kept not in known:
-            with collecting_warnings():
-                found = fit(kept, compared).estimates
-            known[kept] = (
-                k * found.parameter_count - 2 * found.loglik if found.converged else math.inf
-            )
-        return known[kept]
+    def change(kept: frozenset[FixedTerm]) -> float:
+        """In the criterion, from that of the current terms."""
+        new, old = candidate(kept), candidate(current)
+        if not (new.estimates.converged and old.estimates.converged):
+            return -math.inf if new.estimates.converged else math.inf
+        df = new.estimates.parameter_count - old.estimates.parameter_count
+        if not (by_wald and df):
+            return k * df - 2 * (new.estimates.loglik - old.estimates.loglik)
+        gain = extra_terms_test(*((old, new) if df > 0 else (new, old)))[0]
+        return math.inf if math.isnan(gain) else k * df - math.copysign(gain, df)
 
-    current = frozenset(scope)
+    current, seen = frozenset(scope), set()
     while True:
-        best = min(_neighbours(current, scope), key=criterion, default=current)
+        seen.add(current)  # Wald's statistics, unlike a criterion, could lead in a circle
+        others = (own for own in _neighbours(current, scope) if own not in seen)
+        best = min(others, key=change, default=current)
         # A term that changes nothing is aliased, and goes.
         margin = 1e-7 if len(best) < len(current) else -2e-7
-        if best == current or not criterion(best) < criterion(current) + margin:
+        if best == current or not change(best) < margin:
             return fitted if len(current) == len(scope) else fit(current, fitted.options)
         current = best
 

@@ -33,7 +33,7 @@ from panelglm._many.fits import Fits
 from panelglm._many.rejections import TESTS, Power
 from panelglm._options import FREQUENCY, PRECISION, Options, read_options
 from panelglm._results.fitted import Fitted
-from panelglm._results.null import allow_likelihood
+from panelglm._results.null import allow_likelihood, falls_back_on_wald
 from panelglm._simulate.replicates import check_replicates, seed_sequence
 from panelglm._simulate.responses import MOST_WRITTEN_OUT, check_distribution
 from panelglm._simulate.true_parameters import TrueParameters, outcome_levels
@@ -240,7 +240,8 @@ def _check_ratios(reopen: Callable[[int], Fitted], reps: int) -> None:
                 fitted = reopen(k)
         except DataError:
             continue
-        allow_likelihood(fitted, "A likelihood ratio", 'test="wald"')
+        if not falls_back_on_wald("The test", fitted):
+            allow_likelihood(fitted, "A likelihood ratio", 'test="wald"')
         return
 
 

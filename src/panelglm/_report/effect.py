@@ -29,6 +29,7 @@ from panelglm._report.layers import Layer, Style
 from panelglm._results.distributions import critical_value
 from panelglm._results.estimability import Doubt, warn_of_doubts
 from panelglm._results.fitted import Fitted
+from panelglm._results.null import for_margins
 
 POINTS = 41
 
@@ -53,7 +54,7 @@ def effect(
     observations: str = "auto",
     bins: int | None = None,
 ) -> Any:
-    family = fitted.family
+    family, fitted = fitted.family, for_margins(fitted)
     observed = fitted.model("An effect plot").rows
     critical_value(level)
     check_bins(bins)

@@ -74,7 +74,7 @@ def null_deviance(fitted: Fitted) -> float:
     if fitted.family.has_theta:  # as glm.nb does, hold it at the full model's
         size = len(solution.params)
         base = np.append(np.zeros(size - 1), fitted.parameters.log_shape(fitted.estimates.values))
-        held = core.Mapped(model.objective(), np.eye(size)[:, :-1], base)
+        held = core.Mapped(model.evaluated(penalty=None).objective(), np.eye(size)[:, :-1], base)
         solution = model.maximise(held, solution.params[:-1], subsample=False)
     return _deviance_at(fitted, solution.value)
 
@@ -122,7 +122,33 @@ def likelihood_objection(fitted: Fitted, asked: bool = False) -> str | None:
         return f"when the covariance is {covariance.describe()}"
     if fitted.restricted and not asked:
         return "under REML"
-    return "for bias-corrected estimates" if fitted.options.bias_correction else None
+    corrected = fitted.options.bias_correction and not fitted.family.has_theta
+    return "for bias-corrected estimates" if corrected or not fitted.effects.maximises else None
+
+
+def falls_back_on_wald(what: str, *fits: Fitted) -> bool:
+    """Whether a correction that was only the default leaves a likelihood method no likelihood."""
+    if all(fit.effects.maximises for fit in fits) or any(
+        fit.options.bias_correction or fit.options.robust for fit in fits
+    ):
+        return False
+    warn(
+        PanelGLMWarning(
+            f"{what} goes by Wald's statistic: corrected estimates maximise no likelihood."
+        )
+    )
+    return True
+
+
+def for_margins(fitted: Fitted) -> Fitted:
+    """The fit from which averages of the means are taken."""
+    return (fitted.effects.corrects_bias and fitted.held and _margins_fit(fitted)) or fitted
+
+
+@remembered
+def _margins_fit(fitted: Fitted) -> Fitted | None:
+    model = fitted.effects.for_margins(fitted.model())
+    return None if model is None else refit(fitted, model)
 
 
 def warn_of_default(what: str, *fits: Fitted) -> None:

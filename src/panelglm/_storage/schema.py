@@ -65,7 +65,7 @@ _FIT = record(
         nominal=_NAME,
         reference=_NAME,
         variance=_NAME,
-        bias_correction=FLAG,
+        bias_correction=optional(FLAG),
     ),
     recipe=Codec(lambda recipe: recipe.to_json(), Recipe.from_json),
     estimates=record(
@@ -190,7 +190,7 @@ def decode(content: Any) -> Fitted:
     asked = family.formula_options.get("two_part", False)
     check(asked == recipe.options.two_part, "the formula is another family's")
     family = family.with_levels(levels, target.base, options)
-    effects = checked_effects(family, design, options)
+    effects = checked_effects(family, design, options).named(stored.kind)
     check(stored.kind == effects.name, "the kind of model is wrong")
     parameters = _parameters(effects.parameters(family, design), stored)
     _check_groups(found, parameters, [own.name for own in design.absorbed])

@@ -1,0 +1,413 @@
+"""The logit under fe(), free of bias at any length: one factor's intercepts are conditioned away.
+
+The other factors are terms of that likelihood. All the intercepts are then fitted again at its
+slopes, for predictions.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask, copied
+from panelglm._effects.conditional import Conditional
+from panelglm._effects.corrections import (
+    Corrected,
+    Debiased,
+    Lengths,
+    bias_by_row,
+    fitted_weights,
+    plain_model,
+)
+from panelglm._effects.groups import INTERCEPT_EFFECT
+from panelglm._effects.stacked_levels import Plain
+from panelglm._effects.strata import ConditionalLikelihood, GivenSuccesses
+from panelglm._estimation.effects import Effects, Found, Intercepts
+from panelglm._estimation.layout import Layout
+from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.model import Model
+from panelglm._estimation.solve import Solution
+from panelglm._families.base import Family, not_whole
+from panelglm._kernels import CONVERGED, GRADIENT, STALLED, core
+from panelglm._options import SAMPLING
+from panelglm._rows import ByFit, Rows
+
+MOST_TRIALS = 5_000_000  # that are written out, unless the rows are nearly as many
+MANY_ROWS = 20  # a level, from which a factor that is not conditioned on leaves little bias
+ENOUGH_ROWS = 8  # from which what it leaves can be corrected
+MOST_STEPS = 200
+EXACT_ROWS = 50_000  # up to here the information is refined, as is cheap, from 4 digits to 8
+
+
+def unit_of(design: Design) -> Grouping:
+    """The factor with most levels, and so with fewest rows a level."""
+    return max(design.absorbed, key=lambda own: own.count)
+
+
+def _counted(rows: Rows) -> tuple[Floats | None, Floats | None]:
+    """How many trials each row is, and their weight; None for ones."""
+    if rows.weight_type != SAMPLING or rows.weights is None:
+        return rows.weights, None
+    return rows.trials, rows.weights / (1.0 if rows.trials is None else rows.trials.clip(1e-300))
+
+
+def can_condition(rows: Rows) -> bool:
+    """Whether the rows are whole trials, not too many, with one weight in each unit."""
+    trials, weights = _counted(rows)
+    if trials is None:
+        if not core.describe(rows.y)[3]:
+            return False
+    elif (
+        not_whole(trials).any()
+        or not_whole(trials * rows.y).any()
+        or trials.sum() > max(MOST_TRIALS, 2 * len(trials))
+    ):
+        return False
+    if weights is None:
+        return True
+    unit = unit_of(rows.design)
+    means = np.bincount(unit.codes, weights) / np.bincount(unit.codes)
+    return bool(np.allclose(weights, means[unit.codes], rtol=1e-12, atol=0))
+
+
+def _as_strata(rows: Rows, kept: Mask | None = None) -> tuple[Rows, Ints | None]:
+    """A row for each trial in these rows, with the unit for strata; and the row that it is from."""
+    design, (trials, weights) = rows.design, _counted(rows)
+    unit, y, main, owners = unit_of(design), rows.y, design.main, None
+    if trials is not None or kept is not None:
+        counts = np.ones(len(y), np.intp) if trials is None else trials.round().astype(np.intp)
+        successes = (y * counts).round()
+        counts = counts if kept is None else counts * kept
+        owners = np.repeat(np.arange(len(y)), counts)
+        places = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        y, unit = 1.0 * (places < successes[owners]), replace(unit, codes=unit.codes[owners])
+        weights = None if weights is None else weights[owners]
+        offset = None if main.offset is None else main.offset[owners]
+        main = replace(main, columns=tuple(own[owners] for own in main.columns), offset=offset)
+    if weights is not None:  # the same to the last bit, whatever dividing by the trials left
+        shared = np.zeros(unit.count)
+        shared[unit.codes] = weights
+        weights = shared[unit.codes]
+    strata = Design(len(y), design.response, {MAIN: main}, unit)
+    if weights is not None:
+        strata = replace(strata, weights=weights, weight_type=SAMPLING)
+    return Rows(strata, y, weights, None, rows.starts), owners
+
+
+class RowMoments(NamedTuple):
+    """Of the conditional likelihood at some predictors, by row."""
+
+    eta: Floats
+    residuals: Floats
+    # With these weights, least squares within units has nearly the likelihood's information.
+    weights: Floats
+
+
+class Trials:
+    """The conditional likelihood as a function of each row's predictor."""
+
+    def __init__(self, family: Family, rows: Rows, kept: Mask | None) -> None:
+        bare = rows.design.with_parts({MAIN: rows.design.main.with_terms(())})
+        self.rows, self.owners = _as_strata(rows._replace(design=bare), kept)
+        self.strata, self.size = GivenSuccesses(family, self.rows), len(rows.y)
+
+    def _kernel(self, eta: Floats, x: Floats) -> core.BundleSum:
+        if self.owners is not None:
+            eta, x = eta[self.owners], x[:, self.owners]
+        entries, ones = tuple((0, j, -1) for j in range(len(x))), np.ones(len(x))
+        table = (
+            self.rows.y,
+            self.rows.weights,
+            tuple(np.ascontiguousarray(x)),
+            0 * ones,
+            ones,
+            [eta],
+        )
+        source = core.Source(self.strata.family.kernel, *table, entries, INTERCEPT_EFFECT)
+        return self.strata.kernel(self.strata.bundles(source), self.strata.modes)
+
+    def evaluate(self, eta: Floats, x: Floats) -> tuple[float, Floats, Floats]:
+        """The value, and the gradient and information of these columns' coefficients."""
+        return self._kernel(eta, x).evaluate(np.zeros(len(x)))
+
+    def moments(self, eta: Floats) -> RowMoments:
+        rows, unit = self.rows, self.strata.groups.grouping
+        residuals = self._kernel(eta, np.empty((0, self.size))).row_slopes(np.empty(0))[0]
+        sizes = np.abs(residuals)
+        weights = sizes * (1 - (sizes if rows.weights is None else sizes / rows.weights)).clip(0)
+        # Hajek's approximation, scaled so that the variances in each unit have the right sum.
+        totals = np.bincount(unit.codes, weights, unit.count) + 1e-150
+        shared = np.bincount(unit.codes, weights * weights, unit.count) / totals**2
+        weights *= (1 / (1 - shared.clip(max=0.5)))[unit.codes]
+        if self.owners is not None:
+            residuals, weights = (
+                np.bincount(self.owners, v, self.size) for v in (residuals, weights)
+            )
+        return RowMoments(eta, residuals, weights)
+
+
+class Conditioning(Likelihood):
+    """What is not the conditional likelihood's own is asked of that with all the intercepts."""
+
+    @cached_property
+    def plain(self) -> Any:
+        kind = Plain().likelihood(self.family, self.rows.design)
+        return kind(self.rows, self.family, self.layout, self.threads)
+
+    def fork(self) -> Self:
+        other = copied(self)
+        if "plain" in vars(self):
+            other.plain = self.plain.fork()
+        return other
+
+    def constant(self) -> ByFit:
+        return 0.0
+
+    def effects(self, params: Floats) -> dict[str, Floats]:
+        return self.plain.effects(params)
+
+    def predictors(self, params: Floats) -> Floats:
+        return self.plain.predictors(params)
+
+    def within(self, x: Floats) -> Floats:
+        return self.plain.within(x)
+
+    def uninformative(self) -> np.ndarray:
+        return self.plain.uninformative()
+
+    def informative_weights(self) -> Floats | None:
+        return self.plain.informative_weights()
+
+    def standardised(self) -> Floats:
+        if not self.columns:
+            return np.empty((0, len(self.y)))
+        return self.layout.bases[MAIN].standardised(self.rows.design.main.columns)
+
+    def left(self, x: Floats, weights: Floats) -> Floats:
+        """Columns by rows, less their weighted projections on all the intercepts."""
+        return self.plain.projection().residuals(x, weights)
+
+
+class OneFactorLikelihood(Conditioning):
+    def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
+        super().__init__(rows, family, layout, threads)
+        self.given = ConditionalLikelihood(_as_strata(rows)[0], family, layout, threads)
+
+    def fork(self) -> Self:
+        other = super().fork()
+        other.given = self.given.fork()
+        return other
+
+    def objective(self, settings: Settings) -> core.Objective:
+        return self.given.objective(settings)
+
+    def informative_groups(self) -> ByFit:
+        return self.given.informative_groups()
+
+    @cached_property
+    def _informative(self) -> Mask:
+        kept = self.given.strata.informative[self.rows.design.absorbed[0].codes]
+        return kept if self.rows.weights is None else kept & (self.rows.weights > 0)
+
+    def informative_rows(self) -> Mask:
+        return self._informative
+
+    def idle_df(self) -> ByFit:
+        """With the intercepts, which are no parameters of this likelihood."""
+        rows = self.rows
+        return (
+            rows.observations(None)
+            - rows.observations(self._informative)
+            + self.informative_groups()
+        )
+
+    def scores_within(
+        self, params: Floats, settings: Settings, clusters: set[str]
+    ) -> tuple[Floats, Grouping | None]:
+        design = self.rows.design
+        named = [own for own in design.every_grouping if own.name in clusters]
+        if named and all(design.absorbed[0].lies_within(own) for own in named):
+            return self.given.scores(params, settings)[0], design.absorbed[0]
+        return self.scores(params, settings)
+
+    def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
+        at = Trials(self.family, self.rows, None).moments(Likelihood.predictors(self, params)[0])
+        return (self.left(self.standardised(), at.weights) * at.residuals).T, None
+
+
+class Summit(NamedTuple):
+    """The maximum over the other factors' intercepts."""
+
+    params: Floats
+    at: RowMoments
+    columns: Floats  # less their projections: how the predictor moves with each param
+
+
+class SeveralFactorsConditioned(Conditioning):
+    """The other factors' intercepts are maximised out, by steps in each row's predictor."""
+
+    summit: Summit | None = None
+    steps = 0  # in the last search; more than MOST_STEPS if it failed
+
+    def start_from(self, plain: Any, params: Floats, shrink: float) -> None:
+        """From the plain maximum, which knows the rows that are predicted perfectly."""
+        self.plain, eta = plain, plain.predictors(params)[0]
+        offset = 0.0 if self.offsets[0] is None else self.offsets[0]
+        self.summit = self._climb(params * shrink, (eta - offset) * shrink + offset, True)
+
+    @cached_property
+    def trials(self) -> Trials:
+        weights = self.plain.informative_weights()
+        return Trials(self.family, self.rows, None if weights is None else weights > 0)
+
+    def informative_groups(self) -> ByFit:
+        return self.plain.informative_groups()
+
+    def informative_rows(self) -> Mask | None:
+        return self.plain.informative_rows()
+
+    def idle_df(self) -> ByFit:
+        """With the unit's intercepts, which are no parameters of this likelihood."""
+        return self.plain.idle_df() + unit_of(self.rows.design).count
+
+    def _projected(self, x: Floats, sums: Floats, weights: Floats) -> tuple[Floats, Floats]:
+        """What is left of x; and D (D'WD)^-1 D' of each of `sums`."""
+        working = sums / np.where(weights > 0, weights, np.inf)
+        left = self.left(np.vstack([x, working]), weights)
+        return left[: len(x)], working - left[len(x) :]
+
+    def _climb(self, params: Floats, eta: Floats, free: bool) -> Summit:
+        """By Newton's method under the approximate information; in the params too, if `free`."""
+        x, at, unit = self.standardised(), self.trials.moments(eta), 1.0
+        if self.rows.weights is not None:
+            unit = float(self.rows.weights.mean())
+        for self.steps in range(1, MOST_STEPS + 2):  # noqa: B020
+            x, (move,) = self._projected(x, at.residuals[None], at.weights)
+            step = core.invert(x * at.weights @ x.T) @ (x @ at.residuals) * free
+            move += step @ x
+            slope = float(move @ at.residuals)
+            if not slope > 1e-13 * unit * max(1.0, len(eta) / 100):
+                break
+            # The likelihood is concave, so its slope along the move says whether that is too long.
+            length = 1.0
+            while True:
+                trial = self.trials.moments(at.eta + length * move)
+                if move @ trial.residuals > -0.5 * slope or length < 1e-9:
+                    break
+                length /= 2
+            params, at = params + length * step, trial
+        return Summit(params, at, self._refined(x, at) if len(eta) <= EXACT_ROWS else x)
+
+    def _refined(self, x: Floats, at: RowMoments) -> Floats:
+        """Projected under the exact information, whose products are differences of residuals."""
+        for _ in range(3 if len(x) else 0):
+            products = [
+                at.residuals - self.trials.moments(at.eta + 1e-6 * own).residuals for own in x
+            ]
+            x = x - 1e6 * self._projected(x[:0], np.array(products), at.weights)[1]
+        return x
+
+    def _summit_at(self, params: Floats) -> Summit:
+        known = self.summit
+        if known is None or not np.array_equal(known.params, params):
+            near = known is not None and np.abs(params - known.params).max() < 1
+            if known is not None and near:
+                eta = known.at.eta + (params - known.params) @ known.columns
+            else:
+                eta = Likelihood.predictors(self, params)[0]
+            known = self.summit = self._climb(params, eta, False)
+        return known
+
+    def evaluate(self, params: Floats, order: int = GRADIENT) -> tuple[float, Floats, Floats]:
+        summit = self._summit_at(params)
+        return self.trials.evaluate(summit.at.eta, summit.columns)
+
+    def objective(self, settings: Settings) -> core.Objective:
+        return core.Callback(self.evaluate, self.layout.size)
+
+    def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
+        summit = self._summit_at(params)
+        return (summit.columns * summit.at.residuals).T, None
+
+    def bias(self, params: Floats) -> Floats:
+        """Of the score, from the intercepts that are estimated."""
+        summit, design = self._summit_at(params), self.rows.design
+        weights = fitted_weights(self)
+        chances = self.y - summit.at.residuals / np.where(weights > 0, weights, np.inf)
+        eta = self.family.link.near(chances.clip(1e-12, 1 - 1e-12))[None]
+        others = tuple(own for own in design.absorbed if own is not unit_of(design))
+        return summit.columns @ bias_by_row(self, eta, weights, others)[0][0]
+
+
+class Conditioned(Debiased):
+    name, independent_rows = "absorbed, conditional", False
+
+    def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
+        return OneFactorLikelihood if len(design.absorbed) == 1 else SeveralFactorsConditioned
+
+    def stacked_scores(
+        self, likelihood: Likelihood, params: Floats, settings: Settings
+    ) -> tuple[Floats, Grouping | None]:
+        return likelihood.scores_within(params, settings, {likelihood.rows.design.absorbed[0].name})
+
+    def search(self, model: Model) -> Found:
+        if len(model.design.absorbed) == 1:
+            return Conditional().search(model)
+        found = Plain().search(plain_model(model))
+        lengths, unit = Lengths.of(found.model), unit_of(model.design)
+        counts = dict(
+            zip((own.name for own in model.design.absorbed), lengths.intercepts, strict=True)
+        )
+        units = counts.pop(unit.name)
+        others = max(sum(counts.values()) - len(counts), 1)
+        if lengths.trials < ENOUGH_ROWS * others and model.layout.coefficients:
+            corrected = model.but(effects=Corrected())
+            return corrected.effects.search(corrected)
+        # The bias is in proportion to the other intercepts, and the error to the root of the rows.
+        if lengths.trials < others * max(others, MANY_ROWS):
+            model = model.but(effects=ConditionedAndCorrected())
+        elif not self.maximises:
+            model = model.but(effects=Conditioned())
+        likelihood, plain = model.likelihood, found.solution
+        likelihood.start_from(found.model.likelihood, plain.params, 1 - units / lengths.trials)
+        params, steps = likelihood.summit.params, likelihood.steps
+        value, _, information = likelihood.evaluate(params)
+        if not model.effects.maximises and model.layout.coefficients:
+            move = core.invert(information) @ likelihood.bias(params)
+            if np.abs(move).max() < 1:  # else the slopes are infinite, and have no bias
+                params = params - move
+                value, _, information = likelihood.evaluate(params)
+        status, inverse = CONVERGED if steps <= MOST_STEPS else STALLED, core.invert(information)
+        solution = Solution(status, steps, plain.least_pivot, params, value, information, inverse)
+        return Found(model, model.objective(), solution, found.absorbed - unit.count, found.notices)
+
+    def method(self, model: Model) -> str:
+        return (
+            f"conditional likelihood given each {unit_of(model.design).name}, intercepts absorbed"
+        )
+
+    def intercepts(self, solved: Callable[[], tuple[Model, Solution]]) -> Intercepts:
+        model, solution = solved()
+        return super().intercepts(lambda: (plain_model(model), solution))
+
+    def likelihood_name(self, family: Family) -> str:
+        return "Conditional log-likelihood"
+
+    def removed(self, family: Family, groups: Mapping[str, int]) -> tuple[str, str]:
+        unit = max(groups, key=groups.__getitem__)
+        words, refusal = Conditional().removed(family, {unit: groups[unit]})
+        return words, f"{refusal} A logit under fe() is conditional unless bias_correction=False."
+
+    def contains(self, other: Effects) -> bool:
+        return isinstance(other, Conditioned | Conditional)
+
+
+class ConditionedAndCorrected(Conditioned):
+    """Less the bias that the other factors' intercepts leave, where they are many."""
+
+    name, maximises = "absorbed, conditional, corrected", False
+
+    def method(self, model: Model) -> str:
+        return f"{super().method(model)}, with analytic bias correction for the other factors"

@@ -1,0 +1,292 @@
+"""Estimates under fe() less their bias to first order, for panels that are not too short.
+
+Estimating each level's intercept leaves the score with a mean that is not zero. The family says
+what each row adds to it; docs/derivations.md has the formulas.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from panelglm._design import MAIN, Floats, Grouping, copied
+from panelglm._effects.stacked_levels import Plain, fitted_predictors
+from panelglm._errors import ModelError
+from panelglm._estimation.data import add_each
+from panelglm._estimation.effects import Effects, Found
+from panelglm._estimation.likelihood import Likelihood, Penalty
+from panelglm._estimation.model import Model
+from panelglm._estimation.score_sums import count_informative
+from panelglm._estimation.separation import find_separation
+from panelglm._estimation.solve import Solution, some
+from panelglm._families.base import Family, level_sums
+from panelglm._families.links import LOGIT
+from panelglm._kernels import CONVERGED, EXPECTED, OBSERVED, STALLED, core
+from panelglm._options import SAMPLING
+from panelglm._rows import ByFit
+
+FEWEST_ROWS = 5  # a level; one step leaves a probit 6% too low at four, and 27% at three
+FEWEST_FOR_ALL = 4  # rows an intercept, over all the factors
+FEWEST_FOR_MARGINS = 3
+MOST_STEPS = 100
+NUDGE = 1e-4  # of log(theta), for the slope of the bias
+FARTHEST = 15.0  # a log(theta) that still rises here has no finite root
+
+
+class Lengths(NamedTuple):
+    """Over the rows that carry information."""
+
+    trials: ByFit
+    intercepts: tuple[ByFit, ...]  # by absorbed factor
+
+    @classmethod
+    def of(cls, model: Model) -> "Lengths":
+        trials, *intercepts = model.total("apply", _lengths, merge=add_each)
+        return cls(trials, tuple(intercepts))
+
+    @property
+    def shortest(self) -> ByFit:
+        """The mean rows a level, of the factor that has fewest."""
+        return self.trials / np.maximum(np.max(self.intercepts, axis=0), 1)
+
+    def described(self, model: Model) -> str:
+        return " and ".join(
+            f"{own.name!r} has {self.trials / max(count, 1):.1f}"
+            for own, count in zip(model.design.absorbed, self.intercepts, strict=True)
+        )
+
+
+def _lengths(likelihood: Likelihood) -> tuple[ByFit, ...]:
+    rows, kept = likelihood.rows, likelihood.informative_rows()
+    each = rows.trials if rows.weight_type == SAMPLING else rows.weights
+    each = np.ones(len(rows.y)) if each is None else each
+    trials = rows.reduce(each if kept is None else each * kept)
+    return trials, *(count_informative(likelihood, own) for own in rows.design.absorbed)
+
+
+def bias_by_row(
+    likelihood: Likelihood, predictors: Floats, weights: Floats, factors: tuple[Grouping, ...]
+) -> tuple[Floats, Floats, Floats]:
+    """The bias of each row's slopes in its predictors, and of its value; and its curvatures."""
+    family, rows = likelihood.family, likelihood.rows
+    curvatures = -family.derivatives(rows.y, weights, predictors, EXPECTED)[2]
+    slopes, value, curvature = np.zeros_like(predictors), np.zeros(len(rows.y)), curvatures[0]
+    for levels in factors:
+        own = family.intercept_bias(rows.y, weights, predictors, curvature, levels)
+        if rows.weight_type == SAMPLING and rows.weights is not None:
+            # Such weights multiply a level's bias, where more rows would leave it as it is.
+            each = rows.weights / (1.0 if rows.trials is None else rows.trials.clip(1e-300))
+            mean = (level_sums(levels, each * curvature) / level_sums(levels, curvature))[
+                levels.codes
+            ]
+            own = own[0] * mean, own[1] * mean
+        slopes += own[0]
+        value += own[1]
+    return slopes, value, curvatures
+
+
+def fitted_weights(likelihood: Likelihood) -> Floats:
+    """With zero for the rows that are predicted perfectly."""
+    weights = likelihood.informative_weights()
+    return np.ones(len(likelihood.y)) if weights is None else weights
+
+
+def _score_bias(likelihood: Any, params: Floats, share: ByFit) -> tuple[Floats, ByFit]:
+    """In the params; and for a family with theta, the slope of the last in log(theta)."""
+    family, rows, design = likelihood.family, likelihood.rows, likelihood.rows.design
+    predictors, kept = fitted_predictors(likelihood, params), likelihood.informative_rows()
+    weights = fitted_weights(likelihood)
+    weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
+    slopes, _, curvatures = bias_by_row(likelihood, predictors, weights, design.absorbed)
+    # The intercepts move to take up this much of the bias, which then reaches no slope.
+    if len(design.absorbed) == 1:
+        levels = design.absorbed[0]
+        taken = (np.bincount(levels.codes, slopes[0]) / level_sums(levels, curvatures[0]))[
+            levels.codes
+        ]
+    else:
+        positive = np.abs(curvatures[0])
+        working = slopes[0] / np.where(positive > 0, positive, np.inf)
+        taken = working - likelihood.projection().residuals(working[None], positive)[0]
+    left, basis = slopes[0] - curvatures[0] * taken, likelihood.layout.bases[MAIN]
+    bias = [
+        rows.reduce((column - centre) * left) * scale * share
+        for column, centre, scale in zip(likelihood.columns, basis.centre, basis.scale, strict=True)
+    ]
+    if not family.has_theta:
+        return np.array(bias).T, 0.0
+
+    def of_theta(slopes: Floats) -> ByFit:
+        own = rows.reduce(slopes[1] - curvatures[1] * taken) * share
+        if alone is None or not alone.any():
+            return own
+        # A row alone in its level says nothing of theta, so all of its score is bias.
+        return own + rows.reduce(family.derivatives(rows.y, alone, predictors)[1][1])
+
+    bias.append(of_theta(slopes))
+    predictors[1] += NUDGE
+    nudged = of_theta(bias_by_row(likelihood, predictors, weights, design.absorbed)[0])
+    return np.array(bias).T, (nudged - bias[-1]) / NUDGE
+
+
+def _likelihood_bias(likelihood: Likelihood, params: Floats) -> ByFit:
+    predictors, factors = fitted_predictors(likelihood, params), likelihood.rows.design.absorbed
+    value = bias_by_row(likelihood, predictors, fitted_weights(likelihood), factors)[1]
+    return likelihood.rows.reduce(value)
+
+
+def _is_binary(likelihood: Likelihood) -> bool:
+    return likelihood.rows.trials is None and core.describe(likelihood.y)[3]
+
+
+def _singletons(likelihood: Likelihood) -> ByFit:
+    kept = likelihood.informative_rows()
+    return 0 if kept is None else likelihood.rows.reduce(fitted_weights(likelihood) * ~kept)
+
+
+def _observations(likelihood: Likelihood) -> ByFit:
+    return likelihood.rows.observations(likelihood.informative_rows())
+
+
+def times(matrix: Floats, vector: Floats) -> Floats:
+    return np.einsum("...ij,...j->...i", matrix, vector)
+
+
+def _unasked(model: Model) -> Model:
+    other = copied(model)
+    other.options = model.options._replace(bias_correction=False)
+    return other
+
+
+def plain_model(model: Model) -> Model:
+    return model.but(effects=Plain(), options=model.options._replace(bias_correction=False))
+
+
+class Debiased(Plain):
+    """What the estimators of a binary response under fe() share."""
+
+    corrects_bias = True
+
+    def for_margins(self, model: Model) -> Model:
+        """Their bias is small at the plain estimates, and large at those without a bias."""
+        lengths = Lengths.of(model)
+        if lengths.shortest < FEWEST_FOR_MARGINS and model.layout.coefficients:
+            raise ModelError(
+                f"Effects on the probability need {FEWEST_FOR_MARGINS} informative rows a level, "
+                f"but {lengths.described(model)}. Report the coefficients, or use "
+                'family="gaussian" or (1 | id); bias_correction=False gives the biased effects.'
+            )
+        return plain_model(model)
+
+
+class Corrected(Debiased):
+    """One step from the maximum (Fernandez-Val 2009; with Weidner 2016)."""
+
+    name, maximises = "absorbed, corrected", False
+
+    def search(self, model: Model) -> Found:
+        found = super().search(_unasked(model))
+        found.model.options = model.options
+        model, objective, solution = found[:3]
+        data, asked = model.data, model.options.bias_correction
+        if not model.layout.coefficients or data.singles_out(solution.status != CONVERGED):
+            return found
+        dispersion = self._dispersion(model, solution)
+        self._check_length(model, dispersion)
+        bias = model.total("apply", _score_bias, solution.params, dispersion, merge=add_each)[0]
+        separation = find_separation(model.fork(), objective, solution)
+        inverse = solution.inverse if separation is None else separation.inverse
+        params = solution.params - times(inverse, bias)
+        value, _, information = data.evaluate(objective, params, EXPECTED)
+        if data.singles_out(~np.isfinite(value)) or (asked and separation is not None):
+            raise ModelError(
+                "A bias correction needs finite slopes, but some columns predict the outcome "
+                "perfectly, or nearly; fit with bias_correction=False to see which."
+            )
+        corrected = {"params": params, "value": value, "information": information}
+        return found._replace(
+            solution=solution._replace(**corrected, inverse=core.invert(information))
+        )
+
+    def _dispersion(self, model: Model, solution: Solution) -> ByFit:
+        """Shares that vary less than a binomial's bias the slopes less, in proportion."""
+        if model.family.has_likelihood and not some(model.outcome.fractional > 0):
+            return np.ones_like(solution.value)
+        if not model.data.singles_out(True) or model.total("apply", _is_binary, merge=all):
+            return np.ones_like(solution.value)
+        rows = model.total("apply", _observations)
+        return model.total("pearson", solution.params) / max(rows - sum(Lengths.of(model)[1]), 1)
+
+    def _check_length(self, model: Model, dispersion: ByFit) -> None:
+        lengths = Lengths.of(model)
+        short = lengths.shortest < FEWEST_ROWS * dispersion
+        short |= lengths.trials < FEWEST_FOR_ALL * dispersion * sum(lengths.intercepts)
+        if model.data.singles_out(short & model.family.link.distribution):
+            instead = "the logit link with one short factor"
+            if model.options.bias_correction and model.family.link is LOGIT:
+                instead = "the default, bias_correction=None"
+            raise ModelError(
+                f"With an intercept for each level, the slopes of this binary model are biased, "
+                f"and a correction holds only from {FEWEST_ROWS} informative rows a level of each "
+                f"factor ({FEWEST_FOR_ALL} over all of them), but {lengths.described(model)}. Use "
+                f'{instead}, (1 | id) with within() and between(), or family="gaussian"; '
+                "bias_correction=False gives the biased estimates."
+            )
+
+    def method(self, model: Model) -> str:
+        return f"{Effects.method(self, model)}, intercepts absorbed, with analytic bias correction"
+
+
+class Adjusted(Plain):
+    """For a family with theta: the root of the score less its bias, however short the panel."""
+
+    name, corrects_bias = "absorbed, adjusted", True
+
+    def search(self, model: Model) -> Found:
+        found = super().search(_unasked(model))
+        found.model.options = model.options
+        model, objective, plain = found[:3]
+        data, family = model.data, model.family
+        # The kernels take one theta for a block of rows, so stacked fits can have only the bias
+        # that needs none of them: that of counts, without singletons.
+        data.singles_out(not family.link.multiplicative or model.total("apply", _singletons) > 0)
+        # Intercepts that the factors share are estimated once.
+        levels = sum(map(data.group_count, range(len(model.design.absorbed))))
+        share = 1 - (levels - found.absorbed) / np.maximum(sum(Lengths.of(model).intercepts), 1)
+        params, step = plain.params.copy(), np.zeros_like(plain.params)
+        # The maximum is often at an infinite theta, where the root is not.
+        vague = (plain.inverse[..., -1, -1] * model.unit > 1) | (params[..., -1] > FARTHEST)
+        params[..., -1] = np.where(vague, params[..., -1].clip(max=3.0), params[..., -1])
+        for steps in range(MOST_STEPS):  # noqa: B007
+            value, gradient, information = data.evaluate(objective, params + step, OBSERVED)
+            if data.singles_out(~np.isfinite(value)):
+                if not step.any():
+                    return found._replace(solution=plain._replace(status=STALLED))
+                step, done = step / 2, False
+                continue
+            params = params + step
+            if family.bounded_parameters and data.singles_out(params[..., -1] > FARTHEST):
+                return found
+            bias, curvature = model.total("apply", _score_bias, params, share, merge=add_each)
+            information[..., -1, -1] += curvature
+            step = times(core.invert(information), gradient - bias)
+            done = ~(np.abs((step * (gradient - bias)).sum(axis=-1)) > 1e-11 * model.unit)
+            if np.all(done | np.logical_not(data.pending)):
+                break
+            step /= np.abs(step).max(axis=-1, keepdims=True).clip(min=1.0)
+        if model.family.expected_errors:
+            information = data.evaluate(objective, params, EXPECTED)[2]
+            information[..., -1, -1] += curvature
+        status, steps = np.where(done, CONVERGED, STALLED)[()], plain.iterations + steps
+        inverse = core.invert(information)
+        solution = Solution(status, steps, plain.least_pivot, params, value, information, inverse)
+        model = model.evaluated(penalty=Penalty(params, bias, curvature))
+        excess = model.total("apply", _likelihood_bias, params) * share
+        return found._replace(
+            model=model, objective=model.objective(), solution=solution, excess=excess
+        )
+
+    def method(self, model: Model) -> str:
+        return "adjusted profile likelihood, intercepts absorbed"
+
+    def likelihood_name(self, family: Family) -> str:
+        return "Adjusted log-likelihood"

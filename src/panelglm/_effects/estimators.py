@@ -1,0 +1,52 @@
+"""Which estimator fe() stands for."""
+
+from panelglm._design import Design
+from panelglm._effects.conditioned import Conditioned, ConditionedAndCorrected, can_condition
+from panelglm._effects.corrections import Adjusted, Corrected
+from panelglm._effects.stacked_levels import Plain
+from panelglm._estimation.data import Data
+from panelglm._estimation.effects import Effects
+from panelglm._estimation.solve import some
+from panelglm._families.base import Family
+from panelglm._options import Options
+
+ESTIMATORS = (Plain, Conditioned, ConditionedAndCorrected, Corrected, Adjusted)
+
+
+class FixedEffects(Plain):
+    """As the formula gives them. A model takes the estimator that suits its family and rows."""
+
+    def check_design(self, family: Family, design: Design, options: Options) -> None:
+        if family.biased_by_intercepts or family.has_theta:
+            options = options._replace(bias_correction=False)
+        super().check_design(family, design, options)
+
+    def estimator(self, family: Family, data: Data, options: Options) -> Effects:
+        asked = options.bias_correction
+        if asked is not None and not asked:
+            return Plain()
+        if family.has_theta:
+            return Adjusted()
+        if asked:
+            return Corrected()
+        # The slopes have no such bias under the log and identity links, and another with lags.
+        if not (family.biased_by_intercepts and family.link.distribution):
+            return Plain()
+        if data.design.lagged_response:
+            return Plain()
+        if family.has_likelihood and family.conditioning and family.link is family.conditioning[1]:
+            # Stacked fits share one estimator, so those that may need another are made alone.
+            if data.outcome.weight_type is None and not some(
+                data.outcome.trials != data.outcome.rows
+            ):
+                return (
+                    Corrected() if data.singles_out(data.outcome.fractional > 0) else Conditioned()
+                )
+            if not data.singles_out(True):
+                return Plain()
+            if data.over_rows(can_condition, merge=all):
+                return Conditioned()
+        return Corrected()
+
+    def named(self, name: str) -> Effects:
+        return next((kind() for kind in ESTIMATORS if kind.name == name), self)
