@@ -131,6 +131,12 @@ def test_default_clusters_give_one_treated_unit_no_error(effects):
     assert np.isnan(fit.se["on"]) and band.lower.isna().tolist() == [True, False]
 
 
+def test_ordinal_strata_have_a_sandwich_too():
+    with pytest.warns(pg.PanelGLMWarning, match="on: only one cluster"):
+        fit = pg.fit("grade ~ x + on + strata(id)", policy(1), "ordinal")
+    assert fit.se.isna().tolist() == [False, True]
+
+
 def test_a_level_of_one_row_has_no_robust_error():
     with pytest.warns(pg.PanelGLMWarning, match="only one unit"):
         fit = pg.fit("y ~ x + I(id + t == 0)", policy(1), vcov="HC1")

@@ -51,7 +51,11 @@ def choose_covariance(
     sampled = model.outcome.weight_type == SAMPLING and (options.vcov is None or bool(composite))
     units = model.default_clusters()
     if not (options.robust or units or sampled):
-        return _own(model, solution, df_resid, scale, composite), []
+        covariance = _own(model, solution, df_resid, scale, composite)
+        if not (composite and (lone := lone_directions(model.fork(), None, False, True))):
+            return covariance, []
+        missed, notices = _missed(model, solution, scale, lone, "cluster")
+        return covariance._replace(unknown=missed), notices
     names = tuple(own.name for own in model.design.clusters)
     stacks = effects.stacks_scores(family, model.design, units or model.design.clusters)
     if not (stacks and options.vcov not in LEVERAGE_POWERS or data.singles_out(True)):
@@ -222,18 +226,10 @@ class Sandwich:
         )
         diagonal = np.einsum("...jj->...j", matrix)
         if lone:
-            roots = np.array(lone).T
-            sizes = np.abs(np.einsum("ji,ji->i", solution.information @ roots, roots))
-            roots /= np.sqrt(np.maximum(sizes / dispersion, 1e-100))
-            unknown.append(transform @ roots)
-            # What rounding leaves in the other coefficients must not count against them.
-            noise = 1e-6 * np.outer(
-                np.linalg.norm(transform, axis=1), np.linalg.norm(roots, axis=0)
+            missed, doubts = _missed(
+                model, solution, dispersion, lone, "cluster" if names else "unit"
             )
-            unknown[0][np.abs(unknown[0]) < noise] = 0.0
-            why = "only one cluster identifies" if names else "only one unit identifies"
-            advice = 'A sandwich needs several; vcov="model" gives the model\'s own errors'
-            notices += _no_errors(model, unknown[0], f"{why} them. {advice}")
+            unknown, notices = [missed], notices + doubts
         if len(names) == 2 and data.singles_out((negative := diagonal < 0).any(axis=-1)):
             sizes, axes = np.linalg.eigh(inner)
             root = transform @ axes * np.sqrt(sizes.clip(0))
@@ -247,8 +243,25 @@ class Sandwich:
             notices += _no_errors(model, unknown[-1], why)
         diagonal = np.einsum("...jj->...j", matrix)
         diagonal[diagonal < 0] = 0.0  # rounding
-        missed = np.hstack(unknown) if unknown else None
-        return covariance._replace(matrix=matrix, unknown=missed), notices
+        missing = np.hstack(unknown) if unknown else None
+        return covariance._replace(matrix=matrix, unknown=missing), notices
+
+
+def _missed(
+    model: Model, solution: Solution, dispersion: float, lone: list[Floats], unit: str
+) -> tuple[Floats, list[Notice]]:
+    """The lone directions in the parameters, each as long as the model's own standard error."""
+    roots, transform = np.array(lone).T, model.layout.transform
+    sizes = np.abs(np.einsum("ji,ji->i", solution.information @ roots, roots))
+    roots /= np.sqrt(np.maximum(sizes / dispersion, 1e-100))
+    missed = transform @ roots
+    # What rounding leaves in the other coefficients must not count against them.
+    noise = 1e-6 * np.outer(np.linalg.norm(transform, axis=1), np.linalg.norm(roots, axis=0))
+    missed[np.abs(missed) < noise] = 0.0
+    why = f"only one {unit} identifies them, and a sandwich needs several"
+    if not model.effects.own_clusters(model.family, model.design):
+        why += '; vcov="model" gives the model\'s own errors'
+    return missed, _no_errors(model, missed, why)
 
 
 def _no_errors(model: Model, unknown: Floats, why: str) -> list[Notice]:
