@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from panels import CELLS, panel
+from scipy import optimize
 
 import panelglm as pg
 from panelglm._errors import EstimabilityWarning
@@ -182,3 +183,20 @@ def answers(fit, cell, new):
     changes = fit.contrasts("f", at=at, by="z")[columns]
     assert changes.estimate.isna().any()
     return [fit.predict(new), fit.margins(terms=["x", "z"])[columns], changes]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_coefficient_is_infinite_if_no_separating_plane_does_without_it(seed):
+    rng = np.random.default_rng(seed)
+    x, group = rng.normal(size=(3, 40)), rng.integers(0, 12, 40)
+    y = x[0] + 0.5 * x[1] + seed % 2 * rng.logistic(size=40) > 0.3
+    data = pd.DataFrame({"a": x[0], "b": x[1], "c": x[2], "g": group, "y": y})
+    fit = pg.fit("y ~ a + factor(g)" if seed % 2 else "y ~ a + b + c", data, "binomial")
+    rows = fit._fitted.held.design.main.dense(40).T * (2 * y - 1)[:, None]
+
+    def can_go(direction):
+        return optimize.linprog(-direction, -rows, np.zeros(40), bounds=(-1, 1)).fun < -1e-7
+
+    sides = np.array([[can_go(unit), can_go(-unit)] for unit in np.eye(len(fit.coef))])
+    assert (fit.coef.isna() == sides.all(axis=1)).all()
+    assert (np.isinf(fit.coef) == (sides.sum(axis=1) == 1)).all()

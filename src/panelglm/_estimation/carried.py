@@ -2,6 +2,12 @@
 
 The solver's path to the supremum is one of many if several directions are flat. A coefficient is
 infinite only if the supremum cannot be reached while it is held; otherwise any value serves.
+
+In the flat directions, let H be the information part of the way along the path, which is a positive
+sum of a a' over the separated rows a, and let c give the coefficient. Moving along H^-1 c disturbs
+those rows least. If the path still serves once that move has cancelled the coefficient, it is
+carried. If no row suffers however far the move goes the other way, then c = H H^-1 c is a positive
+sum of rows, and so is infinite. What neither settles takes a search.
 """
 
 import numpy as np
@@ -10,39 +16,49 @@ from panelglm._design import Floats, Mask
 from panelglm._estimation.model import Model
 from panelglm._estimation.separation import Separation
 from panelglm._estimation.solve import Solution
-from panelglm._kernels import GRADIENT, INVALID, core
+from panelglm._kernels import EXPECTED, GRADIENT, INVALID, core
+
+# Each search costs about a fit. They begin with the coefficient likeliest to be infinite, and the
+# rest count as carried after so many, or after so many in a row have been found to be.
+MOST_SEARCHES, MOST_CARRIED = 20, 2
 
 
 def carried_along(
     model: Model, objective: core.Objective, solution: Solution, found: Separation, asked: Mask
 ) -> Mask:
     """Those of the `asked` coefficients that the supremum does not need to be infinite."""
-    carried, flat = np.zeros(len(asked), bool), found.flat
-    if flat.shape[1] < 2:
+    carried = np.zeros(len(asked), bool)
+    if found.flat.shape[1] < 2:
         return carried
     # On axes of unit length in the params, the solver's longest safe step keeps its meaning.
-    path, axes = flat @ found.distances, np.linalg.qr(flat)[0]
-    within = core.Mapped(objective, np.ascontiguousarray(axes), solution.params - path)
-    contrasts = model.layout.transform @ axes
-    slack = 1e-5 * model.unit + 1e-10 * abs(solution.value)
+    whole, axes = found.flat @ found.distances, np.ascontiguousarray(np.linalg.qr(found.flat)[0])
+    within, path = core.Mapped(objective, axes, solution.params - whole), whole @ axes
+    target = solution.value - 1e-5 * model.unit - 1e-10 * abs(solution.value)
+
+    def serves(point: Floats) -> bool:
+        return bool(within.evaluate(point, GRADIENT)[0] >= target)
+
+    information = np.nan_to_num(within.evaluate(0.1 * path, EXPECTED)[2])
+    sizes, turn = np.linalg.eigh(information)
+    sizes = np.abs(sizes) + 1e-12 * np.abs(sizes).max() + 1e-100
+    contrasts = model.layout.transform[: len(asked)] @ axes
+    moves, unsettled = (contrasts @ turn / sizes) @ turn.T, {}
     for j in np.flatnonzero(asked):
-        carried[j] = _held_maximum(model, within, path @ axes, contrasts[j], solution.value - slack)
+        reached, variance = contrasts[j] @ path, contrasts[j] @ moves[j] + 1e-300
+        move = moves[j] * (reached / variance)
+        carried[j] = serves(3 * (path - move))
+        if not (carried[j] or serves(path + 30 * move)):
+            carried[j], unsettled[j] = True, reached**2 / variance
+    run = 0
+    for j in sorted(unsettled, key=unsettled.__getitem__, reverse=True)[:MOST_SEARCHES]:
+        carried[j] = _held_maximum(model, within, contrasts[j]) >= target
+        if (run := (run + 1) * carried[j]) == MOST_CARRIED:
+            break
     return carried
 
 
-def _held_maximum(
-    model: Model, within: core.Objective, reached: Floats, contrast: Floats, target: float
-) -> bool:
-    """Whether the target is reached in the flat directions that leave `contrast` at 0."""
-    from scipy.linalg import null_space
-
-    free = np.ascontiguousarray(null_space(contrast[None]))
-    held = core.Mapped(within, free)
-    value, gradient, _ = held.evaluate(free.T @ reached, GRADIENT)
-    if value >= target:
-        return True
-    # For the dummy of a level without events, the rest of the path is still the best there is.
-    if np.abs(gradient).max() * np.abs(reached).max() < 1e-3 * (target - value):
-        return False
-    best = model.maximise(held, np.zeros(free.shape[1]), polish=False, subsample=False)
-    return best.status != INVALID and best.value >= target
+def _held_maximum(model: Model, within: core.Objective, contrast: Floats) -> float:
+    free = np.ascontiguousarray(np.linalg.qr(contrast[:, None], "complete")[0][:, 1:])
+    start = np.zeros(free.shape[1])
+    best = model.maximise(core.Mapped(within, free), start, polish=False, subsample=False)
+    return -np.inf if best.status == INVALID else float(best.value)
