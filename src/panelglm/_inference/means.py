@@ -68,9 +68,7 @@ class _Means:
         cells = list(product(*levels))
         self.keys = [tuple(key for key, _ in cell) for cell in cells]
         self.settings = [dict(zip(labels, (row for _, row in cell), strict=True)) for cell in cells]
-        # On its grid emmeans averages the predictor, where one predictor gives the mean.
-        one_predictor = fitted.family.is_direct(Predictors(np.zeros((1, 1)), None, 0.0))
-        self.inverted = balanced and one_predictor and not self.link
+        self.inverted = _averages_link(fitted, request)
         self.averager = Averager(fitted, scenarios, self.population, self.link or self.inverted)
         outcome = outcome_levels(fitted)
         if self.link:
@@ -80,6 +78,12 @@ class _Means:
 
     def __iter__(self) -> Iterator[Quantities]:
         return (self.averager.average(at, self.settings) for _, at in self.choices)
+
+
+def _averages_link(fitted: Fitted, request: MeansRequest) -> bool:
+    """On its grid emmeans averages the predictor and then inverts it, if one gives the mean."""
+    one_predictor = fitted.family.is_direct(Predictors(np.zeros((1, 1)), None, 0.0))
+    return one_predictor and (request.grid, request.type) == ("balanced", "response")
 
 
 def _label(scenarios: Scenarios, name: str) -> str:
@@ -163,7 +167,7 @@ def _is_ratio_of_link(fitted: Fitted, request: MeansRequest, scale: str) -> bool
             'type="link" for ratios of the means.'
         )
     if request.type == "link" or fitted.effects.has_means:
-        return False
+        return scale == natural and _averages_link(fitted, request)
     if scale != natural:
         raise ModelError(
             "strata() removes the units' intercepts, so it identifies no means to compare; use "
