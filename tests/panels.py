@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import special, stats
 
 import panelglm as pg
 from panelglm._options import Options
@@ -17,6 +17,13 @@ CDFS = {
     "cauchit": lambda z: 0.5 + np.arctan(z) / np.pi,
 }
 TWO_PART = ("zip", "zinb", "hurdle_poisson", "hurdle_negbin")
+# fe() would bias these. The grid has only pooled cells for their other links.
+WITHOUT_FE = ("negbin1", "truncated_poisson", "truncated_negbin", "betabinomial", "tobit")
+TRIALS, LIMITS = 7, (-0.5, 1.5)
+RESPONSES = {
+    "betabinomial": f"cbind(y, {TRIALS} - y)",
+    "tobit": "censored(y, left = {}, right = {})".format(*LIMITS),
+}
 LINKS = {
     "gaussian": ("identity", "log", "inverse", "sqrt"),
     "binomial": (*CDFS, "log", "identity"),
@@ -24,7 +31,10 @@ LINKS = {
     "gamma": ("log", "inverse", "identity", "sqrt"),
     "inverse_gaussian": ("log", "1/mu^2", "inverse", "identity", "sqrt"),
     "negbin": ("log", "sqrt", "identity"),
+    **dict.fromkeys(("negbin1", "truncated_poisson", "truncated_negbin"), ("log",)),
     "beta": tuple(CDFS),
+    "betabinomial": tuple(CDFS),
+    "tobit": ("identity",),
     "quasibinomial": ("logit", "probit"),
     "quasipoisson": ("log", "sqrt"),
     "quasi": ("identity", "log"),
@@ -68,13 +78,13 @@ class Cell(NamedTuple):
                 link == "logit" and family in ("binomial", "ordinal", "multinomial")
             )
         if effects in ("fe", "fe2"):
-            return family not in ("ordinal", "multinomial", *TWO_PART)
+            return family not in ("ordinal", "multinomial", *TWO_PART, *WITHOUT_FE)
         if not self.random:
             return True
         if family == "multinomial":
             return effects in ("exact", "laplace")
         unbounded = link in CDFS or (link == "log" and family != "binomial")
-        linear = (family, link) == ("gaussian", "identity")
+        linear = family in ("gaussian", "tobit") and link == "identity"
         return (unbounded or linear) and not family.startswith("quasi")
 
     @property
@@ -94,7 +104,8 @@ class Cell(NamedTuple):
 
     def formula(self, terms="x + z", zero="z"):
         right = " + ".join(filter(None, [terms, EFFECTS[self.effects][0]]))
-        return f"y ~ {right}" + (f" | {zero}" if self.family in TWO_PART else "")
+        left = RESPONSES.get(self.family, "y")
+        return f"{left} ~ {right}" + (f" | {zero}" if self.family in TWO_PART else "")
 
     def fit(self, data, terms="x + z", **options):
         return pg.fit(self.formula(terms), data, self.family, **self.options | options)
@@ -106,6 +117,7 @@ CELLS = [
     for link in links
     for effects in EFFECTS
     if (cell := Cell(family, link, effects)).exists
+    and (family not in WITHOUT_FE or link == links[0] or effects == "pooled")
 ]
 
 
@@ -121,6 +133,11 @@ def draw(family, link, eta, rng, levels=4):
     if family == "beta":
         mean = CDFS[link](0.5 * eta).clip(0.03, 0.97)
         return rng.beta(12 * mean, 12 * (1 - mean)).clip(1e-6, 1 - 1e-6)
+    if family == "betabinomial":
+        mean = CDFS[link](eta).clip(0.01, 0.99)
+        return rng.binomial(TRIALS, rng.beta(4 * mean, 4 * (1 - mean)))
+    if family == "tobit":
+        return (0.3 + eta + 0.8 * rng.normal(size=n)).clip(*LIMITS)
     if family.endswith("binomial"):
         chance = CDFS[link](eta) if link in CDFS else 0.4 + 0.1 * np.tanh(eta)
         return (rng.random(n) < chance).astype(int)
@@ -133,6 +150,11 @@ def draw(family, link, eta, rng, levels=4):
         return rng.gamma(5, mean / 5)
     if family == "inverse_gaussian":
         return rng.wald(mean, 40)
+    if family == "negbin1":
+        return rng.poisson(rng.gamma(mean / 1.5, 1.5))
+    if family.startswith("truncated"):
+        law = stats.poisson(mean) if "poisson" in family else stats.nbinom(2.5, 2.5 / (2.5 + mean))
+        return law.isf(rng.random(n) * law.sf(0)).astype(int)
     if family in ("negbin", "zinb", "hurdle_negbin"):
         size = 2.5 if link == "log" else 8
         mean = rng.gamma(size, mean / size)

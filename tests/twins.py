@@ -3,7 +3,7 @@
 from itertools import combinations, permutations
 
 import numpy as np
-from panels import CDFS
+from panels import CDFS, LIMITS, TRIALS
 from scipy import integrate, optimize, special, stats
 
 MEANS = CDFS | {
@@ -29,12 +29,21 @@ def log_density(fit, data, shift=0.0, y=None):
         one, two = predictor(coef, data, "1:") + first, predictor(coef, data, "2:") + second
         return (y == 1) * one + (y == 2) * two - np.logaddexp(0, np.logaddexp(one, two))
     eta = predictor(coef, data) + predictor(coef, data, "count_") + shift
+    # That of a dispformula, which is one without it.
+    modelled, varies = np.exp(predictor(coef, data, "disp_")), coef.index.str.match("disp_").any()
+    theta = modelled if varies else fit.theta
     if family == "ordinal":
         cuts = np.r_[-np.inf, coef.filter(like="|"), np.inf]
-        chance = CDFS[fit.link](cuts[y + 1] - eta) - CDFS[fit.link](cuts[y] - eta)
+        chance = np.subtract(*(CDFS[fit.link]((cuts[y + k] - eta) / modelled) for k in (1, 0)))
         return np.log(np.maximum(chance, 1e-300))
     mean, spread = MEANS[fit.link](eta), fit.dispersion
-    if spread not in (None, 1) and not fit.re_cov:
+    if varies:
+        spread = modelled**2 if family in ("gaussian", "tobit") else 1 / modelled
+    if family == "tobit":
+        law = stats.norm(mean, np.sqrt(spread))
+        tails = np.where(y <= LIMITS[0], law.logcdf(LIMITS[0]), law.logsf(LIMITS[1]))
+        return np.where((y > LIMITS[0]) & (y < LIMITS[1]), law.logpdf(y), tails)
+    if not varies and spread not in (None, 1) and not fit.re_cov:
         spread = fit.deviance / fit.nobs  # as R's logLik does
     if family == "gaussian":
         return stats.norm.logpdf(y, mean, np.sqrt(spread))
@@ -42,19 +51,26 @@ def log_density(fit, data, shift=0.0, y=None):
         return stats.bernoulli.logpmf(y, mean).clip(-700)
     if family == "beta":
         mean = mean.clip(1e-12, 1 - 1e-12)
-        return stats.beta.logpdf(y, mean * fit.theta, (1 - mean) * fit.theta)
+        return stats.beta.logpdf(y, mean * theta, (1 - mean) * theta)
+    if family == "betabinomial":
+        mean = mean.clip(1e-12, 1 - 1e-12)
+        return stats.betabinom.logpmf(y, TRIALS, mean * theta, (1 - mean) * theta)
+    if family == "negbin1":
+        return stats.nbinom.logpmf(y, mean / theta, 1 / (1 + theta))
     if family == "gamma":
         return stats.gamma.logpdf(y, 1 / spread, scale=mean * spread)
     if family == "inverse_gaussian":
         return stats.invgauss.logpdf(y, mean * spread, scale=1 / spread)
 
     def counts(k):
-        if fit.theta in (None, np.inf):
+        if theta is None or np.isinf(theta).all():
             return stats.poisson.logpmf(k, mean)
-        return stats.nbinom.logpmf(k, fit.theta, fit.theta / (fit.theta + mean))
+        return stats.nbinom.logpmf(k, theta, theta / (theta + mean))
 
     if family in ("poisson", "negbin"):
         return counts(y)
+    if family.startswith("truncated"):
+        return np.where(y > 0, counts(y) - np.log(-np.expm1(counts(0))), -np.inf)
     gate = special.expit(predictor(coef, data, "zero_"))
     if family in ("zip", "zinb"):
         return np.log((y == 0) * gate + (1 - gate) * np.exp(counts(y)) + 1e-300)

@@ -24,6 +24,7 @@ def fit(
     reml: bool | None = None,
     thresholds: str = "flexible",
     nominal: str | None = None,
+    dispformula: str | None = None,
     reference: object = None,
     variance: str | None = None,
     bias_correction: bool | None = None,
@@ -63,6 +64,9 @@ def fit(
         The structure of ordinal thresholds.
     nominal : str, optional
         Ordinal terms freed from the parallel assumption, as ``"~ x"``.
+    dispformula : str, optional
+        Terms for the log of theta, of a Gaussian or tobit sd, of a gamma's precision or of an
+        ordinal scale, as ``"~ z"``. Their coefficients come last, as ``disp_z``.
     reference : optional
         The multinomial base level; by default the first.
     variance : str, optional
@@ -82,7 +86,7 @@ def fit(
     0.51015
     """
     given = link, weights, vcov, cluster, panel, quadrature, reml, thresholds, nominal, reference
-    options = Options(*given, variance, bias_correction, threads, weight_type)
+    options = Options(*given, variance, bias_correction, threads, weight_type, dispformula)
     if type(data).__module__.startswith("dask"):
         from panelglm._dask import fit_partitions
 

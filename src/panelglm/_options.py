@@ -30,6 +30,7 @@ class Options(NamedTuple):
     bias_correction: bool | None = None
     threads: int | None = None
     weight_type: str | None = None
+    dispformula: str | None = None
 
     @property
     def robust(self) -> bool:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import twins
 from numpy.testing import assert_allclose
-from panels import CELLS, LINKS, TWO_PART, Cell, panel
+from panels import CELLS, LIMITS, LINKS, TRIALS, TWO_PART, WITHOUT_FE, Cell, panel
 from scipy import special, stats
 
 import panelglm as pg
@@ -35,6 +35,13 @@ def fitted(cell):
 
 def moments(fit, rows, shift):
     """The mean and variance, or each level's chance, by summing the twin's density."""
+    if fit.family == "tobit":
+        eta, sd = twins.predictor(fit.coef, rows) + shift, np.sqrt(fit.dispersion)
+        (nodes, weights), half = np.polynomial.legendre.leggauss(40), (LIMITS[1] - LIMITS[0]) / 2
+        excess = half * (nodes[:, None] + 1)
+        beyond = stats.norm.sf(LIMITS[0] + excess, eta, sd)
+        first, second = half * weights @ beyond, half * weights @ (2 * excess * beyond)
+        return LIMITS[0] + first, second - first**2
     levels = {"ordinal": 4, "multinomial": 3, "binomial": 2}.get(fit.family, 700)
     y = np.arange(levels)[:, None]
     chances = np.exp(twins.log_density(fit, rows, shift, y))
@@ -73,13 +80,16 @@ def test_predictions_and_residuals_follow_from_the_estimates(cell):
         variance = stats.beta.var(mean * fit.theta, (1 - mean) * fit.theta)
     else:
         mean, variance = moments(fit, rows, shift)
+    if cell.family == "betabinomial":  # its means are shares
+        rows, mean = rows.assign(y=rows.y / TRIALS), mean / TRIALS
+        variance = variance / TRIALS**2
     observed = np.eye(mean.shape[1])[rows.y] if mean.ndim > 1 else rows.y.to_numpy()
     assert_allclose(fit.predict(), mean, rtol=1e-6, atol=1e-9)
     assert_allclose(fit.residuals("response"), observed - mean, atol=1e-5)
     pearson = (observed - mean) / np.sqrt(np.maximum(variance, 1e-300))
     assert_allclose(fit.residuals("pearson"), pearson, atol=1e-4)
     assert fit.predict().index.equals(rows.index) and fit.residuals().index.equals(rows.index)
-    if not cell.random and cell.family not in (*TWO_PART, "beta"):
+    if not cell.random and cell.family not in (*TWO_PART, *WITHOUT_FE, "beta"):
         assert (fit.residuals() ** 2).sum() == pytest.approx(fit.deviance)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from panelglm._bayes.priors import Prior, rounded
 from panelglm._bayes.spreads import column_spreads, effect_spreads, predictor_unit, spread
-from panelglm._design import MAIN, Floats
+from panelglm._design import MAIN, SHAPE, Floats
 from panelglm._estimation.model import Model
 from panelglm._estimation.starts import offset_level
 from panelglm._kernels import core
@@ -36,9 +36,11 @@ def _level(model: Model, block: Block) -> float:
     if block.shift is not None:
         return 0.0 if design.main.offset is None else block.shift * float(design.main.offset.mean())
     offset = design.parts[block.part].offset
+    if block.part == SHAPE and family.in_response_units:
+        return math.log(predictor_unit(model)) - (0.0 if offset is None else float(offset.mean()))
     if block.part != MAIN or (family.link.distribution and family.has_classes):
         return 0.0 if offset is None else -float(offset.mean())
-    if family.linear and offset is not None:
+    if family.in_response_units and offset is not None:
         return model.outcome.mean - float(offset.mean())
     return float(family.baselines(model.outcome, offset_level(model))[0])
 
@@ -49,14 +51,21 @@ def coefficients(model: Model) -> list[Quantity]:
     unit, found = predictor_unit(model), {}
     spreads = {part: column_spreads(model, part) for part in model.layout.bases}
 
+    main = model.parameters.of(MAIN)[0]
+    plateaus = model.family.plateaus + (SHAPE,) * bool(model.family.bounded_parameters)
+
     def at_means(block: Block) -> Floats:
         return _at_means(model, design.part(block.part).columns, transform[block.slopes])
 
     for block in blocks:
-        kind, width, location = "normal", WIDTH * unit, _level(model, block)
+        kind, width, location = (
+            "normal",
+            WIDTH * (1.0 if block.part == SHAPE else unit),
+            _level(model, block),
+        )
         defaults: list[tuple[Prior, Floats | None]] = []
         if block.intercept:  # the main slopes are taken from any thresholds
-            moved = at_means(block) - (block.shift * at_means(blocks[-1]) if block.shift else 0.0)
+            moved = at_means(block) - (block.shift * at_means(main) if block.shift else 0.0)
             centred = (transform[block.positions.start] + moved)[None] if moved.any() else None
             defaults.append((rounded("student_t", location, width), centred))
         elif model.effects.own_intercept and not model.layout.bases[block.part].intercept:
@@ -64,7 +73,7 @@ def coefficients(model: Model) -> list[Quantity]:
             kind, width = "student_t", math.hypot(width, location)
         defaults += [(rounded(kind, 0.0, width / own), None) for own in spreads[block.part]]
         for j, (default, centred) in zip(block.positions, defaults, strict=True):
-            name, plateau = model.parameters.names[j], block.part in model.family.plateaus
+            name, plateau = model.parameters.names[j], block.part in plateaus
             found[j] = Quantity(name, Form.SUM, transform[j][None], default, 1.0, centred, plateau)
     return [found[j] for j in sorted(found)]
 
@@ -77,9 +86,13 @@ def _at_means(model: Model, columns: tuple[Floats, ...], slopes: Floats) -> Floa
 
 def shape(model: Model) -> list[Quantity]:
     family, sums = model.family, np.eye(1, model.layout.size, model.layout.coefficients)
-    if family.has_theta:  # counts tend to Poisson's as it grows
+    if family.has_one_theta:  # a simpler family may lie at the end of its range
         prior = Prior("cauchy", (0.0, 5.0))
-        return [Quantity("theta", Form.EXPONENTIAL, sums, prior, levels_off=family.counts)]
+        return [
+            Quantity(
+                "theta", Form.EXPONENTIAL, sums, prior, levels_off=family.bounded_parameters > 0
+            )
+        ]
     if not family.dispersed:
         return []
     sd = predictor_unit(model) if family.linear else spread(model, model.rows.y)

@@ -25,6 +25,8 @@ def spread(model: Model, values: Floats) -> float:
 def predictor_unit(model: Model) -> float:
     """One on the scale of logs and logits; else what moves the mean by the response's sd."""
     link, y, offset = model.family.link, model.rows.y, model.design.main.offset
+    if model.family.in_response_units:
+        return spread(model, y if offset is None else y - offset)
     if link.unbounded:
         return 1.0
     if link.additive:

@@ -62,6 +62,7 @@ def _columns(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[st
     given = plan.PlanOptions(
         **asked,
         nominal=options.get("nominal"),
+        dispformula=options.get("dispformula"),
         weights=options.get("weights"),
         clusters=options.get("cluster", ()),
         panel=options.get("panel"),

@@ -42,6 +42,7 @@ MODEL: Flags = {
     },
     "thresholds": {"help": "flexible, equidistant or symmetric"},
     "nominal": {"metavar": "'~ x'", "help": "ordinal terms that need not be parallel"},
+    "dispformula": {"metavar": "'~ z'", "help": "terms for the log of theta, an sd or a scale"},
     "reference": {"metavar": "LEVEL", "help": "the multinomial base level"},
     "variance": {"help": "the variance function of the quasi family"},
     "bias_correction": {

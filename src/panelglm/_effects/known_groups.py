@@ -56,7 +56,7 @@ def group_curvature(
 ) -> GroupCurvature:
     """`at` has the rows' predictors with the effects at their modes."""
     design, loadings = rows.design, _loadings(parameters, rows.design)
-    _, d1, d2 = family.derivatives(rows.y, rows.weights_in_groups, family.for_kernel(at, rows.y))
+    _, d1, d2 = family.derivatives(rows.y, rows.weights_in_groups, family.for_rows(at, rows))
 
     def second(a: int, b: int) -> Floats:
         return d2[max(a, b) * (max(a, b) + 1) // 2 + min(a, b)]

@@ -22,6 +22,7 @@ from panelglm._estimation.effects import Effects, Found, Frames, Known
 from panelglm._estimation.layout import Bases, Layout, make_layout
 from panelglm._estimation.model import Model
 from panelglm._estimation.second_starts import higher_start
+from panelglm._estimation.shapes import shaped_start
 from panelglm._estimation.solve import LOOSE, Solution, least, some
 from panelglm._estimation.starts import mean_deviance, rough_estimates, without_slopes
 from panelglm._families.base import Family, Predictors
@@ -39,15 +40,6 @@ class MixedLikelihood(ModalLikelihood):
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         super().__init__(rows, family, layout, threads)
         self.weights = rows.weights_in_groups
-        if layout.scale == 1.0:
-            return
-        main = rows.design.main
-        self.y = (rows.y if main.offset is None else rows.y - main.offset) / layout.scale
-        self.offsets = []
-        if main.intercept and abs(self.y[0]) > 1e3:
-            # Taken from both sides, so that it cancels the intercept before small terms are added.
-            self.offsets = [np.full(len(self.y), -self.y[0])]
-            self.y -= self.y[0]
 
     def forget_modes(self) -> int:
         self.modes = np.zeros_like(self.modes)
@@ -190,7 +182,7 @@ class Mixed(Effects):
                     "term."
                 )
             most = count * max(data.design.random[k].blocks)  # of one correlated term
-            if model.family.dispersed and data.singles_out(most >= nobs):
+            if model.family.has_dispersion and data.singles_out(most >= nobs):
                 raise DataError(
                     f"{name!r} has {most} random effects for {nobs} rows, so they cannot be told "
                     "from the residuals; drop or simplify its random term."
@@ -219,6 +211,10 @@ class Mixed(Effects):
     def sampling_start(self, model: Model) -> tuple[Model, Floats]:
         """From the pooled estimates. A linear model's response is scaled to an sd near one."""
         family, outcome, count = model.family, model.outcome, model.layout.coefficients
+        if family.starts_with_shape:
+            model, start = shaped_start(model, POOLED)
+            sd = family.link.typical_sd
+            return model.evaluated(origin=self._with_variances(model, start, sd)), start
         if pilot := family.mixed_pilot():
             start = self._from_pilot(model.but(family=pilot[0]))
             start[..., count] += model.data.over_rows(pilot[1]) / outcome.weight

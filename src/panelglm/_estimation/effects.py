@@ -134,7 +134,7 @@ class Effects(ABC):
     def layout(
         self, family: Family, data: Data, parameters: Parameters, bases: Bases, scale: float
     ) -> Layout:
-        return make_layout(parameters, bases, family.predictor_count)
+        return make_layout(parameters, bases, family.predictor_count, scale=scale)
 
     @abstractmethod
     def likelihood(self, family: Family, design: Design) -> type[Likelihood]: ...
@@ -245,8 +245,7 @@ class Effects(ABC):
         self, family: Family, rows: Rows, at: Predictors, mean: Floats
     ) -> tuple[Floats, Floats]:
         """For residuals: each row's value in the kernel, and its Pearson residual's size."""
-        values = family.derivatives(rows.y, rows.weights, family.for_kernel(at, rows.y))[0]
-        return values, family.pearson(rows.y, at, mean)
+        return family.row_fits(rows, at, mean)
 
     def sampler(self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]) -> Sampler:
         """Of new responses for the fitted rows. `at` has no random effects."""

@@ -27,11 +27,13 @@ def shaped_start(model: Model, pooled: Effects) -> tuple[Model, Floats]:
     params, count = rough_estimates(pilot), pilot.layout.coefficients
     log_shape, scale = _log_shape(pilot, params), 1.0
     if family.in_response_units:
-        scale = model.data.common(np.exp(log_shape / 2))
+        precision = model.outcome.weight / model.outcome.size if family.precisions else 1.0
+        scale = model.data.common(np.sqrt(np.exp(log_shape) / precision))
     if family.shape_formula:
         respond = partial(_constant_rows, log_shape / family.shape_power)
         constant = Pilot(LEAST_SQUARES, SHAPE, respond)
-        start = from_pilots(model.but(effects=pooled), (constant,))
+        pilots = (constant,) * bool(model.design.parts[SHAPE].labels)
+        start = from_pilots(model.but(effects=pooled), pilots)
     else:
         start = np.asarray(log_shape - 2 * math.log(scale))[..., None].repeat(count + 1, axis=-1)
     start[..., :count] = params[..., :count] / scale

@@ -3,10 +3,23 @@
 from functools import lru_cache
 
 from panelglm._errors import ModelError, choose
-from panelglm._families import beta, binary, continuous, counts, multinomial, ordinal, two_part
+from panelglm._families import (
+    beta,
+    betabinomial,
+    binary,
+    continuous,
+    counts,
+    multinomial,
+    negbin1,
+    ordinal,
+    tobit,
+    truncated,
+    two_part,
+)
 from panelglm._families.base import Family
 from panelglm._families.glm import GLM
-from panelglm._families.links import IDENTITY, LINKS, LOG, LOGIT
+from panelglm._families.links import IDENTITY, LATENT, LINKS, LOG, LOGIT
+from panelglm._formula import Recipe
 
 # Each under its default link.
 _ALL: list[Family] = [
@@ -19,7 +32,12 @@ _ALL: list[Family] = [
     counts.Poisson("quasipoisson", LOG, has_likelihood=False),
     continuous.Gaussian("quasi", IDENTITY, has_likelihood=False, chosen_variance=True),
     counts.NegativeBinomial("negbin", LOG),
+    negbin1.LinearNegativeBinomial("negbin1", LOG),
+    truncated.TruncatedPoisson("truncated_poisson", LOG),
+    truncated.TruncatedNegativeBinomial("truncated_negbin", LOG),
     beta.Beta("beta", LOGIT),
+    betabinomial.BetaBinomial("betabinomial", LOGIT),
+    tobit.Tobit("tobit", LATENT, free_dispersion=True),
     ordinal.Ordinal("ordinal", LOGIT),
     multinomial.Multinomial("multinomial", LOGIT),
     two_part.ZeroInflatedPoisson("zip", LOG),
@@ -36,7 +54,10 @@ ELSEWHERE = {
     **dict.fromkeys(("categorical", "multinom", "mlogit"), "multinomial"),
     "normal": "gaussian",
     "nbinom1": "negbin1",
-    "truncated_nbinom2": "truncated_negbin",
+    **dict.fromkeys(("truncated_nbinom2", "tnbreg", "ztnb"), "truncated_negbin"),
+    **dict.fromkeys(("tpoisson", "ztp", "pospoisson"), "truncated_poisson"),
+    **dict.fromkeys(("beta_family", "betareg", "betar", "Beta"), "beta"),
+    "beta_binomial": "betabinomial",
 }
 VARIANCES = {family.variance_name: type(family) for family in _ALL if isinstance(family, GLM)}
 
@@ -49,6 +70,14 @@ def get_family(
         if not (given is None or isinstance(given, str)):
             raise ModelError('family, link and variance are names, as in "binomial" and "probit".')
     return _get_family(name, link, variance, mixed)
+
+
+def with_recipe(family: Family, recipe: Recipe) -> Family:
+    """With what the formulas say of it: the limits of censored(), and a shape that varies."""
+    plan = recipe.plan
+    if plan.limits is not None:
+        family = family.with_limits(recipe.limits())
+    return family if plan.shape is None else family.with_shape_formula()
 
 
 @lru_cache(maxsize=256)

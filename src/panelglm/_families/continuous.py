@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.random import Generator
@@ -77,11 +77,14 @@ class Gaussian(Continuous):
     def mixed_links(cls) -> tuple[Link, ...]:
         return IDENTITY, LOG
 
+    def with_shape_formula(self) -> Self:
+        return super().with_shape_formula().but(free_dispersion=self.in_response_units)
+
     def inside_range(self, means: Floats, overall: ByFit) -> Floats:
         return means if self.link.additive else np.where(means * overall > 0, means, 0.1 * overall)
 
     def unit(self, outcome: Outcome) -> ByFit:
-        return 1.0 if self.free_dispersion else super().unit(outcome)
+        return super().unit(outcome) if self.profiled else 1.0
 
     def constant(self, rows: Rows) -> ByFit:
         return self.root_precisions(rows) - 0.5 * LOG_2PI * rows.observations(None)

@@ -65,15 +65,19 @@ class Ordinal(Categorical):
     likelihood_kernel, most_levels, ordered = "ORDINAL", 500, True
     links = DISTRIBUTIONS
     formula_options = {"categorical": True, "force_intercept": True}
+    shape_moves_mean, shape_ratio = True, "scale"
     conditioning = ("cuts", LOGIT)
 
     @property
     def predictor_count(self) -> int:
-        return 3
+        return 3 + self.shape_formula
 
     @property
     def thresholds(self) -> Floats:
         return _thresholds(self.structure, self.levels).matrix
+
+    def with_shape_formula(self) -> Self:
+        return self.but(shape_formula=True)
 
     def check_design(self, design: Design, options: Options) -> None:
         if design.strata is None:
@@ -132,7 +136,8 @@ class Ordinal(Categorical):
         assert cuts is not None
         rows = np.arange(len(y)) if cuts.shape[1] > 1 else 0
         above, below = np.minimum(level, len(cuts) - 1), np.maximum(level - 1, 0)
-        return np.array([at.eta[0], cuts[above, rows], cuts[below, rows]])
+        scale = [np.full(len(y), at.log_shape)] * self.shape_formula
+        return np.array([at.eta[0], cuts[above, rows], cuts[below, rows], *scale])
 
     def limiting(self, at: Predictors, drift: Predictors) -> Predictors:
         assert at.second is not None and drift.second is not None
@@ -145,11 +150,15 @@ class Ordinal(Categorical):
                 "The thresholds cross in some rows, where the nominal terms would give a negative "
                 "probability; keep to the range of the data, or use fewer nominal terms."
             )
-        return core.level_chances(self.kernel, *map(np.ascontiguousarray, (at.eta, at.second)))
+        given = at.eta, at.second
+        if self.shape_formula:
+            given = at.eta / at.shape_value, at.second / at.shape_value
+        return core.level_chances(self.kernel, *map(np.ascontiguousarray, given))
 
     def mean_slopes(self, at: Predictors, mean: Callable[[Predictors], Floats]) -> list[Floats]:
         """Raising a threshold moves its density from the level above it to the level below."""
-        densities = self.link.inverse(at.second - at.eta)[1]  # type: ignore[operator]
+        scale = at.shape_value
+        densities = self.link.inverse((at.second - at.eta) / scale)[1] / scale  # type: ignore[operator]
         shape = len(densities) + 1, len(densities)
         transfer = np.eye(*shape) - np.eye(*shape, -1)
         return [transfer * moves @ densities for moves in (*self.thresholds.T, -1.0)]

@@ -1,5 +1,6 @@
 """Counts that are seen only when they are positive."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -19,6 +20,7 @@ class TruncatedPoisson(Counts):
 
     likelihood_kernel = "TRUNCATED"
     links = (LOG,)
+    support = (1.0, math.inf)
     absorbs, needs_many_rows = False, True
     instead_of_strata = "(1 | id)"
 
@@ -73,6 +75,9 @@ class TruncatedPoisson(Counts):
 
     def pearson(self, y: Floats, at: Predictors, mean: Floats) -> Floats:
         return self.pearson_with_zeros_changed(y, at, mean)
+
+    def mean_to_draw(self, at: Predictors, largest: float = 1e100) -> Floats:
+        return self.untruncated.mean_to_draw(at, largest)
 
     def draw(self, at: Predictors, weights: Floats | None, rng: Generator) -> Floats:
         return self.draw_counts(at, True, rng)

@@ -8,7 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._design import NO_TERMS, Design, Floats, Grouping, Mask, Matrix, Parts, RandomTerm, Response
+from .._design import (
+    NO_TERMS,
+    SHAPE,
+    Design,
+    Floats,
+    Grouping,
+    Mask,
+    Matrix,
+    Parts,
+    RandomTerm,
+    Response,
+)
 from .._errors import DataError, FormulaError, NoRowsError, RowError
 from .evaluate import evaluate, find_groups, find_weights
 from .frame import Frame, Result
@@ -238,6 +249,8 @@ def _design(
             random.append(_random_term(frame, grouping, terms, [next(pending) for _ in terms]))
     else:
         random = [RandomTerm(grouping, NO_TERMS, (1,)) for grouping in groupings if plan.random]
+    if plan.shape is not None and plan.options.categorical:
+        parts[SHAPE] = replace(parts[SHAPE], intercept=False)  # the thresholds set the scale
     return Design(
         rows=frame.rows,
         response=response,

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import filterfalse
 from typing import NamedTuple
 
-from .._design import MAIN, NOMINAL, ZERO
+from .._design import MAIN, NOMINAL, SHAPE, ZERO
 from .._errors import FormulaError
 from .edit import expand_dot
 from .parser import parse
@@ -34,6 +34,7 @@ class PlanOptions(NamedTuple):
     weights: str | None = None
     clusters: tuple[str, ...] = ()
     panel: tuple[str, ...] | None = None
+    dispformula: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Plan:
     main: Side
     zero: Side | None
     nominal: Side | None
+    shape: Side | None
     strata: Group | None
     absorbed: tuple[Group, ...]
     random: tuple[tuple[Group, tuple[RandomSide, ...]], ...]
@@ -70,7 +72,16 @@ class Plan:
 
     @cached_property
     def response_name(self) -> str:
-        return getattr(self.formula.left, "name", None) or getattr(self.formula.left, "label", "")
+        left = self.formula.left if self.limits is None else self.response[0]
+        return getattr(left, "name", None) or getattr(left, "label", "")
+
+    @cached_property
+    def limits(self) -> dict[str, Node] | None:
+        """Those that censored() gives, by side."""
+        left = self.formula.left
+        if not (isinstance(left, Call) and left.function == "censored"):
+            return None
+        return {side: node for side, node in bind(left).items() if side != "y"}
 
     @cached_property
     def has_single_terms(self) -> bool:
@@ -80,7 +91,7 @@ class Plan:
 
     @cached_property
     def parts(self) -> dict[str, Side]:
-        sides = {MAIN: self.main, ZERO: self.zero, NOMINAL: self.nominal}
+        sides = {MAIN: self.main, ZERO: self.zero, NOMINAL: self.nominal, SHAPE: self.shape}
         return {name: side for name, side in sides.items() if side}
 
     @cached_property
@@ -228,7 +239,8 @@ def _read(formula: Formula, options: PlanOptions) -> Plan:
     if options.force_intercept or strata or absorbed:
         main = replace(main, intercept=True)
     nominal = None if options.nominal is None else _nominal(options.nominal)
-    return Plan(formula, options, response, main, zero, nominal, strata, absorbed, random)
+    shape = None if options.dispformula is None else _shape(options)
+    return Plan(formula, options, response, main, zero, nominal, shape, strata, absorbed, random)
 
 
 def _as_group(node: Node) -> str:
@@ -244,6 +256,8 @@ def _response(formula: Formula) -> tuple[Node, ...]:
     left = formula.left
     if left is None:
         raise formula.error(formula.right, "The formula needs a response before the ~.")
+    if isinstance(left, Call) and left.function == "censored":
+        return (_censored(formula, left),)
     if not is_call(left, "cbind"):
         return (left,)
     if len(left.children) != 2:
@@ -251,14 +265,43 @@ def _response(formula: Formula) -> tuple[Node, ...]:
     return left.children
 
 
-def _nominal(text: str) -> Side:
+def _censored(formula: Formula, call: Call) -> Node:
+    limits = bind(call)
+    response = limits.pop("y")
+    if not limits:
+        raise formula.error(call, "Give a limit, as in censored(y, left = 0, right = 3).")
+    for limit in limits.values():
+        check_calls(formula, limit)
+        if column_names(limit):
+            raise formula.error(
+                limit,
+                "A limit is one number for all rows. For a limit c that differs by row, write "
+                "censored(y - c, left = 0) ~ x + offset(-c).",
+            )
+    return response
+
+
+def _fixed_side(option: str, text: str, offsets: bool) -> Side:
     formula = parse(text)
     side = expand(formula, formula.right)
-    if formula.left or side.offsets or side.panel_terms or is_bar(formula.right):
-        raise FormulaError(f'nominal takes only fixed terms, as in "~ x + z", but is {text!r}.')
+    if formula.left or (side.offsets and not offsets) or side.panel_terms or is_bar(formula.right):
+        raise FormulaError(f'{option} takes only fixed terms, as in "~ x + z", but is {text!r}.')
     for variable in _variables([side]):
         check_calls(formula, variable)
-    return replace(side, intercept=True)
+    return side
+
+
+def _nominal(text: str) -> Side:
+    return replace(_fixed_side("nominal", text, False), intercept=True)
+
+
+def _shape(options: PlanOptions) -> Side:
+    """A latent scale has no intercept, but its factors are coded as though it had."""
+    assert options.dispformula is not None
+    side = _fixed_side("dispformula", options.dispformula, True)
+    if not (side.terms or side.intercept):
+        raise FormulaError('dispformula needs a term or an intercept, as in "~ z".')
+    return replace(side, intercept=True) if options.categorical else side
 
 
 def _panel_terms(
@@ -343,7 +386,7 @@ def _check(plan: Plan) -> None:
                 variable, f'{variable.label} needs the panel index; pass panel=("id", "year").'
             )
     for variable in plan.predictors:
-        if formula.left and _unshifted(variable).label == formula.left.label:
+        if len(plan.response) == 1 and _unshifted(variable).label == plan.response[0].label:
             raise FormulaError(f"The response {variable.label} is also a predictor; remove it.")
     for group, terms in plan.random:
         if sum(effects.side.intercept for effects in terms) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._design import Design, Grouping
-from .._errors import ModelError
+from .._errors import FormulaError, ModelError
 from . import storage
 from .assemble import RESPONSE, fitting_design, new_design
 from .evaluate import evaluate
@@ -73,6 +73,18 @@ class Recipe:
         values = {node.label: evaluate(frame, node) for node in self.plan.fixed_predictors}
         return {label: own for label, own in values.items() if isinstance(own, Indicators)}
 
+    def limits(self) -> tuple[float, float]:
+        """Those of censored(). A side that it does not name has none."""
+        table = open_table(dict.fromkeys(self.columns, ()))
+        frame, given = Frame(self.plan, table, self.constants, False), self.plan.limits or {}
+        left, right = (
+            evaluate(frame, given[side]) if side in given else endless
+            for side, endless in (("left", -np.inf), ("right", np.inf))
+        )
+        if not (isinstance(left, float) and isinstance(right, float) and left < right):
+            raise FormulaError("The limits of censored() must be numbers, with left below right.")
+        return left, right
+
     def groupings(self) -> tuple[Grouping, ...]:
         """The fit's, with their labels and no rows."""
         none = np.empty(0, np.intp)
@@ -96,6 +108,7 @@ def build_design(
     categorical: bool = False,
     force_intercept: bool = False,
     nominal: str | None = None,
+    dispformula: str | None = None,
     weights: str | None = None,
     clusters: Any = (),
     panel: Any = None,
@@ -108,7 +121,9 @@ def build_design(
     mask `subset` are dropped like those with a missing value.
     """
     table = open_table(data)
-    options = PlanOptions(two_part, categorical, force_intercept, nominal, weights, clusters, panel)
+    options = PlanOptions(
+        two_part, categorical, force_intercept, nominal, weights, clusters, panel, dispformula
+    )
     plan = plan_for(formula, table, options)
     frame = Frame(plan, table, Constants(), True)
     design = fitting_design(frame, subset)
@@ -120,6 +135,8 @@ def plan_for(formula: str, table: Table, given: PlanOptions) -> Plan:
     has_dot = parse(formula).has_dot
     if given.nominal is not None:
         parse(given.nominal)
+    if given.dispformula is not None:
+        parse(given.dispformula)
     if given.weights is not None:
         _names("weights", [given.weights], 'a column name, such as "w"')
     if not isinstance(given.clusters, tuple) or given.clusters:

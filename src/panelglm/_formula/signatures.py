@@ -46,10 +46,12 @@ _SIGNATURES = {
     "quantile": _Signature(_X, ("probs",), ("na.rm",)),
     "seq": _Signature(("from", "to"), ("by",), ("length.out",)),
     "C": _Signature(_X, ("contr",), ("base",)),
+    "censored": _Signature(("y",), ("left", "right")),
     "i": _Signature(("f",), ("var", "ref", "keep"), ("ref2",)),
 }
 _MISPLACED = {
     "cbind": "cbind(successes, failures) must be the whole left side.",
+    "censored": "censored(y, left = 0) must be the whole left side.",
     **{
         name: f"{name}() must be a term of its own on the right side, added with +."
         for name in ("offset", "strata", "fe")
@@ -81,7 +83,7 @@ def check_calls(formula: Formula, variable: Node) -> None:
             raise formula.error(node, "A dot stands for the other columns only among fixed terms.")
         if not isinstance(node, Call):
             continue
-        if node.function in _SIGNATURES:
+        if node.function in _SIGNATURES and node.function not in _MISPLACED:
             try:
                 bind(node)
             except FormulaError as error:

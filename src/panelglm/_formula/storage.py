@@ -83,6 +83,7 @@ def _options(stored: Any) -> PlanOptions:
         _expect(stored["weights"], str, type(None)),
         names(stored["clusters"]),
         None if stored["panel"] is None else names(stored["panel"]),
+        _expect(stored.get("dispformula"), str, type(None)),
     )
     if options.panel is not None and len(options.panel) != 2:
         raise ValueError("panel does not have two names")

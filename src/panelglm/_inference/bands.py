@@ -147,8 +147,15 @@ def through_link(link: Link, band: Floats) -> Floats:
 
 
 def _around_mean(family: Family, mean: Floats, margins: Floats) -> Floats:
-    """On the logit scale for probabilities and shares, and on the log scale for other means."""
-    if family.support[1] > 1:
-        return mean * np.exp(margins / mean)
-    logit = np.log(mean) - np.log1p(-mean)
-    return LOGIT.inverse(logit + margins / (mean * (1 - mean)))[0]
+    """On the logit scale for a mean between two bounds, and on the log scale beside one."""
+    low, high = family.support
+    low = max(low, 0.0) if family.link.multiplicative else low
+    if np.isinf(low) and np.isinf(high):
+        return mean + margins
+    if np.isinf(low) or np.isinf(high):
+        bound = high if np.isinf(low) else low
+        return bound + (mean - bound) * np.exp(margins / (mean - bound))
+    width = high - low
+    share = (mean - low) / width
+    logit = np.log(share) - np.log1p(-share)
+    return low + width * LOGIT.inverse(logit + margins / (width * share * (1 - share)))[0]

@@ -48,7 +48,8 @@ class ExpectedOutcome:
     def __init__(self, fitted: Fitted, design: Design, at: Predictors, effects: str) -> None:
         self.fitted, self.design, self.effects = fitted, design, effects
         self.family, self.parameters = family, parameters = fitted.family, fitted.parameters
-        self.direct = family.is_direct(at)
+        self.direct = family.is_direct(at) and not family.shape_formula
+        self.unit = family.predictor_unit(at)
         self.at = at = at._replace(variance=None) if self.direct else at
         self.sd = None if at.variance is None else np.sqrt(at.variance)
         self.shaped = parameters.shaped and family.shape_moves_mean
@@ -57,10 +58,14 @@ class ExpectedOutcome:
         self.mean: Floats = self.stack[0]
 
     def _given(self, mean: RowFunction, at: Predictors) -> Floats:
-        stack = [mean(at), *self.family.mean_slopes(at, mean)]
-        if self.shaped:
-            below, above = (mean(at._replace(log_shape=at.log_shape + h)) for h in (-STEP, STEP))
+        family = self.family
+        stack = [mean(at), *family.mean_slopes(at, mean)]
+        if family.ends_in_shape and family.shape_moves_mean:
+            step = STEP * (family.shape_power if family.shape_formula else 1.0)
+            below, above = (mean(at._replace(log_shape=at.log_shape + h)) for h in (-step, step))
             stack.append((above - below) / (2 * STEP))
+        elif family.shape_formula:
+            stack.append(np.zeros_like(stack[0]))
         return np.array(stack)
 
     def _stack(self, at: Predictors, sd: Floats | None) -> Floats:
@@ -72,7 +77,7 @@ class ExpectedOutcome:
             return averaged_stack(family, at, sd, partial(self._given, family.mean), main)
         mean, step = (
             partial(self.fitted.effects.expected, family, self.design),
-            STEP * (1 + abs(sd)),
+            STEP * (self.unit + abs(sd)),
         )
         below, above = (mean(at._replace(variance=(sd + h) ** 2)) for h in (-step, step))
         given = self._given(mean, at._replace(variance=sd**2))
@@ -160,12 +165,13 @@ class ExpectedOutcome:
         """The stack's own derivative. Only standard errors need it, so a difference will do."""
         if self.direct:
             return self.stack[1:] * moves[1]
+        steps = {k: STEP * (self.unit if k in (1, self.first_spread) else 1.0) for k in moves}
         if len(moves) == 1 and len(self.parameters.of(MAIN)) == 1:
             ((k, move),) = moves.items()
             if k not in self._bends:  # most variables move the same predictor
-                self._bends[k] = self._difference({k: STEP})
-            return self._bends[k] * (move / STEP)
-        length = sum(np.abs(move) for move in moves.values()) / STEP + 1e-300
+                self._bends[k] = self._difference(steps)
+            return self._bends[k] * (move / steps[k])
+        length = sum(np.abs(move) / steps[k] for k, move in moves.items()) + 1e-300
         return self._difference({k: move / length for k, move in moves.items()}) * length
 
     @cached_property

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from panelglm._design import Floats
+from panelglm._design import SHAPE, Floats
 from panelglm._errors import ModelError, choose
 from panelglm._formula.syntax import is_call
 from panelglm._inference.profile import profile_limits
@@ -63,7 +63,8 @@ def ratio_meanings(fitted: Specification) -> dict[str, Meaning]:
     logged = "geometric mean" if family.link.additive and natural_log else None
     meanings, baselines = dict[int, Meaning](), parameters.baselines.tolist()
     for block in parameters.blocks:
-        if (quantity := family.ratio_of(block) or logged) is None:
+        quantity = family.shape_ratio if block.part == SHAPE else family.ratio_of(block) or logged
+        if quantity is None:
             raise ModelError(
                 f"Under the {family.link.name} link, exponentiated coefficients are not ratios of "
                 "anything; leave out exponentiate=, or use margins()."

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from panelglm._design import MAIN, NOMINAL, Floats, Matrix, Parts
+from panelglm._design import MAIN, NOMINAL, SHAPE, Floats, Matrix, Parts
 from panelglm._errors import (
     ConvergenceWarning,
     ModelError,
@@ -229,8 +229,10 @@ def parallel_test(fitted: Fitted, test: str | None) -> pd.DataFrame:
         if key in old.terms:  # free already, and so aliased here
             tests[key] = Test(0, math.nan, True)
             continue
-        freed = _with_parts(fitted, {MAIN: main, NOMINAL: nominal})
-        bent = _contrasts(freed, _terms(freed)[-1], unparallel)
+        scale = {part: own for part, own in design.parts.items() if part == SHAPE}
+        freed = _with_parts(fitted, {MAIN: main, NOMINAL: nominal, **scale})
+        *_, term = (own for own in _terms(freed) if own.part == NOMINAL)
+        bent = _contrasts(freed, term, unparallel)
         tests[key] = _wald(freed, bent) if by_wald else _ratio(fitted, freed, freed, bent)
     return _table(fitted, tests, by_wald)
 

@@ -114,7 +114,7 @@ def _profile_sd(profiler: Profiler, steps: Floats, z: float) -> Floats:
 def icc(fitted: Fitted) -> float | pd.Series:
     _require_random(fitted, "icc")
     family, estimates = fitted.family, fitted.estimates
-    noise = estimates.dispersion if family.linear else family.latent_variance
+    noise = estimates.dispersion if family.in_response_units else family.latent_variance
     if noise is None:
         raise ModelError(
             f"A {family.name} model with the {family.link.name} link has no latent residual "

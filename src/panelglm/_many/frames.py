@@ -83,7 +83,7 @@ def _columns(table: Table, formula: str, options: Options, besides: Sequence[str
     """Those that the model may read. A dot does not stand for the columns `besides`."""
     parsed = parse(formula)
     nodes = [parsed.right, *([parsed.left] if parsed.left else [])]
-    nodes += [parse(options.nominal).right] if options.nominal is not None else []
+    nodes += [parse(own).right for own in (options.nominal, options.dispformula) if own is not None]
     names: list[Any] = list(column_names(*nodes))
     for given in (options.weights, options.cluster, options.panel):
         names += given if isinstance(given, list | tuple) else [given]

@@ -102,6 +102,7 @@ def _heading(fitted: Fitted) -> Lines:
         "Model": f"{family.title}, {fitted.effects.title}",
         "Formula": fitted.recipe.formula,
         "Nominal": fitted.options.nominal,
+        "Dispformula": fitted.options.dispformula,
         "Modelled": family.modelled(fitted.target, len(fitted.recipe.plan.response) == 2),
         "Method": fitted.estimates.method,
         "Weights": f"{fitted.options.weights} ({kind})" if kind else fitted.options.weights,

@@ -9,7 +9,7 @@ from panelglm._estimation.effects import Effects
 from panelglm._estimation.finish import estimate
 from panelglm._estimation.model import Model
 from panelglm._estimation.weights import weighed
-from panelglm._families import get_family
+from panelglm._families import get_family, with_recipe
 from panelglm._families.base import Family
 from panelglm._formula import Recipe, build_design
 from panelglm._formula.snapshots import snapshot
@@ -26,12 +26,14 @@ def read_design(
         data,
         **get_family(family).formula_options,
         nominal=options.nominal,
+        dispformula=options.dispformula,
         weights=options.weights,
         clusters=() if options.cluster is None else options.cluster,
         panel=options.panel,
         subset=subset,
     )
-    return get_family(family, options.link, options.variance, bool(design.random)), design, recipe
+    chosen = get_family(family, options.link, options.variance, bool(design.random))
+    return with_recipe(chosen, recipe), design, recipe
 
 
 def checked_effects(family: Family, design: Design, options: Options) -> Effects:

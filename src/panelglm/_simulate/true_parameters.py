@@ -107,7 +107,7 @@ class TrueParameters:
         self.parameters = family.parameters(design, True)
         values = _coefficients(coef, self.parameters, self.fitted_names)
         self.coef = dict(zip(self.parameters.names, values, strict=True))
-        theta = _positive("theta", theta, family.has_theta, family.name)
+        theta = _positive("theta", theta, family.has_one_theta, family.name)
         dispersion = _positive("dispersion", dispersion, family.dispersed, family.name)
         self.values = np.append(values, math.log(theta or dispersion or 1.0))
         self.roots = self._roots(re_cov, _as_random(design), required=bool(design.random))

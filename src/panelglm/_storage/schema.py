@@ -11,7 +11,7 @@ from panelglm._effects.known_groups import GroupCurvature
 from panelglm._effects.known_strata import KnownStrata
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.finish import Estimates
-from panelglm._families import get_family
+from panelglm._families import get_family, with_recipe
 from panelglm._families.base import Family
 from panelglm._formula import Recipe
 from panelglm._formula.storage import dump_labels, load_labels
@@ -189,7 +189,8 @@ def decode(content: Any) -> Fitted:
     )
     asked = family.formula_options.get("two_part", False)
     check(asked == recipe.options.two_part, "the formula is another family's")
-    family = family.with_levels(levels, target.base, options)
+    options = options._replace(dispformula=recipe.options.dispformula)
+    family = with_recipe(family, recipe).with_levels(levels, target.base, options)
     effects = checked_effects(family, design, options).named(stored.kind)
     check(stored.kind == effects.name, "the kind of model is wrong")
     parameters = _parameters(effects.parameters(family, design), stored)
