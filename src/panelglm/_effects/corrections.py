@@ -273,9 +273,6 @@ class Adjusted(Plain):
             if np.all(done | np.logical_not(data.pending)):
                 break
             step /= np.abs(step).max(axis=-1, keepdims=True).clip(min=1.0)
-        if model.family.expected_errors:
-            information = data.evaluate(objective, params, EXPECTED)[2]
-            information[..., -1, -1] += curvature
         status, steps = np.where(done, CONVERGED, STALLED)[()], plain.iterations + steps
         inverse = core.invert(information)
         solution = Solution(status, steps, plain.least_pivot, params, value, information, inverse)
