@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from panelglm._errors import ModelError
+from panelglm._errors import ModelError, choose
 from panelglm._formula import update_formula
 from panelglm._inference import (
     bands,
@@ -28,6 +28,7 @@ from panelglm._report.text import Text
 from panelglm._results import coefficients, group_errors, null, predict, residuals
 from panelglm._results.fitted import Fitted, Sample
 from panelglm._results.pipeline import fit_formula
+from panelglm._results.probabilities import probabilities
 
 if TYPE_CHECKING:
     from panelglm._batch.bootstrap import Bootstrap
@@ -545,12 +546,13 @@ class Fit:
         *,
         threshold: float = 0.5,
         interval: float | None = None,
+        values: Any = None,
     ) -> Any:
         """Predictions for the fitted rows, or for each row of `newdata` (NaN if incomplete).
 
         Parameters
         ----------
-        type : {"response", "link", "class"}
+        type : {"response", "link", "class", "probability"}
             Ordinal and multinomial responses give a column a level. With ``strata()`` the response
             is a row's expected outcome given its stratum's total: the fitted one, or for a new
             stratum that in `newdata`, which is one if there is no response.
@@ -563,6 +565,9 @@ class Fit:
             A confidence level. The result then has the columns estimate, lower and upper (above
             the levels, if it has a column for each). For a known group it includes the
             uncertainty of the group's random effects.
+        values : list, optional
+            For ``type="probability"``, the counts or classes that get a column each; by default
+            the counts up to the largest that was fitted, or every class.
 
         Examples
         --------
@@ -571,6 +576,13 @@ class Fit:
         >>> fit.predict({"wage": [1.0, 2.0]}).round(2).tolist()
         [0.17, 0.29]
         """
+        wanted = choose("type", type, ("response", "link", "class", "probability"))
+        if values is not None and wanted != "probability":
+            raise ModelError('values= is for type="probability".')
+        if wanted == "probability":
+            if interval is not None or threshold != 0.5:
+                raise ModelError('type="probability" takes neither interval= nor threshold=.')
+            return probabilities(self._fitted, newdata, effects, values)
         if interval is None:
             return predict.predict(self._fitted, newdata, type, effects, threshold)
         if threshold != 0.5:
