@@ -26,6 +26,12 @@ class Status(IntEnum):
     INVALID = 2
     STALLED = 3
 
+class Structure(IntEnum):
+    INDEPENDENCE = 0
+    EXCHANGEABLE = 1
+    AR1 = 2
+    UNSTRUCTURED = 3
+
 class Form(IntEnum):
     SUM = 0
     POSITIVE_SUM = 1
@@ -298,6 +304,33 @@ class LogPosterior(Objective):
 @disjoint_base
 class EffectDraws(GroupedSum):
     def draw(self, params: _Floats, proposals: _Floats) -> _Floats: ...
+
+@disjoint_base
+class CorrelatedRows:
+    def __init__(
+        self,
+        structure: int,
+        columns: Sequence[_Floats],
+        centre: _Floats,
+        scale: _Floats,
+        intercept: bool,
+        starts: _Ints,  # units + 1
+        waves: _Ints,  # rows
+        loadings: _Floats,  # rows
+    ) -> None: ...
+    @property
+    def width(self) -> int: ...
+    def whiten(
+        self,
+        correlation: _Floats,
+        roots: _Floats,
+        residuals: _Floats,
+        first: int,
+        last: int,
+        result: _Floats,  # those units' rows, width
+        scores: _Floats,  # units, width
+    ) -> bool: ...
+    def decaying_products(self, values: _Floats, alpha: float) -> tuple[float, float, float]: ...
 
 def value_and_gradient(objective: Mapped, point: _Floats) -> tuple[float, _Floats]: ...
 
