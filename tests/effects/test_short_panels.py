@@ -163,10 +163,12 @@ EVERYWHERE = [
 
 @pytest.mark.parametrize(("response", "family", "options"), EVERYWHERE)
 def test_batches_and_partitions_have_the_same_defaults(response, family, options, monkeypatch):
-    formula, parts = f"{response} ~ z + fe(id)", [panel(40, 7, seed) for seed in range(3)]
+    formula, parts = (
+        f"{response} ~ z + factor(copies) + fe(id)",
+        [panel(40, 7, seed) for seed in range(3)],
+    )
     alone = [pg.fit(formula, part, family, **options) for part in parts]
-    if family != "beta":  # the others are solved together
-        monkeypatch.delattr(records, "_fit_alone")
+    monkeypatch.delattr(records, "_fit_alone")
     stack = pd.concat([part.assign(k=k) for k, part in enumerate(parts)])
     fits = pg.fit_many(formula, stack, family, by="k", **options)
     assert_allclose(fits.tidy(), pd.concat([fit.tidy() for fit in alone]), rtol=1e-4, atol=1e-6)

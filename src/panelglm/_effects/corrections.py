@@ -63,11 +63,21 @@ def _lengths(likelihood: Likelihood) -> tuple[ByFit, ...]:
     return trials, *(count_informative(likelihood, own) for own in rows.design.absorbed)
 
 
+def _by_row(likelihood: Likelihood) -> Family:
+    """The family, with a kernel that takes each stacked fit's own theta."""
+    family = likelihood.family
+    return (
+        family.with_shape_formula()
+        if family.shaped and likelihood.rows.starts is not None
+        else family
+    )
+
+
 def bias_by_row(
     likelihood: Likelihood, predictors: Floats, weights: Floats, factors: tuple[Grouping, ...]
 ) -> tuple[Floats, Floats, Floats]:
     """The bias of each row's slopes in its predictors, and of its value; and its curvatures."""
-    family, rows = likelihood.family, likelihood.rows
+    family, rows = _by_row(likelihood), likelihood.rows
     curvatures = -family.derivatives(rows.y, weights, predictors, EXPECTED)[2]
     slopes, value, curvature = np.zeros_like(predictors), np.zeros(len(rows.y)), curvatures[0]
     for levels in factors:
@@ -92,7 +102,7 @@ def fitted_weights(likelihood: Likelihood) -> Floats:
 
 def _score_bias(likelihood: Any, params: Floats, share: ByFit) -> tuple[Floats, ByFit]:
     """In the params; and for a family with theta, the slope of the last in log(theta)."""
-    family, rows, design = likelihood.family, likelihood.rows, likelihood.rows.design
+    family, rows, design = _by_row(likelihood), likelihood.rows, likelihood.rows.design
     predictors, kept = fitted_predictors(likelihood, params), likelihood.informative_rows()
     weights = fitted_weights(likelihood)
     weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
@@ -136,11 +146,6 @@ def _likelihood_bias(likelihood: Likelihood, params: Floats) -> ByFit:
 
 def _is_binary(likelihood: Likelihood) -> bool:
     return likelihood.rows.trials is None and core.describe(likelihood.y)[3]
-
-
-def _singletons(likelihood: Likelihood) -> ByFit:
-    kept = likelihood.informative_rows()
-    return 0 if kept is None else likelihood.rows.reduce(fitted_weights(likelihood) * ~kept)
 
 
 def _observations(likelihood: Likelihood) -> ByFit:
@@ -246,9 +251,7 @@ class Adjusted(Plain):
         found.model.options = model.options
         model, objective, plain = found[:3]
         data, family = model.data, model.family
-        # The kernels take one theta for a block of rows, so stacked fits can have only the bias
-        # that needs none of them: that of counts, without singletons.
-        data.singles_out(not family.link.multiplicative or model.total("apply", _singletons) > 0)
+        data.singles_out(not family.link.unbounded)
         # Intercepts that the factors share are estimated once.
         levels = sum(map(data.group_count, range(len(model.design.absorbed))))
         share = 1 - (levels - found.absorbed) / np.maximum(sum(Lengths.of(model).intercepts), 1)

@@ -191,11 +191,13 @@ class Sandwich:
         model, found = self.model, []
         for name, way in zip(names or (None,), sums.ways, strict=False):
             # A lone cluster leaves no score at all, unless absorbed factors cross the clusters.
-            # Nor is that so of corrected estimates, at which the scores do not add up to zero.
             absorbed = len(model.design.absorbed)
             sure = not absorbed or (absorbed == len(sums.nested) and len(names) == 1)
-            sure = sure and model.effects.maximises
-            suspect = self._lacks_scores(way.products) if sure else True
+            suspect: ByFit = True
+            if sure and model.effects.maximises:
+                suspect = self._lacks_scores(way.products)
+            elif sure and way.half is not None:  # at corrected estimates it leaves the only one
+                suspect = self._lacks_scores(way.half) | self._lacks_scores(way.products - way.half)
             found += lone_directions(
                 model, name, not names and sums.group is None, suspect & chosen
             )
@@ -292,7 +294,10 @@ def _score_sums(
         scores = scores * (left ** -LEVERAGE_POWERS[options.vcov])[:, None]
     # The likelihood's scores do not sum to zero at REML's variances.
     return [
-        sum_scores(likelihood, scores, units, own, parted, bool(options.reml)) for own in choices
+        sum_scores(
+            likelihood, scores, units, own, parted, bool(options.reml), not effects.maximises
+        )
+        for own in choices
     ]
 
 
@@ -316,7 +321,7 @@ def meat(
 
 def _meat(model: Model, df_resid: ByFit, names: Names, sums: ScoreSums) -> Floats:
     size, total = sums.observations, np.zeros(())
-    for sign, (products, count, _) in zip((1, 1, -1), sums.ways, strict=False):
+    for sign, (products, count, *_) in zip((1, 1, -1), sums.ways, strict=False):
         factor = count / (count - 1) if names or not model.options.robust else 1.0
         if model.options.vcov == "HC1":
             factor = count / (count - size + df_resid)

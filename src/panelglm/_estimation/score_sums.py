@@ -25,6 +25,7 @@ class Way(NamedTuple):
     # In place of those, where other partitions may have more rows of the same clusters: each one's
     # scores by its label, and then whether it carries information.
     unfinished: pd.DataFrame | None = None
+    half: Floats | None = None  # of stacked fits: the products of every other cluster
 
     @classmethod
     def merge(cls, parts: "list[Way] | tuple[Way, ...]") -> "Way":
@@ -115,7 +116,12 @@ def _products(scores: Any, copies: Floats | None, firsts: Ints | None) -> Floats
 
 
 def _way(
-    likelihood: Likelihood, scores: Any, units: Grouping | None, clusters: Grouping, parted: bool
+    likelihood: Likelihood,
+    scores: Any,
+    units: Grouping | None,
+    clusters: Grouping,
+    parted: bool,
+    halved: bool = False,
 ) -> Way:
     if units is None:
         scores = _by_code(scores, clusters.codes, clusters.count)
@@ -125,8 +131,14 @@ def _way(
         sums = np.column_stack([_dense(scores), _present(likelihood, clusters)])
         return Way(np.empty(0), 0, pd.DataFrame(sums, clusters.labels))
     copies = copies_of(likelihood, clusters.name)
-    products = _products(scores, copies, _firsts(likelihood.rows, clusters))
-    return Way(products, count_informative(likelihood, clusters, copies))
+    firsts, count = (
+        _firsts(likelihood.rows, clusters),
+        count_informative(likelihood, clusters, copies),
+    )
+    half = None
+    if firsts is not None and halved:
+        half = _products(scores[::2], None if copies is None else copies[::2], (firsts + 1) // 2)
+    return Way(_products(scores, copies, firsts), count, None, half)
 
 
 def _pairs(a: Grouping, b: Grouping) -> Grouping:
@@ -154,6 +166,7 @@ def sum_scores(
     names: Names,
     parted: bool = False,
     centred: bool = False,
+    halved: bool = False,
 ) -> ScoreSums:
     """`units` are those that have a row of scores each; None for the rows themselves.
 
@@ -170,7 +183,10 @@ def sum_scores(
         check_nested(units, own)
     if clusters:
         loose = [parted and not is_whole(design, name) for name in names]
-        ways = [_way(likelihood, scores, units, *own) for own in zip(clusters, loose, strict=True)]
+        ways = [
+            _way(likelihood, scores, units, *own, halved)
+            for own in zip(clusters, loose, strict=True)
+        ]
         if len(clusters) == 2:
             # Groups that weights copy lie within the other clusters, and so are the pairs.
             copied = [own for own in clusters if copies_of(likelihood, own.name) is not None]
