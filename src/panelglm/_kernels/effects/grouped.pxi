@@ -105,13 +105,7 @@ cdef class GroupedSum(ModeSum):
 
     cdef inline vec weight_of(self, const Bundle* b) noexcept nogil:
         """In each lane, that of the group whose rows it holds."""
-        cdef vec weight = 1.0
-        cdef Py_ssize_t lane
-        for lane in range(LANES if self.group_weights else 0):
-            (<double*>&weight)[lane] = self.group_weights[
-                self.bundles.unit[b.first + min(lane, b.count - 1)]
-            ]
-        return weight
+        return self.by_lane(b, self.group_weights, 1) if self.group_weights else splat(1.0)
 
     cdef void add_chunk(self, int order, double* out) noexcept nogil:
         cdef RowBlock r = self.rows

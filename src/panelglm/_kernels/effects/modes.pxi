@@ -48,6 +48,14 @@ cdef class ModeSum(BundleSum):
     cdef inline vec* column_of(self, Py_ssize_t a, const Bundle* b) noexcept nogil:
         return self.x[self.source.entries + a] + b.at
 
+    cdef inline vec by_lane(self, const Bundle* b, const double* values, Py_ssize_t stride) noexcept nogil:
+        """Each group's value, in the lanes that hold its rows: the reverse of `scatter`."""
+        cdef Py_ssize_t lane
+        cdef Py_ssize_t[8] at
+        for lane in range(LANES):
+            at[lane] = self.bundles.unit[b.first + min(lane, b.count - 1)] * stride
+        return gather(values, at)
+
     cdef inline const vec* times_column(self, const vec* v, Py_ssize_t a, const Bundle* b) noexcept nogil:
         if self.source.column[self.source.entries + a] < 0:
             return v
@@ -136,15 +144,12 @@ cdef class ModeSum(BundleSum):
 
         A group without a mode gets NaN.
         """
-        cdef Py_ssize_t a, lane, attempt, d = self.d
-        cdef Py_ssize_t[8] at
+        cdef Py_ssize_t a, attempt, d = self.d
         cdef vec best = -INFINITY, decrement = 0.0, longest, scale
         cdef lanemask better, settled
         cdef Point* p = &self.mode
-        for lane in range(LANES):
-            at[lane] = self.bundles.unit[b.first + min(lane, b.count - 1)] * d
         for a in range(d):
-            p.u[a] = gather(kept + a, at)
+            p.u[a] = self.by_lane(b, kept + a, d)
             self.anchor[a], self.step[a] = 0.0, p.u[a]
         self.copy_fixed_predictors(b, r)
         for attempt in range(400):

@@ -20,7 +20,7 @@ cdef class Sum(Objective):
     cdef int prepare(self, Source source, Py_ssize_t size, Py_ssize_t capacity) except -1:
         cdef Py_ssize_t e, count = source.entries + source.effects, masks = 0
         self.source, self.family, self.size = source, &source.family, size
-        self.capacity = capacity | 1  # an odd stride sd_count the columns over the cache's sets
+        self.capacity = capacity | 1  # an odd stride spreads the columns over the cache's sets
         for e in range(count):
             masks += source.level[e] >= 0
         self.x = self.pointers(count)

@@ -189,8 +189,7 @@ cdef class EffectDraws(GroupedSum):
 
     cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
         cdef const Bundle* b = self.bundles.bundle + index
-        cdef Py_ssize_t a, c, lane, step, d = self.d
-        cdef Py_ssize_t[8] at
+        cdef Py_ssize_t a, c, step, d = self.d
         cdef const double* z
         cdef vec* u = self.pull
         cdef vec ratio, current
@@ -202,17 +201,15 @@ cdef class EffectDraws(GroupedSum):
         self.find_mode(b, &r, self.kept, 1e-14, 1e-14)
         current = self.mode.h[0]
         copy(u, self.mode.u, d * LANES)
-        for lane in range(LANES):
-            at[lane] = self.bundles.unit[b.first + min(lane, b.count - 1)] * (d + 2)
         for step in range(self.steps):
             z = self.proposals + step * self.bundles.units * (d + 2)
             for a in range(d):
                 self.node.u[a] = self.mode.u[a]
                 for c in range(a, d):
-                    self.node.u[a] = self.node.u[a] + self.root[a * d + c] * gather(z + c, at)
+                    self.node.u[a] = self.node.u[a] + self.root[a * d + c] * self.by_lane(b, z + c, d + 2)
             self.visit(b, &r, &self.node, False)
-            ratio = self.node.h[0] - gather(z + d, at)
-            accepted = less(gather(z + d + 1, at), ratio - current)
+            ratio = self.node.h[0] - self.by_lane(b, z + d, d + 2)
+            accepted = less(self.by_lane(b, z + d + 1, d + 2), ratio - current)
             current = where(accepted, ratio, current)
             for a in range(d):
                 u[a] = where(accepted, self.node.u[a], u[a])
