@@ -140,8 +140,8 @@ def test_awkward_columns():
 @pytest.mark.parametrize(
     ("formula", "family", "options", "message"),
     [
-        ("y ~ x + (1 | top/id)", "binomial", {}, "Nested and crossed"),
-        ("x ~ z + (1 | id) + (1 | t)", "gaussian", {}, "Nested and crossed"),
+        ("y ~ x + (x | top) + (1 | id)", "binomial", {}, "Crossed effects, and slopes above"),
+        ("y ~ x + (1 | id) + (1 | t)", "binomial", {}, "Crossed effects"),
         ("y ~ x + (1 | id)", "binomial", {"quadrature": 1}, "Laplace"),
         ("y ~ x + (x + z + t | id)", "binomial", {}, "only 3 are integrated"),
         ("y ~ x + fe(id)", "binomial", {}, "no posterior"),

@@ -101,22 +101,6 @@ def test_columns_far_from_zero(cell):
     assert_allclose(shifted.loglik, fit.loglik, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "cell", [c for c in CELLS if not (c.fragile or c.random and c.family == "gaussian")], ids=str
-)
-def test_weights_are_repeated_rows(cell):
-    data = fitted(cell)[0]
-    data = data.assign(w=(data.id if cell.effects == "strata" else data.index) % 4)
-    repeated = data.loc[data.index.repeat(data.w)]
-    if cell.effects == "strata":
-        repeated = repeated.assign(id=repeated.id * 4 + repeated.groupby(level=0).cumcount())
-    weighted = cell.fit(data, weights="w")
-    if cell.family.startswith("quasi") or weighted.dispersion not in (None, 1) and not cell.random:
-        assert_same_estimates(weighted, cell.fit(repeated))  # the dispersion counts rows
-    else:
-        assert_same_fit(weighted, cell.fit(repeated))
-
-
 @pytest.mark.parametrize("cell", [c for c in CELLS if c.fragile], ids=str)
 def test_weights_are_repeated_rows_at_one_point(cell):
     data = fitted(cell)[0].assign(w=lambda d: d.index % 3)

@@ -45,7 +45,7 @@ LAPLACE = cells("laplace", "slope-laplace", "diagonal", "nested", "crossed")
 @pytest.mark.parametrize("cell", [c for c in LAPLACE if c.family != "multinomial"], ids=str)
 def test_laplace_and_modes_match_dense_matrices(cell):
     data = panel(cell, SIZES, seed=3, sd=0.3 if cell.fragile else 0.5)
-    fit = cell.fit(data, "x + z + offset(t / 10)")
+    fit = cell.fit(data, "x + z + offset(t / 10)", quadrature=1)
     value, effects = twins.by_laplace(fit, data, data.t.to_numpy() / 10)
     assert fit.converged
     assert fit.loglik == pytest.approx(value, abs=1e-5)

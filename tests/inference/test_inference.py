@@ -183,7 +183,7 @@ def test_fits_that_cannot_nest_get_no_test(data):
 def test_laplace_is_compared_with_laplace(data):
     exact = pg.fit("b ~ x + (1 | id)", data, "binomial")
     with pytest.warns(pg.PanelGLMWarning, match="refitted by Laplace"):
-        table = pg.anova(exact, exact.update(". ~ . + (1 | t)"))
+        table = pg.anova(exact, exact.update(". ~ . + (1 | t)", quadrature=1))
     assert table.loglik[0] == pytest.approx(exact.update(quadrature=1).loglik)
 
 

@@ -82,6 +82,9 @@ def test_loaded_and_unpickled_fits_report_and_predict_the_same(name, tmp_path):
 @pytest.mark.parametrize("name", KINDS)
 def test_files_of_format_1_still_load(name):
     loaded, fit = pg.load(SAVED / "1" / f"{name}.pglm"), fitted(name)
+    if name == "crossed":  # several factors meant Laplace's method, and still do for this file
+        fit = fit.update(quadrature=1)
+        assert loaded.update(data=PANEL).method == loaded.method == fit.method
     pd.testing.assert_series_equal(loaded.coef, fit.coef, atol=1e-4)
     np.testing.assert_allclose(
         *(f.predict(PANEL, type="link").clip(-12, 12) for f in (loaded, fit)), atol=1e-3

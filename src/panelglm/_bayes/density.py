@@ -46,12 +46,11 @@ class PosteriorDensity:
         # The LKJ density, with the Jacobian that takes sds and correlations to the cells of L,
         # comes to powers of the sds and of L's diagonal, block by block.
         sd_powers = []
-        if model.parameters.covariances:
-            cells = model.parameters.covariances[0].cells
-            starts = dict(reversed(cells))
+        for own in model.parameters.covariances:
+            starts = dict(reversed(own.cells))
             sizes = Counter(starts.values())
             for a, start in sorted(starts.items()):
-                last = model.layout.fixed + cells.index((a, a))
+                last = model.layout.fixed + own.first + own.cells.index((a, a))
                 self.spans.append((last - (a - start), last))
                 power = sizes[start] + 2 * (choice.eta - 1)
                 sd_powers.append(-power)

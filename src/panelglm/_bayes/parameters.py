@@ -102,14 +102,12 @@ def shape(model: Model) -> list[Quantity]:
     return [Quantity(name, Form.EXPONENTIAL, sums * power, prior, model.layout.scale)]
 
 
-def deviations(model: Model) -> list[Quantity]:
+def deviations(model: Model, term: int) -> list[Quantity]:
     """The sd of an effect is the length of its row in the root of the covariance."""
-    if not model.parameters.covariances:
-        return []
-    covariance, matrix = model.parameters.covariances[0], model.design.random[0].matrix
+    covariance, matrix = model.parameters.covariances[term], model.design.random[term].matrix
     count, size = len(covariance.labels), model.layout.size
     sums = np.zeros((count, count, size))
-    for k, (a, b) in enumerate(covariance.cells, model.layout.fixed):
+    for k, (a, b) in enumerate(covariance.cells, model.layout.fixed + covariance.first):
         sums[:, b, k] = covariance.transform[:, a]
     spreads = [1.0] * (count - len(matrix.columns)) + list(effect_spreads(model, matrix))
     width = WIDTH * predictor_unit(model)
@@ -118,7 +116,7 @@ def deviations(model: Model) -> list[Quantity]:
         Quantity(name, Form.LENGTH, own, rounded("student_t", 0.0, width / scale))
         for name, own, scale in zip(names, sums, spreads, strict=True)
     ]
-    tied = matrix.columns[: model.design.random[0].blocks[0] - 1] if matrix.intercept else ()
+    tied = matrix.columns[: model.design.random[term].blocks[0] - 1] if matrix.intercept else ()
     if tied:
         # The intercept varies at zero, which may lie far outside a slope's column, as with years.
         reach = math.hypot(1.0, *_at_means(model, tied, np.diag(np.reciprocal(spreads[1:]))))
@@ -131,21 +129,22 @@ def deviations(model: Model) -> list[Quantity]:
 
 def correlations(model: Model, params_drawn: Floats) -> dict[str, Floats]:
     """By name, for each row of `params_drawn`."""
-    if not model.parameters.covariances:
-        return {}
-    own = model.parameters.covariances[0]
-    roots = [sd.sums @ params_drawn.T for sd in deviations(model)]
-    roots = [root / np.linalg.norm(root, axis=0) for root in roots]
-    return {
-        own.correlation_name(a, b): (roots[a] * roots[b]).sum(axis=0)
-        for a, b in own.cells
-        if a != b
-    }
+    found: dict[str, Floats] = {}
+    for term, own in enumerate(model.parameters.covariances):
+        roots = [sd.sums @ params_drawn.T for sd in deviations(model, term)]
+        roots = [root / np.linalg.norm(root, axis=0) for root in roots]
+        found |= {
+            own.correlation_name(a, b): (roots[a] * roots[b]).sum(axis=0)
+            for a, b in own.cells
+            if a != b
+        }
+    return found
 
 
 def parameters(model: Model) -> list[Quantity]:
     """A column that has another parameter's name, or an ArviZ axis's, is back-quoted."""
-    others = shape(model) + deviations(model)
+    terms = range(len(model.design.random))
+    others = shape(model) + [sd for term in terms for sd in deviations(model, term)]
     taken = {"chain", "draw", *(other.name for other in others)}
     own = [p._replace(name=f"`{p.name}`") if p.name in taken else p for p in coefficients(model)]
     return own + others

@@ -1,6 +1,7 @@
 """The result of sampling."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -132,18 +133,25 @@ class Posterior:
         run, model = self._run, self._model
         if not model.parameters.covariances:
             raise ModelError("ranef() needs a model with a random term such as (1 | id).")
-        group, terms = model.design.groupings[0], list(model.parameters.covariances[0].labels)
-        labels = group.labels.rename(group.name)
+        factors = list(zip(model.design.groupings, model.parameters.covariances, strict=True))
+        size = sum(group.count * len(own.labels) for group, own in factors)
+        kept = np.arange(len(run.params_drawn)) if statistic == "mean" else run.kept(size)
+        frames, draws = {}, run.effects(kept)
         if statistic == "mean":
-            total = sum(run.effects(np.arange(len(run.params_drawn))))
-            return {group.name: pd.DataFrame(total / len(run.params_drawn), labels, terms)}
-        kept = run.kept(group.count * len(terms))
-        values = np.fromiter(run.effects(kept), (float, (group.count, len(terms))), len(kept))
-        if statistic != "draws":
-            return {group.name: pd.DataFrame(STATISTICS[statistic](values), labels, terms)}
-        columns = pd.MultiIndex.from_product([terms, labels], names=["term", group.name])
-        flat = values.transpose(0, 2, 1).reshape(len(kept), -1)
-        return {group.name: pd.DataFrame(flat, self._draws.index[kept], columns)}
+            total = reduce(lambda a, b: {name: a[name] + b[name] for name in a}, draws)
+            found = [{name: own / len(kept) for name, own in total.items()}]
+        else:
+            found = list(draws)
+        for group, own in factors:
+            labels, terms = group.labels.rename(group.name), list(own.labels)
+            values = np.array([draw.pop(group.name) for draw in found])
+            if statistic == "draws":
+                columns = pd.MultiIndex.from_product([terms, labels], names=["term", group.name])
+                flat = values.transpose(0, 2, 1).reshape(len(kept), -1)
+                frames[group.name] = pd.DataFrame(flat, self._draws.index[kept], columns)
+            else:
+                frames[group.name] = pd.DataFrame(STATISTICS[statistic](values), labels, terms)
+        return frames
 
     def predict(
         self,

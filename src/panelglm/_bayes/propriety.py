@@ -7,7 +7,8 @@ from panelglm._bayes.density import PosteriorDensity
 from panelglm._bayes.likelihood import SampledLikelihood
 from panelglm._bayes.parameters import Form, Quantity
 from panelglm._bayes.priors import FLAT
-from panelglm._design import MAIN
+from panelglm._design import MAIN, Grouping
+from panelglm._effects.groups import arrange
 from panelglm._errors import ModelError, listed
 from panelglm._estimation.model import Model
 from panelglm._kernels import INVALID
@@ -23,9 +24,14 @@ def check_proper(likelihood: SampledLikelihood, parameters: list[Quantity], choi
     positions = {j for j, p in enumerate(parameters) if p.name in names}
     if coefficients and model.family.link.unbounded:
         _check_separation(likelihood, parameters, coefficients, choice)
+    factors = zip(model.parameters.covariances, model.design.groupings, strict=False)
+    owners = {own.sd_name(a): group for own, group in factors for a in range(len(own.labels))}
     for parameter in flat:
         if parameter.form == Form.LENGTH:
-            spare, what = _spare_groups(model, positions), "informative groups"
+            spare, what = (
+                _spare_groups(model, owners[parameter.name], positions),
+                "informative groups",
+            )
         elif parameter.form == Form.EXPONENTIAL:
             spare, what = model.outcome.nobs - len(coefficients), "rows"
         else:
@@ -69,10 +75,10 @@ def _check_separation(
         )
 
 
-def _spare_groups(model: Model, flat: set[int]) -> int:
+def _spare_groups(model: Model, group: Grouping, flat: set[int]) -> int:
     """Each group that pins its effect costs the likelihood a power of the sd, and each flat
     coefficient that is constant within groups gives one back."""
-    groups, rows = model.likelihood.groups, model.rows
+    groups, rows = arrange(group), model.rows
     pinned = model.family.pins_effect(*groups.summarise(rows.y, rows.weights)[1:])
     between = sum(
         np.array_equal(*groups.summarise(column)[1:])

@@ -36,10 +36,11 @@ class Run:
             )
         return np.linspace(0, total - 1, min(total, room)).round().astype(np.intp)
 
-    def effects(self, draws: Ints) -> Iterator[Floats]:
-        """For each of these draws, the groups' effects given it: the same at every call."""
+    def effects(self, draws: Ints) -> Iterator[dict[str, Floats]]:
+        """For each of these draws, each factor's effects given it: the same at every call."""
         seeded = ((self.params_drawn[k], np.random.default_rng([self.seed, k])) for k in draws)
-        return self.specification.model().likelihood.draw_effects(seeded)
+        model = self.specification.model()
+        return model.likelihood.draw_effects(seeded, model.settings)
 
     def predictions(self, design: Design, type: str, effects: str, draws: Ints) -> Iterator[Floats]:
         """For each of these draws, levels by rows."""
@@ -48,7 +49,7 @@ class Run:
         known = effects == "estimated" and any((t.group.codes >= 0).any() for t in design.random)
         drawn = self.effects(draws) if known else iter(())
         for values in own.held.layout.values(self.params_drawn[draws]):
-            given = {term.group.name: next(drawn) for term in design.random if known}
+            given = next(drawn) if known else {}
             at = predictors_at(
                 own, design, values, Known(own.parameters.roots(values), given.copy, effects)
             )

@@ -96,7 +96,8 @@ def sample(
         for p, column in zip(named, values.T, strict=True)
     }
     columns |= correlations(model, params_drawn)
-    specification = Specification(*Specification.parts_of(model, recipe), model.fork(), None, {})
+    held = model.evaluated(nodes=likelihood.nodes).fork()
+    specification = Specification(*Specification.parts_of(model, recipe), held, None, {})
     run = Run(specification, likelihood.method, settings, seeds[1], params_drawn, statistics)
     posterior = Posterior(run, columns, choice.lines(named), notes)
     if model.outcome.weight_type == SAMPLING:

@@ -3,11 +3,11 @@
 from panelglm._design import Design
 from panelglm._effects.conditional import Conditional
 from panelglm._effects.estimators import FixedEffects
-from panelglm._effects.laplace import Laplace
 from panelglm._effects.linear import LinearOneFactor
 from panelglm._effects.linear_several import LinearSeveralFactors
 from panelglm._effects.pooled import POOLED
 from panelglm._effects.quadrature import Quadrature
+from panelglm._effects.several import SeveralFactors
 from panelglm._estimation.effects import Effects
 from panelglm._families.base import Family
 
@@ -17,5 +17,5 @@ def effects_of(family: Family, design: Design) -> Effects:
     if design.random and family.linear:
         return LinearOneFactor() if len(design.random) == 1 else LinearSeveralFactors()
     if design.random:
-        return Quadrature() if len(design.random) == 1 else Laplace()
+        return Quadrature() if len(design.random) == 1 else SeveralFactors()
     return Conditional() if design.strata else FixedEffects() if design.absorbed else POOLED

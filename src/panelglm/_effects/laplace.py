@@ -6,57 +6,26 @@ needs the inverse of K only where K has entries, and one more solve for how the 
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from panelglm._design import Design, Floats, Grouping
+from panelglm._design import MAIN, Floats, Grouping
+from panelglm._effects.independent import independent_units
 from panelglm._effects.joint import JointMode
-from panelglm._effects.mixed import Mixed, MixedLikelihood
-from panelglm._effects.system import Cholesky, banded, effect_indices
-from panelglm._errors import ModelError
-from panelglm._estimation.effects import Found
+from panelglm._effects.mixed import MixedLikelihood
+from panelglm._effects.system import MANY_LEVELS, Cholesky, banded, effect_indices
 from panelglm._estimation.layout import Layout
-from panelglm._estimation.likelihood import Likelihood, Settings
-from panelglm._estimation.model import Model
-from panelglm._estimation.solve import TIGHT
+from panelglm._estimation.likelihood import Settings
 from panelglm._families.base import Family
-from panelglm._kernels import GRADIENT, core
-from panelglm._options import Options
-from panelglm._parameters import Parameters
+from panelglm._kernels import GRADIENT, OBSERVED, core
 from panelglm._rows import Rows
 
-MANY_LEVELS = 1500  # from here, a dense block is slow enough to be worth avoiding
-
-
-class Laplace(Mixed):
-    def check_design(self, family: Family, design: Design, options: Options) -> None:
-        super().check_design(family, design, options)
-        if options.quadrature not in ("auto", 1) and not family.linear:
-            raise ModelError(
-                "Quadrature integrates one grouping factor; nested and crossed effects use the "
-                'Laplace approximation. Use quadrature="auto" or 1.'
-            )
-
-    def check_sampled(self, model: Model) -> None:
-        raise ModelError(
-            "Nested and crossed effects are not integrated exactly, and a Laplace approximation is "
-            "not the posterior; keep one grouping factor (the others can be factor() terms), or "
-            "use fit()."
-        )
-
-    def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
-        return JointLikelihood
-
-    def climb(self, model: Model, start: Floats) -> Found:
-        # With many rows, a last step of a thousandth of a standard error changes nothing else.
-        objective, tolerance = model.objective(), 100 * TIGHT if model.settings.large else TIGHT
-        solution = model.maximise(objective, start, subsample=False, tolerance=tolerance)
-        return Found(model, objective, solution)
-
-    def approximation(
-        self, family: Family, options: Options, parameters: Parameters
-    ) -> bool | None:
-        return None if family.linear else True
+# Rows for each effect, from which a factor's share of the determinant has too little curvature in
+# the coefficients to be worth its differences.
+LONG_LEVELS = 100
+EXACT_MODE, ROUGH_MODE = 1e-22, 1e-7  # the decrement that a search leaves, beside the value
+RIDGE = 1e-6  # on information that only guides: rounding must not lead far along a flat direction
 
 
 class JointLikelihood(MixedLikelihood):
@@ -76,13 +45,50 @@ class JointLikelihood(MixedLikelihood):
             for k, group in enumerate(groups)
         ]
 
+    @cached_property
+    def bundles(self) -> dict[int | None, Any]:
+        """What the kernels have made of the rows, by the term that has nodes."""
+        return {}
+
+    def has_long_levels(self, besides: int) -> bool:
+        """In all the random terms but one."""
+        term = self.rows.design.random[besides]
+        others = len(self.modes) - term.group.count * len(term.matrix.labels)
+        return others * LONG_LEVELS <= len(self.y)
+
+    @property
+    def has_curvature(self) -> bool:
+        """Whether `determinant_curvature` applies."""
+        finest = self.rows.design.random[self.order[0]]
+        plain = self.family.predictor_count == len(finest.matrix.labels) == 1
+        return plain and self.rows.group_weights is None and self.has_long_levels(self.order[0])
+
+    def equations(self) -> tuple[core.EffectIndex, Cholesky]:
+        if None not in self.bundles:
+            terms = [self.rows.design.random[k] for k in self.order]
+            groupings = [
+                replace(term.group, codes=numbers[term.group.codes])
+                for term, numbers in zip(terms, self.numbers, strict=True)
+            ]
+            effects, firsts = effect_indices(groupings, [len(term.matrix.labels) for term in terms])
+            names = " and ".join(repr(grouping.name) for grouping in groupings)
+            self.bundles[None] = (
+                effects,
+                Cholesky(effects, core.SparseFactor(effects, firsts[1]), names),
+            )
+        return self.bundles[None]
+
     def objective(self, settings: Settings) -> core.Objective:
+        """With `has_curvature`, one that is not `settled` only serves to come near the maximum."""
         laplace, variances = _JointLaplace(self), self.layout.variance_count
-        objective = core.Callback(laplace.evaluate, laplace.size + variances)
+        evaluate: Any = laplace.evaluate
+        if settings.large and self.has_curvature:
+            evaluate = laplace.evaluate_curved if settings.settled else laplace.evaluate_roughly
+        objective = core.Callback(evaluate, laplace.size + variances)
         return self.mapped(objective, variances + self.family.shaped)
 
     def effects(self, params: Floats) -> dict[str, Floats]:
-        self.objective(Settings()).evaluate(params, GRADIENT)
+        _JointLaplace(self).derivatives(self.layout.for_kernel(params))
         effects, first, covariances = {}, 0, self.layout.parameters.covariances
         for k, numbers in zip(self.order, self.numbers, strict=True):
             root = covariances[k].root(params[self.layout.fixed :])
@@ -91,14 +97,7 @@ class JointLikelihood(MixedLikelihood):
         return {covariance.group: effects[k] for k, covariance in enumerate(covariances)}
 
     def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
-        """By the coarsest factor, if the others are nested in it."""
-        top, mapping = self.rows.design.random[self.order[-1]].group, self.layout.mapping
-        for group in self.rows.design.groupings:
-            if group.straddling(top) is not None:
-                raise ModelError(
-                    f"{group.name!r} is crossed with {top.name!r}, so the model has no "
-                    "independent units for a robust covariance; leave out vcov= and cluster=."
-                )
+        top, mapping = independent_units(self.rows.design), self.layout.mapping
         laplace = _JointLaplace(self)
         found = laplace.derivatives(self.layout.for_kernel(params))
         assert found is not None
@@ -113,14 +112,7 @@ class _JointLaplace:
         self.owner, self.rows = owner, core.PooledSum(owner.source())
         self.size, design, layout = self.rows.size, owner.rows.design, owner.layout
         self.entry_predictors = [predictor for predictor, _, _ in layout.entries]
-        groupings = [
-            replace(group := design.random[k].group, codes=numbers[group.codes])
-            for k, numbers in zip(owner.order, owner.numbers, strict=True)
-        ]
-        widths = [len(design.random[k].matrix.labels) for k in owner.order]
-        self.effects, firsts = effect_indices(groupings, widths)
-        names = " and ".join(repr(grouping.name) for grouping in groupings)
-        self.system = Cholesky(self.effects, core.SparseFactor(self.effects, firsts[1]), names)
+        self.effects, self.system = owner.equations()
         self.finder = JointMode(
             owner.family, owner.y, owner.weights, self.effects, self.system, True
         )
@@ -135,6 +127,7 @@ class _JointLaplace:
                 self.cells.append((j, columns[a], depth + b))
             depth += len(columns)
         self.cells.sort(key=lambda cell: cell[0])
+        self.differenced = np.full(1, np.inf)
         self.z, self.spread = np.empty((2, depth, design.rows))
         self.eta = np.empty((owner.family.predictor_count, design.rows))
         # Sampling weights multiply all that belongs to an outermost group: its rows and effects.
@@ -150,14 +143,16 @@ class _JointLaplace:
         columns = [self.rows.predictors(unit)[k] - origin[k] for unit, k in units]
         return np.reshape(columns, (self.size, self.z.shape[1]))
 
-    def derivatives(self, params: Floats) -> tuple[float, Floats, Floats, list[Floats]] | None:
+    def derivatives(
+        self, params: Floats, tolerance: float = EXACT_MODE
+    ) -> tuple[float, Floats, Floats, list[Floats]] | None:
         """The value; then by row, the total derivatives in the predictors, d2, and those in L."""
         owner, z, effects = self.owner, self.z, self.effects
         z.fill(0.0)
         for j, column, b in self.cells:
             z[b] += params[self.size + j] if column is None else params[self.size + j] * column
         eta = self.rows.predictors(params[: self.size], self.eta)
-        mode = self.finder.find(eta, z, owner.modes, 1e-22)
+        mode = self.finder.find(eta, z, owner.modes, tolerance)
         if mode is None:
             return None
         owner.modes = mode.u + mode.step
@@ -167,10 +162,12 @@ class _JointLaplace:
             value -= 0.5 * self.effect_weights @ (mode.u**2 + np.log(self.system.pivots))
         # The arrays of the mode and of eta are free by now, and are written over.
         spread, slopes, work = self.spread, mode.d3, eta[0]
-        self.system.inverse_times(z, spread)
+        self.system.pattern.apply_inverse(self.system.invert(), z, spread)
         slopes *= np.einsum("ai,ai->i", spread, z, out=work)
         slopes *= 0.5
-        v = mode.step + self.system.solve(effects.collect(z, slopes[0]))
+        pull = effects.collect(z, slopes[0])  # the determinant's gradient in u
+        self.move = v = mode.step + self.system.solve(pull)
+        value += float((self.effect_weights * pull) @ mode.step)
         slopes += mode.d1
         self.finder.add_move(slopes, mode.d2, z, v)
         effects.sensitivities(spread, mode.d2[0], mode.u, slopes[0], v, mode.d1[0])
@@ -180,9 +177,53 @@ class _JointLaplace:
         cells = [spread[b] if column is None else spread[b] * column for _, column, b in self.cells]
         return value, slopes, mode.d2, cells
 
-    def evaluate(self, params: Floats, order: int) -> tuple[float, Floats, Floats]:
+    def determinant_curvature(self, params: Floats, follows: Floats) -> Floats:
+        """The Hessian of -log det(K) / 2 in the coefficients, just after `derivatives`.
+
+        `follows` is how the mode moves with them. The square of K's change is taken over the finest
+        factor alone, which leaves out a share of the order of the other effects over the rows.
+        """
+        owner, z, effects, n = self.owner, self.z, self.effects, self.z.shape[1]
+        leverages, shift = self.eta[0].copy(), np.zeros(n)
+        eta = self.rows.predictors(params[: self.size], self.eta)
+        effects.expand(z, owner.modes, eta[0], eta[0])
+        effects.expand(z, self.move, shift, shift)
+        table = owner.family.kernel, owner.y, owner.weights
+        above, below = (
+            core.family_derivatives(*table, eta + step, OBSERVED, True)[3][0]
+            for step in (1e-4, -1e-4)
+        )
+        d3, d4 = (above + below) / 2, (above - below) / 2e-4
+        basis, x = owner.layout.bases[MAIN], np.ones((self.size, n))
+        if len(basis.centre):
+            x[basis.intercept :] = basis.standardised(owner.rows.design.main.columns)
+        finest, changes, squares = (
+            owner.rows.design.random[owner.order[0]].group,
+            [],
+            z[0] ** 2 * d3,
+        )
+        for column, move in zip(x, np.ascontiguousarray(follows.T), strict=True):
+            effects.expand(z, move, column, column)
+            changes.append(
+                np.bincount(finest.codes, column * squares) / self.system.pivots[: finest.count]
+            )
+        return (x * (leverages * d4 / 2 + shift * d3)) @ x.T + np.inner(changes, changes) / 2
+
+    def evaluate_roughly(self, params: Floats, order: int) -> tuple[float, Floats, Floats]:
+        """Only the solver's differences, which follow an information, need exact modes."""
+        if order != GRADIENT:
+            self.differenced = params
+        exact = np.abs(params - self.differenced).max() < 1e-4
+        return self.evaluate(params, order, EXACT_MODE if exact else ROUGH_MODE)
+
+    def evaluate_curved(self, params: Floats, order: int) -> tuple[float, Floats, Floats]:
+        return self.evaluate(params, order, curved=True)
+
+    def evaluate(
+        self, params: Floats, order: int, tolerance: float = EXACT_MODE, curved: bool = False
+    ) -> tuple[float, Floats, Floats]:
         information = np.eye(len(params))
-        found = self.derivatives(params)
+        found = self.derivatives(params, tolerance)
         if found is None:
             return np.nan, params, information
         value, slopes, d2, cells = found
@@ -191,4 +232,7 @@ class _JointLaplace:
             cross = self.effects.collect_entries(self.z, self.rows, d2)
             moves = self.system.solve(cross / self.effect_weights[:, None])
             information[: self.size, : self.size] = own - cross.T @ moves
+            if curved and self.size:
+                information[: self.size, : self.size] -= self.determinant_curvature(params, moves)
+            information += RIDGE * np.eye(len(params))
         return value, np.concatenate([gradient, [cell.sum() for cell in cells]]), information

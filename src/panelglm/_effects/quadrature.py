@@ -9,7 +9,7 @@ from numpy.random import Generator
 from panelglm._design import MAIN, Design, Floats, Grouping
 from panelglm._effects.groups import arrange
 from panelglm._effects.mixed import Mixed, MixedLikelihood
-from panelglm._effects.rules import LADDERS, MOST_NODES, MOST_PER_AXIS, hermite_rule
+from panelglm._effects.rules import HUGE_SD, LADDERS, MOST_NODES, MOST_PER_AXIS, TAILS, hermite_rule
 from panelglm._errors import ConvergenceWarning, DataError, ModelError
 from panelglm._estimation.effects import Found
 from panelglm._estimation.layout import Layout
@@ -22,10 +22,7 @@ from panelglm._options import Options
 from panelglm._parameters import Parameters
 from panelglm._rows import ByFit, Rows
 
-HUGE_SD = 60.0  # on the link scale; such a variance is on its way to infinity
 SETTLED = 2e-5  # the most that more nodes may move a standardised parameter
-STACKED_LINEAR_ROWS = 300  # from here one fit at a time is quicker, as it uses the closed form
-TAILS = 4.0  # degrees of freedom of the proposals for a group's effects
 
 
 class GroupedLikelihood(MixedLikelihood):
@@ -64,11 +61,6 @@ class GroupedLikelihood(MixedLikelihood):
 
     def objective(self, settings: Settings) -> core.Objective:
         variances = self.layout.variance_count
-        plain = self.family.precisions or self.weights is None  # each row counts once
-        if self.family.linear and plain and self.rows.starts is None:
-            assert settings.origin is not None
-            closed_form = core.LinearMixed(self.bundles, self.covariance.cells, settings.origin)
-            return self.mapped(closed_form, variances + 1)
         # Louis's Hessian is that of the integral, and so of the rule once it has settled.
         rough = variances + self.family.shaped if settings.nodes == 1 else -settings.settled
         return self.assemble(lambda: self.kernel(settings), rough, heavy=True)
@@ -82,25 +74,35 @@ class GroupedLikelihood(MixedLikelihood):
         root = self.covariance.root(params[self.layout.fixed :])
         return {self.covariance.group: self.modes @ root.T}
 
-    def draw_effects(self, draws: Iterable[tuple[Floats, Generator]]) -> Iterator[Floats]:
+    def draw_effects(
+        self, draws: Iterable[tuple[Floats, Generator]], settings: Settings
+    ) -> Iterator[dict[str, Floats]]:
         """Given each of these params, by a few Metropolis steps from the groups' modes."""
-        (groups, d), linear = self.modes.shape, self.family.linear
-        rule = hermite_rule(1, d)[::2]
+        rule = hermite_rule(1, self.modes.shape[1])[::2]
         kernel = core.EffectDraws(self.bundles, self.modes, self.covariance.cells, *rule)
         kernel.remember = False
-        # The normal approximation is exact in a linear model. Elsewhere the pull of the start
-        # shrinks by a fixed share at each step, which is less where there can be two modes.
-        shape = (1 if linear else (8 + 4 * d) * (4 if self.family.rugged else 1), groups)
         for params, rng in draws:
-            z = rng.standard_normal((*shape, d))
-            if linear:
-                log_density = -0.5 * (z**2).sum(axis=-1)
-            else:
-                z /= np.sqrt(rng.chisquare(TAILS, shape) / TAILS)[..., None]
-                log_density = -0.5 * (TAILS + d) * np.log1p((z**2).sum(axis=-1) / TAILS)
-            proposals = np.dstack([z, log_density, -rng.standard_exponential(shape)])
-            u = kernel.draw(self.layout.for_kernel(params), proposals)
-            yield u @ self.covariance.root(params[self.layout.fixed :]).T
+            proposed = proposals(self.family, self.modes.shape, rng)
+            u = kernel.draw(self.layout.for_kernel(params), proposed)
+            yield {self.covariance.group: u @ self.covariance.root(params[self.layout.fixed :]).T}
+
+
+def draw_steps(family: Family, dimensions: int) -> int:
+    """The start's pull shrinks by a fixed share a step, which is less if there can be two modes."""
+    return (8 + 4 * dimensions) * (4 if family.rugged else 1)
+
+
+def proposals(family: Family, shape: tuple[int, ...], rng: Generator) -> Floats:
+    """For core.EffectDraws, with `shape` groups by effects. A linear model's first is exact."""
+    (groups, d), linear = shape, family.linear
+    steps = (1 if linear else draw_steps(family, d), groups)
+    z = rng.standard_normal((*steps, d))
+    if linear:
+        log_density = -0.5 * (z**2).sum(axis=-1)
+    else:
+        z /= np.sqrt(rng.chisquare(TAILS, steps) / TAILS)[..., None]
+        log_density = -0.5 * (TAILS + d) * np.log1p((z**2).sum(axis=-1) / TAILS)
+    return np.dstack([z, log_density, -rng.standard_exponential(steps)])
 
 
 class Settling:
@@ -127,16 +129,15 @@ class Settling:
         return (solution.status == CONVERGED) & still & level
 
 
-def _ladder(family: Family, parameters: Parameters) -> tuple[int, ...]:
-    """A linear model needs none, since any rule is exact."""
-    return () if family.linear else LADDERS.get(len(parameters.covariances[0].labels), ())
+def _ladder(parameters: Parameters) -> tuple[int, ...]:
+    return LADDERS.get(len(parameters.covariances[0].labels), ())
 
 
 class Quadrature(Mixed):
     def check(self, model: Model) -> None:
         super().check(model)
         asked, own = model.options.quadrature, model.parameters.covariances[0]
-        many = not isinstance(asked, str) and not model.family.linear
+        many = not isinstance(asked, str)
         if many and (int(asked) > MOST_PER_AXIS or int(asked) ** len(own.labels) > MOST_NODES):
             raise ModelError(
                 f"quadrature={asked} in {len(own.labels)} dimension(s) is past the limit of "
@@ -153,33 +154,28 @@ class Quadrature(Mixed):
 
     def check_sampled(self, model: Model) -> None:
         own = model.parameters.covariances[0]
-        if not model.family.linear and model.options.quadrature == 1:
+        if model.options.quadrature == 1:
             raise ModelError(
                 "quadrature=1 is the Laplace approximation, not the posterior; leave it out."
             )
-        if not model.family.linear and len(own.labels) not in LADDERS:
+        if len(own.labels) not in LADDERS:
             raise ModelError(
                 f"{own.group!r} has {len(own.labels)} random effects, and only {max(LADDERS)} are "
                 "integrated exactly; use fewer, or fit() for a Laplace fit."
             )
 
-    def stacked_rows(self, family: Family, design: Design) -> int:
-        return STACKED_LINEAR_ROWS if family.linear else super().stacked_rows(family, design)
-
     def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
         return GroupedLikelihood
 
     def ladder(self, model: Model) -> tuple[int, ...]:
-        return _ladder(model.family, model.parameters)
+        return _ladder(model.parameters)
 
     def climb(self, model: Model, start: Floats) -> Found:
-        asked, linear = model.options.quadrature, model.family.linear
+        asked = model.options.quadrature
         if asked == "auto" and (ladder := self.ladder(model)):
             return self._climb_ladder(model, start, ladder)
-        model = model.evaluated(
-            nodes=1 if linear or isinstance(asked, str) else int(asked), origin=start
-        )
-        objective, subsample = model.objective(), model.settings.large and not linear
+        model = model.evaluated(nodes=1 if isinstance(asked, str) else int(asked), origin=start)
+        objective, subsample = model.objective(), model.settings.large
         return Found(model, objective, model.maximise(objective, start, subsample=subsample))
 
     def _climb_ladder(self, model: Model, params: Floats, ladder: tuple[int, ...]) -> Found:
@@ -233,14 +229,14 @@ class Quadrature(Mixed):
         return Found(model, objective, solution._replace(iterations=iterations), 0, tuple(notices))
 
     def sampled_method(self, model: Model) -> str:
-        rule = f"by adaptive quadrature, {model.settings.nodes} nodes a dimension"
-        return f"group effects integrated out {'in closed form' if model.family.linear else rule}"
+        nodes = model.settings.nodes
+        return f"group effects integrated out by adaptive quadrature, {nodes} nodes a dimension"
 
     def approximation(
         self, family: Family, options: Options, parameters: Parameters
     ) -> bool | None:
-        no_rule = options.quadrature == "auto" and not _ladder(family, parameters)
-        return None if family.linear else no_rule or options.quadrature == 1
+        no_rule = options.quadrature == "auto" and not _ladder(parameters)
+        return no_rule or options.quadrature == 1
 
     def conditional_sds(
         self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]

@@ -19,6 +19,9 @@ LADDERS = {
     2: (3, 7, 11, 15, 23, 35, 55, 85),
     3: (3, 5, 7, 9, 13, 17, 23, 31),
 }
+OUTER_LADDER = (3, 5, 7, 11, 15, 23, 35, 55, 85)  # for a nested factor above the finest
+HUGE_SD = 60.0  # on the link scale; such a variance is on its way to infinity
+TAILS = 4.0  # degrees of freedom of the proposals for a group's effects
 
 
 class Rule(NamedTuple):

@@ -64,7 +64,7 @@ class Cholesky:
     def __init__(self, effects: core.EffectIndex, pattern: core.SparseFactor, names: str) -> None:
         from scipy.linalg import lapack
 
-        self.lapack, self.pattern, self.split = lapack, pattern, pattern.split
+        self.lapack, self.pattern, self.split = lapack, pattern, pattern.split - pattern.first
         self.dense_size = effects.size - pattern.split
         check_dense(self.dense_size, names)
         self.values = np.zeros(pattern.sparse_size + self.dense_size**2)
@@ -78,6 +78,10 @@ class Cholesky:
     def factor(self, z: Floats, d2: Floats, ridge: float = 0.0, share: float = 0.0) -> bool:
         """Add `ridge`, and `share` of itself, to the diagonal. False if not positive definite."""
         self.pattern.assemble(z, d2, self.values)
+        return self.factor_assembled(ridge, share)
+
+    def factor_assembled(self, ridge: float, share: float = 0.0) -> bool:
+        """The same for the matrix that `values` holds."""
         self.unfactored = self.values[self.diagonal] * (1 + share) + ridge
         self.values[self.diagonal] = self.unfactored
         self.pattern.eliminate(self.values)
@@ -95,14 +99,14 @@ class Cholesky:
         self.pattern.substitute(self.values, x, False)
         return x
 
-    def inverse_times(self, z: Floats, out: Floats) -> None:
-        """For each row, the inverse's block on its effects times its z."""
+    def invert(self) -> Floats:
+        """The inverse, where the factor has elements."""
         inverse = self.inverse
         if self.dense_size:
             self._dense_block(inverse)[:] = self.dense
             self.lapack.dpotri(self._dense_block(inverse), lower=1, overwrite_c=1)
         self.pattern.invert(self.values, inverse)
-        self.pattern.apply_inverse(inverse, z, out)
+        return inverse
 
 
 class ConjugateGradients:

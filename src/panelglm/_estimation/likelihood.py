@@ -47,6 +47,8 @@ class Settings(NamedTuple):
     origin: Floats | None = None  # where the search began
     remember: bool = True  # each search for the groups' modes starts where the last one ended
     penalty: Penalty | None = None
+    integrated: int = 0  # of several random terms, the one that `nodes` are for
+    outer_nodes: tuple[int, ...] = ()  # for the factors that it is nested in; if none, `nodes` too
     large: bool = False  # all the data, of which these rows may be a partition
 
 
@@ -160,9 +162,10 @@ class Likelihood(ABC):
         effects: tuple[Entry, ...] = (),
         keys: tuple[Floats, ...] = (),
         slopes: tuple[Floats, ...] = (),
+        term: int = 0,
     ) -> core.Source:
-        """The table that the kernels read. Random `slopes` follow the parts' columns."""
-        bases = [*self.layout.bases.values(), *self.layout.effect_bases[: bool(slopes)]]
+        """The kernels' table. The random `term`'s `slopes` follow the parts' columns."""
+        bases = [*self.layout.bases.values(), *self.layout.effect_bases[term : term + bool(slopes)]]
         centre, scale = bases[0][:2]
         if len(bases) > 1:
             centre = np.concatenate([basis.centre for basis in bases])
@@ -174,10 +177,13 @@ class Likelihood(ABC):
     def assemble(
         self, make: Callable[[], core.Sum], rough: int = -1, heavy: bool = False
     ) -> core.Objective:
-        """The objective from a maker of kernels. `heavy` kernels repay threads on fewer rows."""
+        """The objective from a maker of kernels."""
+        return self.mapped(self.threaded(make, heavy), rough)
+
+    def threaded(self, make: Callable[[], core.Sum], heavy: bool) -> core.Objective:
+        """`heavy` kernels repay threads on fewer rows."""
         worthwhile = len(self.y) >= (MANY_ROWS // 8 if heavy else MANY_ROWS)
-        objective = shared_among(thread_count(self.threads), make) if worthwhile else make()
-        return self.mapped(objective, rough)
+        return shared_among(thread_count(self.threads), make) if worthwhile else make()
 
     def mapped(self, objective: core.Objective, rough: int) -> core.Objective:
         """Of the params, from one of the kernel's own parameters."""

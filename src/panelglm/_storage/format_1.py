@@ -17,6 +17,8 @@ def upgraded(content: Any) -> Any:
     # Weights multiplied the log-density in these mixed models, and were precisions in the Gaussian.
     copied = options["weights"] and random and family.dispersed and name != "gaussian"
     options["weight_type"] = FREQUENCY if copied else None
+    if len(estimates["covariances"]) > 1 and not family.linear:  # always Laplace's method
+        options["quadrature"] = 1
     if robust is None:
         options["vcov"] = "model"
         if family.ordered and estimates["kind"] == "conditional":  # always a sandwich

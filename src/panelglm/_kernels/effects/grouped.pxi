@@ -24,7 +24,10 @@ cdef class GroupedSum(ModeSum):
     # By cell (a, c): E[slope[a] u[c]], E[curvature[:, a] u[c]], and E[curvature[a, e] u[c] u[f]].
     cdef (vec*) mean_score, mean_cross, mean_cells
     cdef vec* moments  # E[d2 u[c]], by effect c, pair of predictors and row
-    cdef (vec*) node_g, link, spread, pull, term  # g at each node, and scratch
+    cdef (vec*) node_weight, node_u, node_g  # at each node: its share of the posterior, u and g
+    cdef Py_ssize_t node_stride  # between the nodes' derivatives in `at_node`; 0 keeps only the last
+    cdef const double* shifts  # by group, what is added to its eta; or NULL
+    cdef (vec*) link, spread, pull, term  # scratch
 
     def __init__(
         self, Bundles bundles not None, modes, cells=(), nodes=None, log_weights=None,
@@ -50,7 +53,9 @@ cdef class GroupedSum(ModeSum):
         self.mean_cells = self.mean_cross + m * d
         self.mean_slope = self.mean_cells + m * m
         self.moments = self.vectors(d * pair(self.family.predictors, 0) * self.capacity)
-        self.node_g = self.vectors(d * self.node_count)
+        self.node_weight = self.vectors((1 + 2 * d) * self.node_count)
+        self.node_u = self.node_weight + self.node_count
+        self.node_g = self.node_u + d * self.node_count
         self.link = self.vectors(d * (self.size + 1))
         self.spread = self.vectors(3 * d * d)
         self.pull = self.vectors(4 * d)
@@ -67,8 +72,7 @@ cdef class GroupedSum(ModeSum):
     cdef void add_bundle(self, Py_ssize_t index, int order, double* out) noexcept nogil:
         cdef const Bundle* b = self.bundles.bundle + index
         cdef Py_ssize_t a, k
-        self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
-        cdef RowBlock mode = window(self.at_mode, b), mean = window(self.rows, b)
+        cdef RowBlock mode = self.enter(b), mean = window(self.rows, b)
         cdef vec weight = self.weight_of(b), live = live_lanes(b) * weight, value, volume = 1.0
         # With enough nodes (`settling`) the result hardly depends on the mode, so a rough one serves. With
         # few, the solver takes differences of the gradient, which need the mode to nearly full precision.
@@ -88,20 +92,37 @@ cdef class GroupedSum(ModeSum):
             value = value + vlog(volume)
         out[0] += lane_sum(live * value)
         self.follow_the_mode(b, &mode, &mean)
+        if order > GRADIENT:
+            self.add_curvature(b, &mean, live, out)
+        self.hand_outwards(b, &mean, value, order)
         for k in range(self.cell_count):
             out[1 + self.source.entries + k] += lane_sum(live * self.mean_score[k])
             if self.scores:
                 self.scatter(
                     b, weight * self.mean_score[k], self.scores + self.source.entries + k, self.size
                 )
-        if order > GRADIENT:
-            self.add_curvature(b, &mean, live, out)
         if self.group_weights:
             a = self.family.predictors
             for k in range(a + (pair(a, 0) if order > GRADIENT else 0)):
                 scale_by(mean.d1 + k * self.capacity, weight, b.length)  # d2 follows d1
             for k in range(b.length):
                 self.whole_weights[b.at + k] = weight * mean.w[k]
+
+    cdef inline RowBlock enter(self, const Bundle* b) noexcept nogil:
+        """Add any shifts to the bundle's predictor, and return the rows for its search for modes."""
+        cdef vec shift
+        if self.shifts:
+            shift = self.by_lane(b, self.shifts, 1)
+            add_scaled(self.base + b.at, shift, self.ones, b.length)
+        self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
+        return window(self.at_mode, b)
+
+    def shift_by(self, shifts):
+        """From now on, add to each group's eta what this array then holds for it."""
+        self.shifts = <double*>self.hold(shifts, cnp.NPY_DOUBLE, self.bundles.units)
+
+    cdef void hand_outwards(self, const Bundle* b, RowBlock* mean, vec value, int order) noexcept nogil:
+        """Take from a finished bundle what an integral over further factors needs."""
 
     cdef inline vec weight_of(self, const Bundle* b) noexcept nogil:
         """In each lane, that of the group whose rows it holds."""
@@ -144,13 +165,13 @@ cdef class GroupedSum(ModeSum):
             weight = vexp(self.node.h[0] - self.mode.h[0] + self.log_weights[q])
             mass = mass + weight + 0.0 * self.node.h[0]  # a NaN must not be lost
             self.add_node(b, &r, &self.node, weight, mean, order)
+            self.node_weight[q] = weight
             for a in range(d):
-                self.node_g[q * d + a] = self.node.g[a]
+                self.node_u[q * d + a], self.node_g[q * d + a] = self.node.u[a], self.node.g[a]
                 for c in range(d):
                     self.mean_gz[a * d + c] = self.mean_gz[a * d + c] + weight * self.node.g[a] * z[c]
             if order > GRADIENT:
                 i = self.queued + q
-                self.queue_weight[i] = weight
                 self.entry_dots(r.d1, b.at, n, self.queue[0] + i, self.queue_size)
                 for k in range(self.source.entries if b.wide else 0):
                     self.queue[k][i] = across(b, self.queue[k][i])
@@ -158,14 +179,15 @@ cdef class GroupedSum(ModeSum):
                     self.queue[self.source.entries + k][i] = (
                         self.node.slope[self.cell_row[k]] * self.node.u[self.cell_column[k]]
                     )
+            if self.node_stride:
+                r.d1, r.d2, r.d3 = r.d1 + self.node_stride, r.d2 + self.node_stride, r.d3 + self.node_stride
         weight = 1.0 / mass
         scale_by(self.means, weight, self.mean_count)
         for k in range(predictors + (pairs if order > GRADIENT else 0)):
             scale_by(mean.d1 + k * s, weight, n)
         for k in range(moments):
             scale_by(self.moments + k * s, weight, n)
-        if order > GRADIENT:
-            scale_by(self.queue_weight + self.queued, weight, self.node_count)
+        scale_by(self.node_weight, weight, self.node_count)
         return vlog(mass)
 
     cdef inline void add_node(
@@ -269,6 +291,7 @@ cdef class GroupedSum(ModeSum):
         cdef vec* weight = self.queue_weight + self.queued
         cdef vec* score
         cdef vec centre, group_weight = self.weight_of(b)
+        copy(weight, self.node_weight, nodes * LANES)
         for k in range(self.family.predictors):
             first = start[k]
             for a in range(d):

@@ -92,18 +92,19 @@ cdef class EffectIndex(Arena):
 cdef class SparseFactor(Arena):
     """The pattern of L in L D L'. Column j < `split` is stored from start[j], diagonal first.
 
-    The dense block follows, by columns. The first `leading` effects always stay sparse.
+    The dense block follows, by columns. The first `leading` effects always stay sparse. If they are
+    `integrated`, they only give the others their pattern, and are no part of the equations.
     """
 
     cdef EffectIndex effects
     cdef vector[Py_ssize_t] start, below
-    cdef readonly Py_ssize_t split, sparse_size
+    cdef readonly Py_ssize_t first, split, sparse_size  # `first` is the equations' first effect
     cdef Py_ssize_t size
     cdef int* position  # of each row's pairs of effects
 
-    def __init__(self, EffectIndex effects not None, Py_ssize_t leading):
+    def __init__(self, EffectIndex effects not None, Py_ssize_t leading, bint integrated=False):
         cdef Py_ssize_t j, k, a, child, count, n = effects.rows, size = effects.size
-        self.effects, self.size = effects, size
+        self.effects, self.size, self.first = effects, size, leading * integrated
         cdef const int* index = effects.index
         cdef Arena arena = Arena()
         cdef Py_ssize_t* seen = arena.indices(4 * size + n)
@@ -171,7 +172,24 @@ cdef class SparseFactor(Arena):
 
     def diagonal(self):
         """Where the diagonal is stored."""
-        return np.array([self.find(j, j) for j in range(self.size)], np.intp)
+        places = np.empty(self.size - self.first, np.intp)
+        cdef Py_ssize_t* out = ints(places, len(places))
+        cdef Py_ssize_t j
+        for j in range(self.first, self.size):
+            out[j - self.first] = self.find(j, j)
+        return places
+
+    def places(self):
+        """Where each row's other effects stand in the column of its first, as other effects by rows."""
+        cdef Py_ssize_t a, i, n = self.effects.rows, depth = self.effects.depth
+        places = np.empty((depth - 1, n))
+        cdef double* out = floats(places, places.size)
+        if self.position == NULL:
+            raise MemoryError()
+        for a in range(1, depth):
+            for i in range(n):
+                out[(a - 1) * n + i] = self.position[i * pair(depth, 0) + pair(a, 0)]
+        return places
 
     def assemble(self, z, d2, values):
         """values = -Z' d2 Z."""
@@ -198,7 +216,7 @@ cdef class SparseFactor(Arena):
         cdef double inverse, ratio
         cdef double* column
         with nogil:
-            for j in range(self.split):
+            for j in range(self.first, self.split):
                 inverse, end = 1.0 / v[self.start[j]], self.start[j + 1]
                 for b in range(self.start[j] + 1, end):
                     ratio = v[b] * inverse
@@ -214,21 +232,21 @@ cdef class SparseFactor(Arena):
     def substitute(self, values, right, bint forward):
         """The sparse columns' half of a solve, in place on `right` (effects by any columns)."""
         cdef const double* v = self.stored(values)
-        cdef Py_ssize_t j, a, c, width = right.size // self.size
-        cdef double* x = floats(right, self.size * width)
+        cdef Py_ssize_t j, a, c, width = right.size // (self.size - self.first)
+        cdef double* x = floats(right, (self.size - self.first) * width) - self.first * width
         cdef const Py_ssize_t* below = self.below.data()
         cdef const Py_ssize_t* start = self.start.data()
         cdef double s
         with nogil:
             if forward:
-                for j in range(self.split):
+                for j in range(self.first, self.split):
                     for a in range(start[j] + 1, start[j + 1]):
                         if width == 1:
                             x[below[a]] -= v[a] * x[j]
                         else:
                             add_doubles(x + below[a] * width, -v[a], x + j * width, width)
             else:
-                for j in range(self.split - 1, -1, -1):
+                for j in range(self.split - 1, self.first - 1, -1):
                     for c in range(width):
                         s = x[j * width + c] / v[start[j]]
                         for a in range(start[j] + 1, start[j + 1]):
@@ -244,7 +262,7 @@ cdef class SparseFactor(Arena):
         cdef double s, own, known
         cdef bint dense
         with nogil:
-            for j in range(self.split - 1, -1, -1):
+            for j in range(self.split - 1, self.first - 1, -1):
                 first, end = self.start[j], self.start[j + 1]
                 clear(out + first, end - first)
                 own = 1.0 / v[first]

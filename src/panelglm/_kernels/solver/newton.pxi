@@ -89,7 +89,7 @@ cdef class Newton(Arena):
     cdef double search(self, const double* params, double decrement, int order) except -1 nogil:
         """The share of the step to take, with its result in `trial`; 0 if none gains."""
         cdef Py_ssize_t j, _halving, n = self.size
-        cdef double longest = 0.0, room = self.reach, length, gain
+        cdef double longest = 0.0, room = self.reach, length, gain, slope
         for j in range(n):
             longest = max(longest, fabs(self.step[j]))
             room = max(room, 0.5 * fabs(params[j]))
@@ -106,7 +106,11 @@ cdef class Newton(Arena):
                 if gain >= 1e-4 * length * decrement - noise:
                     return length
                 # Near the optimum rounding can hide a gain, so also accept a step that halves the slope.
-                if gain > -1e4 * noise and fabs(dot(self.trial + 1, self.step, n)) < 0.5 * decrement:
+                slope = dot(self.trial + 1, self.step, n)
+                if gain > -1e4 * noise and fabs(slope) < 0.5 * decrement:
+                    return length
+                # Within the slack the slopes at both ends are the better evidence of a gain.
+                if fabs(gain) < self.objective.slack and slope > -0.5 * decrement:
                     return length
             length *= 0.5
         return 0.0

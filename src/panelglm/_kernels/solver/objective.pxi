@@ -23,6 +23,8 @@ cdef class Objective(Arena):
     cdef public Py_ssize_t rough
     # This many last parameters are standard deviations, which a long step would carry through zero.
     cdef public Py_ssize_t sd_count
+    # How far a change in the value may disagree with the gradient, where a rule makes that approximate.
+    cdef public double slack
     cdef readonly Py_ssize_t segments  # the fits of a batch, whose rows are stacked
     cdef Py_ssize_t selected, selected_thinning
 
@@ -113,6 +115,7 @@ cdef class Mapped(Objective):
     def __init__(self, Objective inner not None, matrix, base=None):
         self.inner, self.size, self.segments = inner, matrix.shape[1], inner.segments
         self.rough, self.sd_count = min(inner.rough, self.size), min(inner.sd_count, self.size)
+        self.slack = inner.slack
         cdef Py_ssize_t i, j
         matrix = np.ascontiguousarray(matrix)
         cdef const double* dense = floats(matrix, inner.size * self.size)

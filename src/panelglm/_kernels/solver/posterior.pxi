@@ -196,8 +196,7 @@ cdef class EffectDraws(GroupedSum):
         cdef lanemask accepted
         if self.drawn == NULL:
             return
-        self.at_mode.y, self.at_mode.w = self.rows.y, self.rows.w
-        cdef RowBlock r = window(self.at_mode, b)
+        cdef RowBlock r = self.enter(b)
         self.find_mode(b, &r, self.kept, 1e-14, 1e-14)
         current = self.mode.h[0]
         copy(u, self.mode.u, d * LANES)

@@ -1,0 +1,126 @@
+"""Choosing the nodes of each of several factors: they are added where they move the estimates."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats
+from panelglm._effects.rules import HUGE_SD, MOST_NODES
+from panelglm._errors import ModelError
+from panelglm._estimation.effects import Found
+from panelglm._estimation.model import Model
+from panelglm._estimation.separation import predicts_perfectly
+from panelglm._estimation.solve import Solution
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED, core
+
+MOST_RUNGS = 2  # climbed on one ladder before the estimates are found again
+TOLERATED = 0.05  # standard errors, for the last move of a ladder that has run out
+WAY_OUT = "or use quadrature=1 for R's Laplace approximation, which may be far off"
+
+
+class Precision(NamedTuple):
+    """The most that a finer rule may change: one of the first two, and the log-likelihood."""
+
+    move: float  # of a standardised parameter
+    in_errors: float
+    value: float  # for each 1,000 rows, or in all if there are fewer
+
+
+def is_vague(model: Model, solution: Solution) -> bool:
+    """Whether it may be on a path to infinity, whose limits only a full search finds."""
+    return bool(np.abs(solution.inverse.diagonal()).max() * model.unit > 1)
+
+
+def maximised(model: Model, objective: core.Objective, start: Floats, tolerance: float) -> Solution:
+    """If the rule's own information is too poor a guide, the search goes on by differences."""
+    solution = model.maximise(objective, start, subsample=False, tolerance=tolerance, most=60)
+    if solution.status != STALLED:
+        return solution
+    objective.rough = max(objective.rough, 0)
+    return model.maximise(objective, solution.params, subsample=False, tolerance=tolerance)
+
+
+class Ladders:
+    """`ladders` has the counts of nodes to try, for the innermost factor and then outwards."""
+
+    def __init__(self, model: Model, ladders: list[tuple[int, ...]], precision: Precision) -> None:
+        self.model, self.ladders, self.precision = model, ladders, precision
+        self.rungs = [0] * len(ladders)
+        self.dimensions = len(model.parameters.covariances[model.settings.integrated].labels)
+        self.last_moves = [0.0] * len(ladders)  # in standard errors
+
+    def _on(self, rungs: list[int], settled: bool = True) -> Model:
+        nodes, *outer = (ladder[rung] for ladder, rung in zip(self.ladders, rungs, strict=True))
+        return self.model.evaluated(nodes=nodes, outer_nodes=tuple(outer), settled=settled)
+
+    def _finer(self, k: int) -> Model | None:
+        rungs = [rung + (j == k) for j, rung in enumerate(self.rungs)]
+        if rungs[k] == len(self.ladders[k]):
+            return None
+        settings = (model := self._on(rungs)).settings
+        total = settings.nodes**self.dimensions * math.prod(settings.outer_nodes)
+        return model if total <= MOST_NODES else None
+
+    def _refine(self, solution: Solution) -> tuple[Floats, bool]:
+        """Climb, with the params held. Gives the last rule's gradient, and whether it suffices."""
+        params, unit, precision, enough = solution.params, self.model.unit, self.precision, True
+        allowed = precision.value * min(unit, 1.0) * max(self.model.outcome.size / 1000, 1.0)
+        value, gradient, _ = self._on(self.rungs).objective().evaluate(params, GRADIENT)
+        for k in reversed(range(len(self.ladders))):  # outer first, while the inner rule is cheap
+            for _ in range(MOST_RUNGS + 1):
+                if (finer := self._finer(k)) is None:
+                    break
+                other, slope, _ = finer.objective().evaluate(params, GRADIENT)
+                move = solution.inverse @ (slope - gradient)
+                self.last_moves[k] = math.sqrt(abs(move @ (slope - gradient)) / unit)
+                still = np.abs(move).max() < precision.move
+                level = abs(other - value) < allowed + 1e-12 * abs(value)
+                if level and (still or self.last_moves[k] < precision.in_errors):
+                    self.last_moves[k] = 0.0
+                    break
+                self.rungs[k], value, gradient = self.rungs[k] + 1, other, slope
+            else:
+                enough = False
+        return gradient, enough
+
+    def climb(self, params: Floats) -> Found:
+        enough, iterations, model = False, 0, self.model
+        solution: Solution | None = None
+        while True:
+            rule = self._on(self.rungs, enough)
+            objective, before, rungs = rule.objective(), params, list(self.rungs)
+            if enough:
+                assert solution is not None
+                tolerance = (
+                    1e-8 if model.settings.large and not is_vague(model, solution) else 1e-11
+                )
+                solution = maximised(rule, objective, params, tolerance)
+            else:
+                solution = rule.maximise(
+                    objective, params, subsample=False, tolerance=1e-3, most=12
+                )
+            iterations, params = iterations + solution.iterations, solution.params
+            if np.abs(params[model.layout.fixed :]).max() > HUGE_SD:
+                if predicts_perfectly(model, solution):  # separation, which is reported as such
+                    break
+                self._refuse("A variance of the random effects has no finite estimate")
+            near = solution.status == CONVERGED and np.abs(params - before).max() < 0.02
+            if solution.status == INVALID or (enough and near):
+                break
+            was_enough, (gradient, enough) = enough, self._refine(solution)
+            if enough and not max(self.last_moves) < TOLERATED:  # some ladder has run out
+                self._refuse("The integral over the random effects does not settle with more nodes")
+            if was_enough and rungs == self.rungs:
+                break
+            # Two rules can agree by chance, so a small fit takes the finer, which it can afford.
+            if enough and not model.settings.large and self._finer(0) is not None:
+                self.rungs[0] += 1
+            step = solution.inverse @ gradient
+            params = params + step if np.abs(step).max() < 0.1 else params
+        return Found(rule, objective, solution._replace(iterations=iterations))
+
+    def _refuse(self, problem: str) -> None:
+        raise ModelError(
+            f"{problem}, so no quadrature rule can be trusted. Use fewer random terms, {WAY_OUT}."
+        )
