@@ -64,7 +64,10 @@ def test_the_modes_move_as_their_differences_do(cell, tmp_path):
     data = panel(cell, [6] * 25, seed=2, sd=0.7)
     fit = cell.fit(data, quadrature=1)
     own, (model, solution) = fit._fitted, fit._fitted.solved()
-    known, step = known_groups(own, own.recipe.outline()), 1e-5 * np.cos(np.arange(model.layout.size))
+    known, step = (
+        known_groups(own, own.recipe.outline()),
+        1e-5 * np.cos(np.arange(model.layout.size)),
+    )
     below, above = (model.likelihood.effects(solution.params + h) for h in (-step, step))
     moved = known.numbering.by_term(known.moves @ (model.layout.transform @ step))
     for covariance, move in zip(own.parameters.covariances, moved, strict=True):

@@ -33,7 +33,11 @@ def test_seeded_designs_are_no_worse_than_lmer(case):
 def crossed(seed=0, units=30, items=12, rows=400):
     rng = np.random.default_rng(seed)
     a, b, x = rng.integers(units, size=rows), rng.integers(items, size=rows), rng.normal(size=rows)
-    y = rng.normal(size=units)[a] * (1 + 0.3 * x) + rng.normal(size=items)[b] + rng.normal(size=rows)
+    y = (
+        rng.normal(size=units)[a] * (1 + 0.3 * x)
+        + rng.normal(size=items)[b]
+        + rng.normal(size=rows)
+    )
     columns = {"a": a, "b": b, "top": a // 3, "x": x, "z": rng.normal(size=rows), "y": y + 0.3 * x}
     return pd.DataFrame(columns).assign(arm=a % 2, f=rng.choice(list("uvw"), rows))
 
@@ -85,7 +89,9 @@ def test_units_and_aliases_change_nothing_but_remls_constant(terms):
         other = data.assign(y=data.y * 1e9 + 1e12, z=data.z * 1e-6, twice=data.x * 2)
         other = pg.fit(f"y ~ x + z + twice + {terms}", other)
     columns = ["statistic", "df"]
-    assert_allclose(other.tidy().loc[["x", "z"], columns], fit.tidy().loc[["x", "z"], columns], 1e-3)
+    assert_allclose(
+        other.tidy().loc[["x", "z"], columns], fit.tidy().loc[["x", "z"], columns], 1e-3
+    )
     assert other.loglik == pytest.approx(fit.loglik - 397 * np.log(1e9) - np.log(1e-6), abs=1e-5)
 
 
@@ -240,4 +246,17 @@ def test_other_families_test_group_level_terms_on_the_groups(family, other):
 def test_thresholds_count_as_one_intercept():
     data = crossed().assign(y=lambda d: np.digitize(d.y, [-1, 0, 1]))
     assert pg.fit("y ~ x + arm + (1 | a)", data, "ordinal").tidy().df["arm"] == 28
-    assert set(pg.fit("y ~ arm + (1 | a)", data.assign(y=data.y // 2 + (data.z > 1)), "multinomial").tidy().df) == {28}
+    assert set(
+        pg.fit("y ~ arm + (1 | a)", data.assign(y=data.y // 2 + (data.z > 1)), "multinomial")
+        .tidy()
+        .df
+    ) == {28}
+
+
+@pytest.mark.parametrize(
+    "terms", ["factor(a) + (1 | a)", "factor(b) + (1 | a) + (1 | b)", "x:factor(b) + (x || b)"]
+)
+def test_reml_refuses_a_variance_that_the_fixed_terms_hide(terms):
+    with pytest.raises(pg.PanelGLMError, match="already give each level.*reml=False"):
+        pg.fit(f"y ~ {terms}", crossed())
+    assert "boundary, zero" in pg.fit(f"y ~ {terms}", crossed(), reml=False).summary()

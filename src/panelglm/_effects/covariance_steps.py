@@ -127,8 +127,9 @@ def _is_last(decrement: float, earlier: float, gain: float, value: float) -> boo
 
     Two things tell: how fast the decrements shrink, and how near the gain came to its promise.
     """
-    misfit = max(decrement / min(earlier, 1e3), (2 * gain / decrement - 1) ** 2)
-    return decrement * misfit < SETTLED * min(max((value / 1e3) ** 2, 1.0), 1e3)
+    size = max(abs(value) / 1e3, 1.0)  # a decrement grows with the rows, for as many right digits
+    misfit = max(decrement / min(earlier, 1e3 + 10 * size), (2 * gain / decrement - 1) ** 2)
+    return decrement * misfit < SETTLED * size * min(size, 10.0)
 
 
 def ascend(

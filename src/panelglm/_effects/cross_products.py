@@ -19,8 +19,8 @@ from panelglm._kernels import core
 
 def basis_columns(basis: Basis, matrix: Matrix, rows: int) -> Floats:
     """As the kernels see them, with any intercept, as columns by rows."""
-    slopes = basis.standardised(matrix.columns) if len(basis.centre) else np.empty((0, rows))
-    return np.vstack([np.ones((int(basis.intercept), rows)), slopes])
+    ones = np.broadcast_to(1.0, (int(basis.intercept), rows))
+    return np.vstack([ones, basis.standardised(matrix.columns)]) if len(basis.centre) else ones
 
 
 class CrossProducts:
@@ -55,12 +55,14 @@ class CrossProducts:
         self.source, self.y = likelihood.source(), likelihood.y
         # The kernel's column of ones for the dispersion is, under these weights, the response.
         rows, residuals = core.PooledSum(self.source), self.residuals(origin)
-        weights = np.ones(design.rows) if self.weights is None else self.weights
-        pairs = np.array([weights, weights * residuals, weights * residuals**2])
+        pairs = np.empty((3, design.rows))
+        pairs[0] = 1.0 if self.weights is None else self.weights
+        np.multiply(np.multiply(pairs[0], residuals, pairs[1]), residuals, pairs[2])
         self.with_effects = self.effects.collect_entries(self.z, rows, pairs)
         self.with_effects *= np.sqrt(self.shares)[:, None]
-        pairs *= -1.0 if self.row_shares is None else -self.row_shares
-        self.among_columns = rows.products(pairs[:2], pairs)[1]
+        if self.row_shares is not None:
+            pairs *= self.row_shares
+        self.among_columns = -rows.products(pairs[:2], pairs)[1]
 
     def eliminated(self, root: Floats) -> Elimination:
         return Elimination(self.pattern, self.among_effects, [root[own, own] for own in self.terms])
@@ -69,7 +71,7 @@ class CrossProducts:
         fitted = core.PooledSum(self.source).predictors(np.append(coefficients, 0.0))[0]
         if effects is not None:
             self.effects.expand(self.z, effects, fitted, fitted)
-        return self.y - fitted
+        return np.subtract(self.y, fitted, fitted)
 
     def squares(self, residuals: Floats) -> Floats:
         """By row, with all its weight."""
@@ -79,9 +81,10 @@ class CrossProducts:
     def moment_root(self) -> Floats:
         """Of uncorrelated effects, from how far the levels' mean residuals exceed noise."""
         variances, weight = np.zeros(sum(self.widths)), self.observations
-        total, each = self.among_columns[-1, -1] / weight, self.z**2
-        each = each if self.weights is None else each * self.weights
-        sizes = self.effects.collect(each, np.ones(len(self.y)))
+        total, sizes = (
+            self.among_columns[-1, -1] / weight,
+            self.pattern.diagonal(self.among_effects),
+        )
         squares = self.with_effects[:, -1] ** 2 / self.shares / (sizes + 1e-300)
         unexplained = total
         for span in self.numbering.spans:

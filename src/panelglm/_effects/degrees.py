@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from panelglm._design import MAIN, NOMINAL, Floats
+from panelglm._design import MAIN, NOMINAL, Floats, Mask
 from panelglm._estimation.covariance import ByCoefficient, Reference
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution
@@ -79,6 +79,16 @@ def _steps(solution: Solution, count: int) -> Floats:
     return sizes * np.minimum(STEP + 1e-7 * widest / residual_sd, 1e-3)
 
 
+def _in_empty_columns(model: Model, params: Floats) -> Mask:
+    """Over the params: the cells of L whose whole column is zero."""
+    idle = np.zeros(params.shape, bool)
+    for own in model.parameters.covariances:
+        first, columns = model.layout.fixed + own.first, np.transpose(own.cells)[1]
+        cells = np.s_[..., first : first + len(columns)]
+        idle[cells] = np.abs(params[cells]) @ (columns == columns[:, None]) == 0
+    return idle
+
+
 def curvature(model: Model, solution: Solution) -> Curvature:
     """By differences in the variance parameters, since the coefficients' own block is exact."""
     criterion, count = model.effects.criterion(model), model.layout.coefficients
@@ -94,7 +104,11 @@ def curvature(model: Model, solution: Solution) -> Curvature:
     information[..., count:, :count] = information[..., :count, count:].swapaxes(-1, -2)
     held = residual_vanishes(model, solution)  # core.invert leaves out what has no information
     information[held, ..., count, :] = information[held, ..., count] = 0.0
-    return Curvature((information + information.swapaxes(-1, -2)) / 2, np.stack(slopes, -3))
+    # The criterion is even in a column of L that is zero, which the differences get only roughly.
+    idle = _in_empty_columns(model, params)
+    information *= idle[..., None] == idle[..., None, :]
+    moving = np.stack(slopes, -3) * ~idle[..., count:, None, None]
+    return Curvature((information + information.swapaxes(-1, -2)) / 2, moving)
 
 
 def satterthwaite(model: Model, solution: Solution) -> Satterthwaite:

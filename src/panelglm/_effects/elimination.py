@@ -15,7 +15,7 @@ from panelglm._design import Floats, Grouping, Ints
 from panelglm._effects.system import MANY_LEVELS, banded, check_dense, effect_indices
 from panelglm._kernels import core
 
-AT_ONCE = 2**17  # pairs of effects whose positions are held
+AT_ONCE = 2**15  # pairs of effects whose positions are held
 # In the dense block a variance is at least this share of the noise in one level's own estimate.
 # That moves no result, and leaves five digits in the slope at a variance of zero.
 LEAST_VARIANCE = 1e-11
@@ -43,10 +43,10 @@ class Numbering:
         # Finest first, which for nested factors is an order without fill.
         self.order = sorted(range(len(groupings)), key=lambda k: -groupings[k].count)
         finest, self.names = groupings[self.order[0]], [groupings[k].name for k in self.order]
-        self.ranks = [  # of each factor's levels
+        self.ranks = [  # of each factor's levels; large ones that cross the finest get new numbers
             banded(own, finest)
-            if own.count > MANY_LEVELS and finest.straddling(own) is not None
-            else np.arange(own.count)
+            if own is not finest and own.count > MANY_LEVELS and finest.straddling(own) is not None
+            else slice(None)
             for own in groupings
         ]
         self.spans, self.size = list[Span](), 0
@@ -56,18 +56,22 @@ class Numbering:
             self.size = end
 
     def renumbered(self, groupings: Sequence[Grouping]) -> list[Grouping]:
-        return [replace(groupings[k], codes=self.ranks[k][groupings[k].codes]) for k in self.order]
+        """In the order of the spans."""
+        changed = [
+            own if isinstance(ranks, slice) else replace(own, codes=ranks[own.codes])
+            for own, ranks in zip(groupings, self.ranks, strict=True)
+        ]
+        return [changed[k] for k in self.order]
 
     def index(self, groupings: Sequence[Grouping]) -> Index:
         """The effects that each row has, as effects by rows. They rise."""
-        return np.array(
-            [
-                own.codes * span.width + (span.effects.start + a)
-                for own, span in zip(self.renumbered(groupings), self.spans, strict=True)
-                for a in range(span.width)
-            ],
-            np.intc,
-        )
+        index = np.empty((sum(span.width for span in self.spans), len(groupings[0].codes)), np.intc)
+        rows = iter(index)
+        for own, span in zip(self.renumbered(groupings), self.spans, strict=True):
+            for a in range(span.width):
+                row = np.multiply(own.codes, span.width, next(rows), casting="unsafe")
+                row += span.effects.start + a
+        return index
 
     def by_term(self, array: np.ndarray) -> list[np.ndarray]:
         """From an array by effect: for each random term, its groups by effects."""
@@ -75,7 +79,10 @@ class Numbering:
 
     def pattern(self, groupings: Sequence[Grouping]) -> "Pattern":
         """For rows that have these groups."""
-        levels, firsts = effect_indices(self.renumbered(groupings), [1] * len(groupings))
+        finest, *others = ordered = self.renumbered(groupings)
+        if all(finest.straddling(own) is None for own in others):  # one row of each group will do
+            ordered = [replace(own, codes=finest.owners(own.codes)) for own in ordered]
+        levels, firsts = effect_indices(ordered, [1] * len(ordered))
         counts, widths = np.diff(firsts).tolist(), [span.width for span in self.spans]
         blocks = core.LevelBlocks(core.SparseFactor(levels, firsts[1]), counts, widths)
         check_dense(blocks.size - blocks.split, " and ".join(map(repr, self.names)))
@@ -98,21 +105,26 @@ class Pattern(NamedTuple):
         for first in range(0, z.shape[1], step):
             rows = slice(first, first + step)
             at = self.blocks.positions(np.ascontiguousarray(index[:, rows].T))
-            yield rows, at.T, z[a, rows] * z[b, rows]
+            yield rows, at, z[a, rows].T * z[b, rows].T
 
     def cross_products(self, index: Index, z: Floats, weights: Floats | None) -> Floats:
         values = self.zeros()
         for rows, at, products in self._pairs(index, z):
             if weights is not None:
-                products *= weights[rows]
+                products *= weights[rows, None]
             np.add.at(values, at.ravel(), products.ravel())
         return values
+
+    def diagonal(self, values: Floats) -> Floats:
+        return values[
+            self.blocks.positions(np.arange(self.blocks.size, dtype=np.intc)[:, None])[:, 0]
+        ]
 
     def quadratic_forms(self, values: Floats, index: Index, z: Floats) -> Floats:
         """z' matrix z, for each row."""
         forms, (a, b) = np.empty(z.shape[1]), np.triu_indices(len(z))
         for rows, at, products in self._pairs(index, z):
-            forms[rows] = (1.0 + (a != b)) @ (values[at] * products)
+            forms[rows] = (values[at] * products) @ (1.0 + (a != b))
         return forms
 
 

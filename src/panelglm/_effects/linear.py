@@ -19,7 +19,7 @@ from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution, some
 from panelglm._families.base import Family
-from panelglm._kernels import CONVERGED, INVALID, core
+from panelglm._kernels import CONVERGED, GRADIENT, INVALID, OBSERVED, core
 from panelglm._options import SAMPLING, Options
 from panelglm._rows import ByFit
 
@@ -32,10 +32,31 @@ def restricted_constant(model: Model) -> ByFit:
     count, aliased = model.layout.coefficients, model.layout.aliased
     transform = model.layout.transform[..., : model.parameters.count, :count]
     if aliased is None:  # unscreened columns are only centred and scaled
-        log_det = np.log(transform.diagonal(0, -2, -1)).sum(axis=-1)
+        log_det = np.add.reduce(np.log(transform.diagonal(0, -2, -1)), -1)
     else:
         log_det = np.linalg.slogdet(transform[~aliased])[1]
     return log_det + count * math.log(2 * math.pi) / 2
+
+
+def _check_contrasts(model: Model, criterion: core.Objective, start: Floats) -> None:
+    """REML sees only what the fixed terms leave, which may hold no rows, or nothing of an effect."""
+    data, count = model.data, model.layout.coefficients
+    if data.singles_out(model.outcome.size <= count):
+        raise DataError("REML needs more rows than coefficients; use fewer terms.")
+    for k, own in enumerate(model.parameters.covariances):
+        if not some(data.group_count(k) <= count):
+            continue
+        (_, gradient, information), best = data.evaluate(criterion, start, OBSERVED), start.copy()
+        inverse = core.invert(information[..., :count, :count])
+        best[..., :count] += np.einsum("...ij,...j->...i", inverse, gradient[..., :count])
+        slopes = (data.evaluate(criterion, best, GRADIENT)[1] * best)[..., count + 1 :]
+        for j, (a, b) in enumerate(own.cells, own.first):
+            if a == b and data.singles_out(np.abs(slopes[..., j]) < 1e-8):
+                raise DataError(
+                    f"The fixed terms already give each level of {own.group!r} its own "
+                    f"{own.labels[a]}, which leaves nothing to estimate that variance from; drop "
+                    "the random term or those terms, or use reml=False, which puts it at zero."
+                )
 
 
 def _has_rival_optima(model: Model) -> bool:
@@ -74,14 +95,6 @@ class Linear(Mixed):
         restriction = partial(model.total, "restriction", model.settings)
         return core.Restricted(likelihood, count, constants, restriction)
 
-    def sampling_start(self, model: Model) -> tuple[Model, Floats]:
-        model, start = super().sampling_start(model)
-        if model.restricted and model.data.singles_out(
-            model.outcome.size <= model.layout.coefficients
-        ):
-            raise DataError("REML needs more rows than coefficients; use fewer terms.")
-        return model, start
-
     def inverse(self, model: Model, solution: Solution) -> Floats:
         """The coefficients' is given the variances, as lmer's is."""
         count, inverse = model.layout.coefficients, solution.inverse.copy()
@@ -94,6 +107,8 @@ class Linear(Mixed):
 
     def climb(self, model: Model, start: Floats) -> Found:
         criterion = self.criterion(model)
+        if model.restricted:
+            _check_contrasts(model, criterion, start)
         solution = self.maximise(model, criterion, start)
         if model.data.singles_out(solution.status != CONVERGED) or _has_rival_optima(model):
             # With a twentieth of the residual sd, the effects begin by explaining all they can.
