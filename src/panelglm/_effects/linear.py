@@ -8,20 +8,31 @@ from typing import Self
 
 import numpy as np
 
-from panelglm._design import Design, Floats
+from panelglm._design import Design, Floats, copied
 from panelglm._effects.degrees import curvature, residual_vanishes, satterthwaite
-from panelglm._effects.mixed import Mixed, check_residual, effect_cosines, on_boundary
+from panelglm._effects.mixed import (
+    Mixed,
+    MixedLikelihood,
+    check_residual,
+    effect_cosines,
+    on_boundary,
+)
 from panelglm._effects.quadrature import GroupedLikelihood
 from panelglm._errors import DataError
 from panelglm._estimation.covariance import Covariance, Reference
+from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Found
+from panelglm._estimation.layout import Bases, Layout
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution, some
+from panelglm._estimation.starts import without_slopes
 from panelglm._families.base import Family
+from panelglm._families.continuous import LEAST_SQUARES
 from panelglm._kernels import CONVERGED, GRADIENT, INVALID, OBSERVED, core
 from panelglm._options import SAMPLING, Options
-from panelglm._rows import ByFit
+from panelglm._parameters import Parameters
+from panelglm._rows import ByFit, Outcome
 
 MANY_GROUPS = 5000  # from here a first fit to some of them repays its cost
 GROUPS_A_COEFFICIENT = 30
@@ -38,8 +49,14 @@ def restricted_constant(model: Model) -> ByFit:
     return log_det + count * math.log(2 * math.pi) / 2
 
 
+def _guessed_sd(outcome: Outcome) -> float:
+    """About a fifteenth of the response's range. It is never 1, which would mean no scaling."""
+    spread = outcome.high - outcome.low
+    return 0.75 * 2.0 ** (math.frexp(spread if isinstance(spread, float) else np.median(spread))[1] - 4)
+
+
 def _check_contrasts(model: Model, criterion: core.Objective, start: Floats) -> None:
-    """REML sees only what the fixed terms leave, which may hold no rows, or nothing of an effect."""
+    """REML sees only what the fixed terms leave, which may be no rows, or nothing of an effect."""
     data, count = model.data, model.layout.coefficients
     if data.singles_out(model.outcome.size <= count):
         raise DataError("REML needs more rows than coefficients; use fewer terms.")
@@ -82,7 +99,31 @@ class Linear(Mixed):
     stall_advice = "The data may not identify every variance; try fewer random terms."
 
     def check_design(self, family: Family, design: Design, options: Options) -> None:
-        super().check_design(family, design, options._replace(reml=None))
+        super().check_design(
+            family, design, options._replace(reml=None) if options.reml else options
+        )
+
+    def layout(
+        self, family: Family, data: Data, parameters: Parameters, bases: Bases, scale: float
+    ) -> Layout:
+        """`scale` corrects a guess at the residual sd, which usually spares a second layout."""
+        return super().layout(family, data, parameters, bases, scale * _guessed_sd(data.outcome))
+
+    def sampling_start(self, model: Model) -> tuple[Model, Floats]:
+        """From least squares, with half of what it leaves as the residual variance."""
+        data, outcome, count = model.data, model.outcome, model.layout.coefficients
+        model = model if model.settings.origin is None else model.evaluated(origin=None)
+        start, squares = without_slopes(model) / model.layout.scale, model.objective()
+        pooled = model.maximise(squares, start[..., :count], screen=model.to_screen, linear=True)
+        dispersion = -data.evaluate(squares, pooled.params, GRADIENT)[0] / outcome.size
+        variance = dispersion * outcome.size / outcome.weight  # in a row of the usual weight
+        check_residual(model, (outcome.low == outcome.high) | np.logical_not(variance > 1e-18))
+        sd, start[..., :count] = variance**0.5, pooled.params
+        if not 0.3 < (scale := data.common(sd)) < 3:  # the solver expects an sd near one
+            model = model.but(scale=scale * model.layout.scale / _guessed_sd(outcome))
+            start, dispersion, sd = start / scale, dispersion / scale**2, sd / scale
+        start[..., count] = np.log(dispersion)
+        return model.evaluated(origin=self._with_variances(model, start, sd)), start
 
     def restricted(self, options: Options) -> bool:
         return options.reml is None or bool(options.reml)
@@ -91,7 +132,7 @@ class Linear(Mixed):
         likelihood, count = model.objective(), model.layout.coefficients
         if not model.restricted:
             return likelihood
-        constants = np.full(likelihood.segments, restricted_constant(model))
+        constants = np.zeros(likelihood.segments) + restricted_constant(model)
         restriction = partial(model.total, "restriction", model.settings)
         return core.Restricted(likelihood, count, constants, restriction)
 
@@ -149,7 +190,22 @@ class Linear(Mixed):
         return "group effects integrated out in closed form"
 
 
-class ClosedFormLikelihood(GroupedLikelihood):
+class LinearLikelihood(MixedLikelihood):
+    def objective(self, settings: Settings) -> core.Objective:
+        """Until a search has an origin, that of least squares over the coefficients alone."""
+        if settings.origin is not None:
+            return self.about(settings.origin)
+        pooled, layout = copied(self), self.layout
+        pooled.layout = layout._replace(entries=layout.entries[:-1], variance_count=0)
+        source = pooled.source(LEAST_SQUARES)
+        return pooled.assemble(lambda: core.PooledSum(source, self.rows.starts))
+
+    @abstractmethod
+    def about(self, origin: Floats) -> core.Objective:
+        """The log-likelihood, from the residuals at these params."""
+
+
+class ClosedFormLikelihood(LinearLikelihood, GroupedLikelihood):
     latest: core.LinearMixed | None = None
 
     def fork(self) -> Self:
@@ -157,14 +213,13 @@ class ClosedFormLikelihood(GroupedLikelihood):
         other.latest = None
         return other
 
-    def objective(self, settings: Settings) -> core.LinearMixed:
-        assert settings.origin is not None
+    def about(self, origin: Floats) -> core.LinearMixed:
         rows, weights = self.rows, self.rows.group_weights
         kernel = core.LinearMixed(
             self.bundles,
             self.covariance.cells,
-            settings.origin,
-            np.atleast_1d(rows.observations(None)),
+            origin,
+            rows.observations(None),
             None if weights is None else weights[self.groups.first_rows()],
         )
         self.mapped(kernel, -1)
@@ -173,7 +228,8 @@ class ClosedFormLikelihood(GroupedLikelihood):
 
     def restriction(self, settings: Settings, params: Floats, root: Floats) -> Floats:
         """For a partition, whose kernel may have been lost with its worker."""
-        kernel = self.latest or self.objective(settings)
+        assert settings.origin is not None
+        kernel = self.latest or self.about(settings.origin)
         return kernel.restriction(params, root)
 
 

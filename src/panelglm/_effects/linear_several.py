@@ -17,8 +17,7 @@ from panelglm._effects.cross_products import (
     basis_columns,
 )
 from panelglm._effects.independent import independent_units
-from panelglm._effects.linear import Linear, restricted_constant
-from panelglm._effects.mixed import MixedLikelihood
+from panelglm._effects.linear import Linear, LinearLikelihood, restricted_constant
 from panelglm._estimation.layout import block_diagonal
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
@@ -29,7 +28,7 @@ from panelglm._kernels import core
 MOST_STEPS = 200
 
 
-class CrossProductLikelihood(MixedLikelihood):
+class CrossProductLikelihood(LinearLikelihood):
     modes = np.empty(0)  # no search starts from them
     _products: CrossProducts | None = None
     _latest: tuple[bytes, Integrated] | None = None
@@ -62,9 +61,9 @@ class CrossProductLikelihood(MixedLikelihood):
             self._latest = latest = key, Integrated(products, root)
         return latest[1], params[:count] - products.origin, dispersion
 
-    def objective(self, settings: Settings) -> core.Objective:
+    def about(self, origin: Floats) -> core.Objective:
         own, size = self.fork(), self.layout.size  # the sampler's threads each ask for one
-        own._products = self.products_about(settings.origin)
+        own._products = self.products_about(origin)
 
         def evaluate(params: Floats, order: int) -> tuple[float, Floats, Floats]:
             try:
