@@ -119,6 +119,16 @@ def test_predict_finds_ids_and_levels_however_they_are_typed(run):
     np.testing.assert_allclose(predictions(run, "x,g,t\n0.5,a,1\n"), unknown[0])
 
 
+def test_predict_finds_known_strata_and_gives_probabilities(run):
+    counts = PANEL.assign(n=np.arange(len(PANEL)) % 5)
+    counts.to_csv("panel.csv", index=False)
+    run("fit panel.csv 'n ~ x + strata(id)' --family poisson --save fit.pglm")
+    mean = pg.fit("n ~ x + strata(id)", counts, "poisson").predict({"id": "007", "x": [0.5]})[0]
+    np.testing.assert_allclose(predictions(run, "id,x\n7,0.5\n"), mean)
+    found = strict(run("predict fit.pglm new.csv --type probability --values 0 1 --format json"))
+    np.testing.assert_allclose([found["0"], found["1"]], np.exp(-mean) * np.array([[1], [mean]]))
+
+
 def test_predict_keeps_ids_apart(run):
     ids = PANEL["id"].replace({"001": "01", "002": "001"})
     PANEL.assign(id=ids).to_csv("panel.csv", index=False)

@@ -23,6 +23,7 @@ from panelglm._formula.recipe import plan_for
 from panelglm._formula.syntax import column_names
 from panelglm._formula.table import open_table
 from panelglm._kernels import SIMD
+from panelglm._results.new_rows import known_strata
 
 _DEMO = {
     "pooled": "union ~ wage + married",
@@ -124,14 +125,19 @@ def _predict(arguments: argparse.Namespace) -> str:
         optional=tuple(name for name in recipe.columns if name not in needed),
         **flags.given(arguments, flags.FILE),
     )
-    data = read_like(arguments.file, reading, recipe.known_levels())
+    levels, strata = recipe.known_levels(), known_strata(fit._fitted)
+    if strata is not None and recipe.plan.strata is not None:
+        ids = strata.labels.tolist()
+        if recipe.plan.strata.name in recipe.columns and type(ids[0]) in (str, int, float):
+            levels[recipe.plan.strata.name] = ids
+    data = read_like(arguments.file, reading, levels)
     data.index += 1
     predicted = fit.predict(data, **flags.given(arguments, flags.PREDICTION))
     if getattr(arguments, "type", None) == "class":
         predicted = predicted.convert_dtypes()  # a missing row would otherwise make 1 into 1.0
     if isinstance(predicted, pd.Series):
         predicted = predicted.to_frame("prediction")
-    predicted.columns = [":".join(c) if isinstance(c, tuple) else c for c in predicted.columns]
+    predicted.columns = [":".join(c) if isinstance(c, tuple) else str(c) for c in predicted.columns]
     if clash := set(keep) & set(predicted.columns):
         raise pg.PanelGLMError(f"--keep {clash.pop()} has the name of a column of predictions.")
     frame = pd.concat([data[keep], predicted], axis=1)

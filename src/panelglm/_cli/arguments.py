@@ -52,10 +52,11 @@ MODEL: Flags = {
     "threads": {"metavar": "N", "type": int, "help": "by default, all the processors"},
 }
 PREDICTION: Flags = {
-    "type": {"help": "response (the default), link or class"},
+    "type": {"help": "response (the default), link, class or probability"},
     "effects": {"help": "of random terms: estimated (the default), zero or average"},
     "threshold": {"metavar": "P", "type": float, "help": "for --type class; 0.5 by default"},
     "interval": {"metavar": "LEVEL", "type": float, "help": "add a confidence interval, as 0.95"},
+    "values": {"metavar": "N", "type": int, "nargs": "+", "help": "for --type probability"},
 }
 FILE: Flags = {
     "encoding": {"help": "utf-8 by default; Excel writes cp932 in Japan and cp1252 in the West"},
