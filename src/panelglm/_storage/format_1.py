@@ -19,6 +19,7 @@ def upgraded(content: Any) -> Any:
     options["weight_type"] = FREQUENCY if copied else None
     if len(estimates["covariances"]) > 1 and not family.linear:  # always Laplace's method
         options["quadrature"] = 1
+    options["dispformula"] = None
     if robust is None:
         options["vcov"] = "model"
         if family.ordered and estimates["kind"] == "conditional":  # always a sandwich

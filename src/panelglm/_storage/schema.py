@@ -63,6 +63,7 @@ _FIT = record(
         reml=optional(FLAG),
         thresholds=TEXT,
         nominal=_NAME,
+        dispformula=_NAME,
         reference=_NAME,
         variance=_NAME,
         bias_correction=optional(FLAG),
@@ -189,7 +190,7 @@ def decode(content: Any) -> Fitted:
     )
     asked = family.formula_options.get("two_part", False)
     check(asked == recipe.options.two_part, "the formula is another family's")
-    options = options._replace(dispformula=recipe.options.dispformula)
+    check(options.dispformula == recipe.options.dispformula, "the dispformula is another fit's")
     family = with_recipe(family, recipe).with_levels(levels, target.base, options)
     effects = checked_effects(family, design, options).named(stored.kind)
     check(stored.kind == effects.name, "the kind of model is wrong")
