@@ -123,7 +123,9 @@ cdef class CorrelatedRows(Arena):
             combine_rows(z + i * width, across, total, share * loading[i], width)
         return True
 
-    cdef inline void autoregressive(self, double alpha, Py_ssize_t first, Py_ssize_t n, double* z) noexcept nogil:
+    cdef inline void autoregressive(
+        self, double alpha, Py_ssize_t first, Py_ssize_t n, double* z
+    ) noexcept nogil:
         """Each row less what the one before predicts, over the sd of what is left."""
         cdef Py_ssize_t i, gap, known = 0, width = self.width
         cdef double rho = 0.0, scale = 1.0
