@@ -37,6 +37,7 @@ def panelglm(job: Job) -> Run:
     model, formula = job.model, job.model.formula(job.terms)
     key = {"multinomial": "2:", "zinb": "count_"}.get(job.name, "") + job.terms[0]
     options = model.options | ({"weights": "w"} if job.weights() else {})
+    options["reml"] = False  # as the peers are asked
 
     def run() -> float:
         fit = pg.fit(formula, job.data, model.family, threads=THREADS, **options)

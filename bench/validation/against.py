@@ -43,6 +43,7 @@ class Case(NamedTuple):
         family, link, effects = self.cell
         right = " + ".join(filter(None, [self.terms, TERM[effects]]))
         formula, options = f"y ~ {right}" + " | z" * (family in TWO_PART), {"link": link}
+        options["reml"] = False
         if self.cell.random and effects != "exact":
             options["quadrature"] = 1
         with warnings.catch_warnings():
