@@ -131,6 +131,16 @@ class RandomTerm:
 
 
 @dataclass(frozen=True)
+class Correlated:
+    """A gee() term."""
+
+    units: Grouping
+    structure: str
+    waves: Grouping | None  # None where each unit's rows are its waves, in order
+    timed: bool  # the waves' labels may say how far apart they are
+
+
+@dataclass(frozen=True)
 class Response:
     name: str
     values: Floats  # numbers, successes of cbind(), or 0-based codes into `levels`
@@ -173,6 +183,7 @@ class Design:
     response_name: str = ""
     panel: Grouping | None = None  # the units of panel=, unless there is a random term
     lagged_response: bool = False  # among the predictors
+    correlated: Correlated | None = None
 
     @property
     def main(self) -> Matrix:
@@ -186,6 +197,8 @@ class Design:
     def groupings(self) -> tuple[Grouping, ...]:
         if self.strata is not None:
             return (self.strata,)
+        if self.correlated is not None:
+            return (self.correlated.units,)
         return tuple([term.group for term in self.random]) if self.random else self.absorbed
 
     @property
@@ -219,4 +232,6 @@ class Design:
             random=tuple(replace(term, group=change(term.group)) for term in self.random),
             clusters=tuple(map(change, self.clusters)),
             panel=self.panel and change(self.panel),
+            correlated=self.correlated
+            and replace(self.correlated, units=change(self.correlated.units)),
         )

@@ -25,7 +25,7 @@ from panelglm._inference.classification import Classification, classification
 from panelglm._options import read_options
 from panelglm._report import column, summary
 from panelglm._report.text import Text
-from panelglm._results import coefficients, group_errors, null, predict, residuals
+from panelglm._results import coefficients, group_errors, null, predict, residuals, working
 from panelglm._results.fitted import Fitted, Sample
 from panelglm._results.pipeline import fit_formula
 from panelglm._results.probabilities import probabilities
@@ -87,7 +87,7 @@ class Fit:
 
     @property
     def loglik(self) -> float:
-        """The log-likelihood, with every constant; NaN for the quasi families."""
+        """The log-likelihood, with every constant; NaN for the quasi families and gee()."""
         return float(self._fitted.estimates.loglik)
 
     @property
@@ -169,6 +169,16 @@ class Fit:
             own.group: pd.DataFrame(own.matrix(cells), list(own.labels), list(own.labels))
             for own in parameters.covariances
         }
+
+    @property
+    def correlation(self) -> pd.DataFrame | None:
+        """After gee(), the working correlation by wave; NaN for a pair that no unit has."""
+        return working.correlation(self._fitted)
+
+    @property
+    def qic(self) -> float | None:
+        """After gee(), Pan's quasi-likelihood criterion, which takes the place of `aic`."""
+        return working.qic(self._fitted)
 
     @property
     def sample(self) -> Sample:

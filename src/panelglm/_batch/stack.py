@@ -62,6 +62,10 @@ def _rebuild(
     def across(name: str) -> Iterator[list[Any]]:
         return map(list, zip(*(getattr(design, name) for design in designs), strict=True))
 
+    def correlated(terms: list[Any]) -> Any:
+        waves = terms[0].waves and regroup([term.waves for term in terms])
+        return replace(terms[0], units=regroup([term.units for term in terms]), waves=waves)
+
     first, responses = designs[0], [d.response for d in designs if d.response is not None]
     response = replace(
         responses[0],
@@ -82,6 +86,7 @@ def _rebuild(
         clusters=tuple(map(regroup, across("clusters"))),
         panel=first.panel and regroup([d.panel for d in designs if d.panel]),
         lagged_response=first.lagged_response,
+        correlated=first.correlated and correlated([d.correlated for d in designs]),
     )
 
 

@@ -13,6 +13,7 @@ SETTLED = 0.02  # the most that a finer rule may change the log density, one poi
 
 def check_sampled(model: Model) -> None:
     """Raise unless the model has an exact likelihood and every option bears on it."""
+    model.effects.require_likelihood("A posterior", "(1 | id) in its place")
     for name in ("vcov", "cluster", "reml", "bias_correction"):
         if getattr(model.options, name) not in (None, False):
             raise ModelError(f"{name}= applies to fit() and not to a posterior; leave it out.")

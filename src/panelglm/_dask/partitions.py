@@ -47,6 +47,11 @@ def read_partitions(
     asked["dispformula"] = options.dispformula
     given = plan.PlanOptions(**asked, nominal=options.nominal, weights=options.weights)
     planned = plan_for(formula, open_table(meta), given)
+    if planned.gee:
+        raise ModelError(
+            "gee() needs its rows in memory; compute() the frame, or on Dask use cluster=, which "
+            'gives the estimates of corstr = "independence".'
+        )
     unit = _unit(planned)
     frame = _select(frame, planned.columns)
     parts = _whole_units(frame, [] if unit is None else [node.name for node in unit.variables])

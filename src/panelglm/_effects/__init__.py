@@ -3,6 +3,7 @@
 from panelglm._design import Design
 from panelglm._effects.conditional import Conditional
 from panelglm._effects.estimators import FixedEffects
+from panelglm._effects.gee import Gee
 from panelglm._effects.linear import LinearOneFactor
 from panelglm._effects.linear_several import LinearSeveralFactors
 from panelglm._effects.pooled import POOLED
@@ -14,6 +15,8 @@ from panelglm._families.base import Family
 
 def effects_of(family: Family, design: Design) -> Effects:
     """The formula chooses them; the family only whether their integral has a closed form."""
+    if design.correlated is not None:
+        return Gee()
     if design.random and family.linear:
         return LinearOneFactor() if len(design.random) == 1 else LinearSeveralFactors()
     if design.random:

@@ -52,7 +52,9 @@ def restricted_constant(model: Model) -> ByFit:
 def _guessed_sd(outcome: Outcome) -> float:
     """About a fifteenth of the response's range. It is never 1, which would mean no scaling."""
     spread = outcome.high - outcome.low
-    return 0.75 * 2.0 ** (math.frexp(spread if isinstance(spread, float) else np.median(spread))[1] - 4)
+    return 0.75 * 2.0 ** (
+        math.frexp(spread if isinstance(spread, float) else np.median(spread))[1] - 4
+    )
 
 
 def _check_contrasts(model: Model, criterion: core.Objective, start: Floats) -> None:

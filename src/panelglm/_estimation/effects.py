@@ -51,6 +51,16 @@ class Found(NamedTuple):
     excess: ByFit = 0.0  # the likelihood's bias, which is taken from it
 
 
+class Working(NamedTuple):
+    """Of estimating equations: their working correlation, and their criterion."""
+
+    structure: str
+    parameters: Floats
+    waves: pd.Index
+    steps: Floats  # each wave's time
+    qic: float
+
+
 class Intercepts(ABC):
     """Estimated intercepts in the delta method, with D their dummies and W the working weights.
 
@@ -81,6 +91,7 @@ class Effects(ABC):
     independent_rows: ClassVar[bool] = True  # the likelihood is a product over the rows
     maximises: ClassVar[bool] = True  # the estimates are at the maximum of the objective
     corrects_bias: ClassVar[bool] = False  # that of having an intercept for each few rows
+    has_likelihood: ClassVar[bool] = True  # if the family has one
     has_leverages: ClassVar[bool] = False
     has_unit_effects: ClassVar[bool] = True
     has_means: ClassVar[bool] = True  # a row has one of its own, whatever the other rows hold
@@ -109,6 +120,9 @@ class Effects(ABC):
 
     def check_sampled(self, model: Model) -> None:  # noqa: B027
         """Raise unless the likelihood is exact."""
+
+    def require_likelihood(self, what: str, instead: str) -> None:  # noqa: B027
+        """Raise unless it `has_likelihood`."""
 
     def stacked_rows(self, family: Family, design: Design) -> int:
         """The most rows a fit at which a batch gains by solving its fits together."""
@@ -192,6 +206,10 @@ class Effects(ABC):
             return design.absorbed
         return (design.panel, *(own for own in design.absorbed if own.name != design.panel.name))
 
+    def always_clustered(self, design: Design) -> tuple[str, ...]:
+        """The clusters that the formula asks for, however few, unless the options name others."""
+        return ()
+
     def stacks_scores(self, family: Family, design: Design, clusters: tuple[Grouping, ...]) -> bool:
         """Whether stacked fits have scores for these clusters, or for the model's own units."""
         return not (design.groupings or design.has_codes)
@@ -215,6 +233,9 @@ class Effects(ABC):
     ) -> Reference:
         """For tests and intervals from the model's own covariance. It is asked for on first use."""
         return Uniform(covariance.df, covariance.df)
+
+    def working(self, model: Model, solution: Solution) -> Working | None:
+        return None
 
     def many_intercepts(self, model: Model) -> tuple[str, ByFit] | None:
         """The factor with most levels that each have an estimated intercept, and how many."""

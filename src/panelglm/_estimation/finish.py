@@ -111,7 +111,7 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
         if not isinstance(notice, str):
             warn(notice)
     loglik = math.nan * solution.value
-    if family.has_likelihood:
+    if family.has_likelihood and effects.has_likelihood:
         loglik = (
             family.loglik(solution.value, outcome, data.over_rows)
             + model.total("constant")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping, Mask
+from panelglm._design import MAIN, Floats, Grouping, Ints, Mask
 from panelglm._estimation.basis import Basis, Products
 from panelglm._estimation.layout import Entry, Layout
 from panelglm._estimation.solve import MANY_ROWS, shared_among
@@ -134,6 +134,25 @@ class Likelihood(ABC):
         """The kernel's predictors by rows, with any absorbed intercepts."""
         entries = self.layout.for_kernel(params)[..., : len(self.layout.entries)]
         return core.PooledSum(self.source(), self.rows.starts).predictors(entries)
+
+    def standardised_rows(self, params: Floats) -> tuple[Floats, Floats, Floats]:
+        """By row of a GLM: the kernel's value, the working weight's root, and Pearson's residual.
+
+        The residual's sign is that of the row's score.
+        """
+        predictors = self.predictors(params)
+        values, d1, d2 = self.family.derivatives(self.y, self.weights, predictors, EXPECTED)
+        roots = np.sqrt(np.abs(d2[0]))
+        return values, roots, d1[0] / (roots + 1e-150)
+
+    def whitened(self, params: Floats) -> tuple[Floats, Ints | None]:
+        """Rows of a GLM's columns and then its residual, uncorrelated and of one variance.
+
+        And which of the design's rows they are, if not all in order.
+        """
+        basis, (_, roots, residuals) = self.layout.bases[MAIN], self.standardised_rows(params)
+        x = basis.standardised(self.rows.design.main.columns) * roots if len(basis.centre) else ()
+        return np.column_stack([*[roots] * basis.intercept, *x, residuals]), None
 
     def pearson(self, params: Floats) -> ByFit:
         """The sum of the squared Pearson residuals."""

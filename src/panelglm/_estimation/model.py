@@ -60,7 +60,9 @@ class Model:
         if outcome.by_class is not None and data.singles_out(least(outcome.by_class) == 0):
             raise family.lacks_a_class(outcome)
         fractional = outcome.fractional > 0
-        clustered = some(fractional) and (self.options.robust or self.default_clusters())
+        clustered = some(fractional) and (
+            self.options.robust or self.default_clusters() or not self.effects.has_likelihood
+        )
         if not clustered and data.warns(fractional):
             warn(
                 PanelGLMWarning(

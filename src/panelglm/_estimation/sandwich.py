@@ -50,13 +50,14 @@ def choose_covariance(
     composite = effects.own_clusters(family, model.design)
     sampled = model.outcome.weight_type == SAMPLING and (options.vcov is None or bool(composite))
     units = model.default_clusters()
-    if not (options.robust or units or sampled):
+    implied = effects.always_clustered(model.design) if options.vcov is None else ()
+    if not (options.robust or units or sampled or implied):
         covariance = _own(model, solution, df_resid, scale, composite)
         if not (composite and (lone := lone_directions(model.fork(), None, False, True))):
             return covariance, []
         missed, notices = _missed(model, solution, scale, lone, "cluster")
         return covariance._replace(unknown=missed), notices
-    names = tuple(own.name for own in model.design.clusters)
+    names = tuple(own.name for own in model.design.clusters) or implied
     stacks = effects.stacks_scores(family, model.design, units or model.design.clusters)
     if not (stacks and options.vcov not in LEVERAGE_POWERS or data.singles_out(True)):
         return _own(model, solution, df_resid, scale, composite), []  # each is made again, alone
@@ -64,9 +65,9 @@ def choose_covariance(
     clustered, notices, chosen = sandwich.by_default(units) if units else (None, [], False)
     if clustered is not None and not some(np.logical_not(chosen)):
         return clustered._replace(by_default=not composite), notices
-    if options.robust or sampled:
+    if options.robust or sampled or implied:
         covariance, notices = sandwich.by(names)
-        covariance = covariance._replace(by_default=not (options.robust or composite))
+        covariance = covariance._replace(by_default=not (options.robust or composite or implied))
     else:
         covariance = _own(model, solution, df_resid, scale, composite)
     if clustered is not None:  # stacked fits, of which some have too few units

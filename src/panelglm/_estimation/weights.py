@@ -46,12 +46,13 @@ def default_types(
     signs = np.zeros((2, len(firsts)))
     if (shares := family.shares_of_trials(design)) is not None:
         signs[0] = np.logical_or.reduceat(shares, firsts)
-    if options.vcov is None and not (options.robust or core.describe(weights)[3]):
+    robust = options.robust or (design.correlated is not None and options.vcov is None)
+    if options.vcov is None and not (robust or core.describe(weights)[3]):
         # A count that was worked out, as 0.1 * 30 is, may be a rounding error from whole.
         fractions = np.abs(weights - np.rint(weights)) > 1e-13 * weights
         signs[1] = np.logical_or.reduceat(fractions, firsts)
     return [
-        PRECISION if trials else SAMPLING if fractional or options.robust else FREQUENCY
+        PRECISION if trials else SAMPLING if fractional or robust else FREQUENCY
         for trials, fractional in zip(*add_up(signs).tolist(), strict=True)
     ]
 

@@ -11,6 +11,7 @@ import pandas as pd
 from .._design import (
     NO_TERMS,
     SHAPE,
+    Correlated,
     Design,
     Floats,
     Grouping,
@@ -25,7 +26,7 @@ from .evaluate import evaluate, find_groups, find_weights
 from .frame import Frame, Result
 from .groups import make_grouping, match_groups
 from .matrix import MAX_BYTES, TermCodings, check_codings, code_terms, make_matrix
-from .plan import Group, RandomSide
+from .plan import GeeTerm, Group, RandomSide
 from .syntax import Node, column_names
 from .terms import Side
 from .values import ColumnSet, Factor, Numbers, Value, level_names, union
@@ -75,6 +76,7 @@ def new_design(frame: Frame, with_groups: bool, response: bool = True) -> Design
         group
         for group in plan.groups
         if with_groups
+        and not plan.gee
         and not (plan.random and any(name not in table for name in column_names(*group.variables)))
     ]
     inputs = plan.predictor_inputs + tuple(node for group in read for node in group.variables)
@@ -154,6 +156,11 @@ def _panel_units(frame: Frame, groupings: list[Grouping], used: Mask | None) -> 
     name, _ = frame.plan.options.panel or ()
     own = next((grouping for grouping in groupings if grouping.name == name), None)
     return own or frame.panel_index.units(name, used)
+
+
+def _correlated(frame: Frame, term: GeeTerm, units: Grouping) -> Correlated:
+    waves = _own_grouping(frame, term.waves) if term.waves and frame.learning else None
+    return Correlated(units, term.structure, waves, term.timed)
 
 
 def _response(frame: Frame) -> Response:
@@ -266,4 +273,5 @@ def _design(
         traces=frame.table.traced(shared=used is None),
         response_name=plan.response_name,
         lagged_response=plan.lagged_response,
+        correlated=_correlated(frame, plan.gee, groupings[0]) if plan.gee else None,
     )

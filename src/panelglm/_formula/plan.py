@@ -10,7 +10,7 @@ from .._design import MAIN, NOMINAL, SHAPE, ZERO
 from .._errors import FormulaError
 from .edit import expand_dot
 from .parser import parse
-from .signatures import HYBRIDS, SHIFTS, bind, check_calls
+from .signatures import FACTORS, HYBRIDS, SHIFTS, bind, check_calls
 from .syntax import (
     Call,
     Formula,
@@ -57,6 +57,17 @@ class RandomSide:
 
 
 @dataclass(frozen=True)
+class GeeTerm:
+    units: Group
+    structure: str
+    waves: Group | None
+
+    @property
+    def timed(self) -> bool:
+        return self.waves is not None and not is_call(self.waves.variables[0], *FACTORS)
+
+
+@dataclass(frozen=True)
 class Plan:
     formula: Formula
     options: PlanOptions
@@ -69,6 +80,7 @@ class Plan:
     absorbed: tuple[Group, ...]
     random: tuple[tuple[Group, tuple[RandomSide, ...]], ...]
     removed: tuple[str, ...] = ()  # named, as in ". - id", but not read; a typo there matters
+    gee: GeeTerm | None = None
 
     @cached_property
     def response_name(self) -> str:
@@ -114,7 +126,13 @@ class Plan:
     def groups(self) -> tuple[Group, ...]:
         if self.strata:
             return (self.strata,)
+        if self.gee:
+            return (self.gee.units,)
         return self.absorbed + tuple(group for group, _ in self.random)
+
+    @cached_property
+    def waves(self) -> tuple[Node, ...]:
+        return self.gee.waves.variables if self.gee and self.gee.waves else ()
 
     @cached_property
     def clusters(self) -> tuple[Group, ...]:
@@ -132,7 +150,7 @@ class Plan:
     @cached_property
     def all_inputs(self) -> tuple[Node, ...]:
         """What must be present in a row for the fit to use it."""
-        nodes = [*self.response, *self.predictor_inputs]
+        nodes = [*self.response, *self.predictor_inputs, *self.waves]
         nodes += [node for group in self.groups + self.clusters for node in group.variables]
         return self.inputs(nodes + ([self.weights] if self.weights else []))
 
@@ -201,6 +219,7 @@ def make_plan(text: str, options: PlanOptions, columns: tuple[str, ...] = ()) ->
     plan = _read(formula, options)
     if formula.has_dot:
         roles = [node for group in plan.groups for node in group.variables]
+        roles += plan.waves
         for node in (*roles, *plan.offsets, *filterfalse(is_dot, plan.predictors)):
             check_calls(formula, node)  # refuses a dot that is not a term
         taken = {*column_names(*plan.response, *roles), options.weights}
@@ -236,11 +255,14 @@ def _read(formula: Formula, options: PlanOptions) -> Plan:
             node = zero.panel_terms[0]
             raise formula.error(node, f"{node.label} belongs in the count part, before the bar.")
     strata, absorbed, random = _panel_terms(formula, main.panel_terms)
+    gee = _gee_term(formula, main.panel_terms, options.panel)
     if options.force_intercept or strata or absorbed:
         main = replace(main, intercept=True)
     nominal = None if options.nominal is None else _nominal(options.nominal)
     shape = None if options.dispformula is None else _shape(options)
-    return Plan(formula, options, response, main, zero, nominal, shape, strata, absorbed, random)
+    return Plan(
+        formula, options, response, main, zero, nominal, shape, strata, absorbed, random, gee=gee
+    )
 
 
 def _as_group(node: Node) -> str:
@@ -319,8 +341,10 @@ def _panel_terms(
             raise formula.error(
                 node,
                 f"{nodes[0].label} and {node.label} are different ways to treat groups; "
-                "use only one of strata(), fe() and random terms.",
+                "use only one of strata(), fe(), gee() and random terms.",
             )
+        if is_call(node, "gee"):
+            continue
         if not isinstance(node, Call):
             effects, nested = _random_term(formula, unwrap(node))
             for variables in nested:
@@ -342,6 +366,24 @@ def _panel_terms(
             if effects
         ),
     )
+
+
+def _gee_term(
+    formula: Formula, nodes: tuple[Node, ...], panel: tuple[str, ...] | None
+) -> GeeTerm | None:
+    if not (nodes and isinstance(call := nodes[0], Call) and call.function == "gee"):
+        return None
+    if len(nodes) > 1:
+        raise formula.error(nodes[1], "A model has one gee() term; for larger groups use cluster=.")
+    given = bind(call)
+    units, named = Group(_crossed(given["id"])), given.get("corstr")
+    structure = "exchangeable" if named is None else str(getattr(named, "value", named.label))
+    waves = given.get("waves")
+    if waves is None and panel and panel[0] in column_names(*units.variables):
+        waves = name_node(panel[1])
+    if waves is not None and not column_names(waves):
+        raise formula.error(waves, "waves is a column, as in gee(id, waves = year).")
+    return GeeTerm(units, structure, None if waves is None else Group((waves,)))
 
 
 def _random_term(formula: Formula, bar: Node) -> tuple[RandomSide, list[tuple[Node, ...]]]:
@@ -379,7 +421,7 @@ def _check(plan: Plan) -> None:
         if len(offset.children) != 1:
             raise formula.error(offset, "offset() takes one value, as in offset(log(n)).")
     groups = tuple(node for group in plan.groups for node in group.variables)
-    for variable in plan.response + plan.predictors + plan.offsets + groups:
+    for variable in plan.response + plan.predictors + plan.offsets + groups + plan.waves:
         check_calls(formula, variable)
         if not plan.options.panel and _has_call(variable, SHIFTS):
             raise formula.error(

@@ -54,9 +54,12 @@ _MISPLACED = {
     "censored": "censored(y, left = 0) must be the whole left side.",
     **{
         name: f"{name}() must be a term of its own on the right side, added with +."
-        for name in ("offset", "strata", "fe")
+        for name in ("offset", "strata", "fe", "gee")
     },
 }
+
+
+_TERMS = {"gee": _Signature(("id",), ("corstr", "waves"))}
 
 
 def bind(call: Call) -> dict[str, Node]:
@@ -64,7 +67,7 @@ def bind(call: Call) -> dict[str, Node]:
     if call.function in _VARIADIC:
         named = enumerate(zip(call.keywords, call.children, strict=True))
         return {keyword or str(position): child for position, (keyword, child) in named}
-    required, optional, named_only = _SIGNATURES[call.function]
+    required, optional, named_only = _SIGNATURES.get(call.function) or _TERMS[call.function]
     allowed = required + optional + named_only
     given = list(zip(call.keywords, call.children, strict=True))
     bound = {keyword: argument for keyword, argument in given if keyword}

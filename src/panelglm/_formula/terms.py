@@ -28,7 +28,7 @@ class Side:
     terms: tuple[Term, ...]
     intercept: bool
     offsets: tuple[Node, ...]
-    panel_terms: tuple[Node, ...]  # strata(), fe() and (x | id)
+    panel_terms: tuple[Node, ...]  # strata(), fe(), gee() and (x | id)
 
     @cached_property
     def single_columns(self) -> tuple[tuple[str, ...], dict[str, range]]:
@@ -54,7 +54,7 @@ def is_bar(node: Node) -> bool:
 
 
 def _stands_alone(variable: Node) -> bool:
-    return is_call(variable, "offset", "strata", "fe") or is_bar(unwrap(variable))
+    return is_call(variable, "offset", "strata", "fe", "gee") or is_bar(unwrap(variable))
 
 
 def split_parts(formula: Formula) -> tuple[Node, ...]:

@@ -50,6 +50,7 @@ def _size(fit: Fitted) -> int:
 
 def check_fits(name: str, fits: list[Fitted], by_likelihood: bool = True) -> None:
     for fit in fits:
+        fit.effects.require_likelihood(name, "wald() or drop1() on the larger model, or qic")
         covariance = fit.estimates.covariance
         if (errors := covariance.describe()) and not covariance.by_default:
             raise ModelError(

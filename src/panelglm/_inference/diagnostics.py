@@ -12,6 +12,7 @@ from panelglm._results.null import null_fit
 
 
 def pseudo_r2(fitted: Fitted) -> pd.Series:
+    fitted.effects.require_likelihood("pseudo_r2()", "qic to compare fits")
     if not (fitted.family.discrete and fitted.family.has_likelihood):
         raise ModelError(
             f"pseudo_r2() needs probabilities of discrete outcomes, which a {fitted.family.name} "

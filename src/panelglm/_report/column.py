@@ -133,14 +133,16 @@ def _r_squared(fitted: Fitted, adjusted: bool) -> dict[str, float]:
 
 def _pseudo_r_squared(fitted: Fitted) -> dict[str, float]:
     """McFadden's. The model without slopes keeps the groups' effects, so it is within them."""
-    if not (fitted.family.discrete and fitted.family.has_likelihood):
+    if not (
+        fitted.family.discrete and fitted.family.has_likelihood and fitted.effects.has_likelihood
+    ):
         return {}
     name = "Pseudo R-squared" if fitted.effects.own_intercept else "Within pseudo R-squared"
     return {name: pseudo_r2(fitted)["mcfadden"]}
 
 
 def _deviance(fitted: Fitted) -> dict[str, float]:
-    known = not fitted.is_glm or fitted.knows(null.deviance)
+    known = fitted.knows(null.deviance) if fitted.is_glm else fitted.effects.has_likelihood
     return {"Deviance": null.deviance(fitted)} if known else {}
 
 

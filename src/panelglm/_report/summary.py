@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._errors import ModelError
+from panelglm._estimation.effects import Working
 from panelglm._formula.syntax import Call, Node
 from panelglm._inference.hypotheses import wald
 from panelglm._report import facts
@@ -30,6 +31,7 @@ from panelglm._results.coefficients import coefficients, standard_errors, theta,
 from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.fitted import Fitted
 from panelglm._results.residuals import pearson_dispersion, residual_quantiles
+from panelglm._results.working import working
 
 Lines = Iterator[str]
 MOST_IN_REPR = 30
@@ -205,6 +207,8 @@ def _fit_statistics(fitted: Fitted) -> Lines:
                 )
             ]
         )
+    if fitted.knows(working) and (found := working(fitted)):
+        yield from _working_statistics(found)
     if not math.isnan(estimates.loglik):
         aic, bic = (fixed(value, 2) for value in fitted.criteria)
         criteria = f",  AIC: {aic},  BIC: {bic}" * fitted.effects.has_criteria(family)
@@ -216,6 +220,14 @@ def _fit_statistics(fitted: Fitted) -> Lines:
         yield f"Iterations: {estimates.iterations}" + (
             "" if estimates.converged else " (not converged)"
         )
+
+
+def _working_statistics(found: Working) -> Lines:
+    if found.parameters.size > 1:
+        yield f"Working correlation: {len(found.waves)} waves; see correlation"
+    elif found.parameters.any():
+        yield f"Working correlation: {number(found.parameters.item())}"
+    yield f"QIC: {fixed(found.qic, 2)}"
 
 
 def _overdispersion(fitted: Fitted, dispersion: float, df: float) -> Lines:

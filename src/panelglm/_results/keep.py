@@ -9,8 +9,10 @@ from panelglm._results.group_errors import effect_curvature
 from panelglm._results.moments import slope_moments
 from panelglm._results.new_rows import known_strata
 from panelglm._results.residuals import pearson_dispersion, residual_quantiles
+from panelglm._results.working import working
 
 ALWAYS = (
+    working,
     effect_curvature,
     estimability.null_vectors,
     estimability.null_effects,

@@ -68,6 +68,8 @@ def _deviance_at(fitted: Fitted, value: float) -> float:
 
 @remembered
 def null_deviance(fitted: Fitted) -> float:
+    if not fitted.effects.has_likelihood:
+        return np.nan
     if not fitted.is_glm:
         return deviance(null_fit(fitted))
     model, solution = null_fit(fitted).solved()
@@ -95,13 +97,14 @@ def r_squared(fitted: Fitted) -> tuple[float, float] | None:
 
 @remembered
 def tests(fitted: Fitted) -> pd.DataFrame:
-    null, slopes = null_fit(fitted), ~fitted.parameters.baselines
+    slopes = ~fitted.parameters.baselines
     tested = np.flatnonzero(slopes & ~redundant(fitted))
     if not len(tested):
         raise ModelError("The model has no slopes to test; add a term.")
     contrasts = np.eye(len(slopes))[tested]
     statistics = {"wald": wald_statistic(fitted, contrasts)}
     if not likelihood_objection(fitted):
+        null = null_fit(fitted)
         gain, score = max(2 * (height(fitted) - height(null)), 0.0), _score(fitted, null)
         with np.errstate(divide="ignore", invalid="ignore"):
             gain, score = np.divide([gain, score], value_scale(fitted))
@@ -117,6 +120,8 @@ def likelihood_objection(fitted: Fitted, asked: bool = False) -> str | None:
     Where they are `asked` for by name, a sandwich that was only the default is no objection. Nor
     is REML: a profile is then of its own criterion, and a ratio is of fits by `unrestricted`.
     """
+    if not fitted.effects.has_likelihood:
+        return f"after {fitted.effects.short_title}, which has no likelihood"
     covariance = fitted.estimates.covariance
     if covariance.is_sandwich and not (asked and covariance.by_default):
         return f"when the covariance is {covariance.describe()}"

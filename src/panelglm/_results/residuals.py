@@ -56,7 +56,7 @@ def residual_quantiles(fitted: Fitted) -> list[float]:
 def pearson_dispersion(fitted: Fitted) -> list[float]:
     """And its degrees of freedom. Empty unless the family takes it to be one, as it need not be."""
     model, solution = fitted.solved("The Pearson dispersion")
-    if not fitted.family.can_be_overdispersed(model.outcome):
+    if not (fitted.effects.has_likelihood and fitted.family.can_be_overdispersed(model.outcome)):
         return []
     df = fitted.estimates.df_resid - fitted.effects.conditioned_df(model)
     if fitted.parameters.covariances:  # given the modes

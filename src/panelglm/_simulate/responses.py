@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.random import Generator
 
 from panelglm._design import Design, Response
+from panelglm._effects import effects_of
 from panelglm._errors import ModelError
 from panelglm._families.base import Family, Predictors
 from panelglm._results.fitted import Fitted
@@ -20,6 +21,7 @@ MOST_WRITTEN_OUT = 2**22  # rows, from frequencies
 
 def check_distribution(family: Family, design: Design) -> None:
     family.require_likelihood("gives a mean and a variance but no distribution to draw from", "")
+    effects_of(family, design).require_likelihood("Drawing responses", "(1 | id), or bootstrap()")
     if design.lagged_response:
         raise ModelError(
             "With a lagged response among the predictors, each draw would change the design; "

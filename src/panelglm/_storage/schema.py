@@ -10,6 +10,7 @@ from panelglm._design import Design, Ints
 from panelglm._effects.known_groups import GroupCurvature
 from panelglm._effects.known_strata import KnownStrata
 from panelglm._estimation.covariance import Covariance
+from panelglm._estimation.effects import Working
 from panelglm._estimation.finish import Estimates
 from panelglm._families import get_family, with_recipe
 from panelglm._families.base import Family
@@ -143,6 +144,20 @@ _KNOWN = {
             KnownStrata, labels=Codec(dump_labels, load_labels), totals=FLOATS, intercepts=FLOATS
         )
     ),
+    "working": optional(
+        record(
+            Working,
+            structure=TEXT,
+            parameters=FLOATS,
+            waves=record(
+                lambda name, array: pd.Index(array, name=name),
+                name=TEXT,
+                array=Codec(dump_labels, lambda v: load_labels(v).tolist()),
+            ),
+            steps=FLOATS,
+            qic=NUMBER,
+        )
+    ),
     "pearson_dispersion": sequence(NUMBER, list),
 }
 
@@ -205,6 +220,7 @@ def decode(content: Any) -> Fitted:
     check(len(known.get("residual_quantiles", ())) in (0, 5), "there are not five quantiles")
     check(len(known.get("pearson_dispersion", ())) in (0, 2), "the dispersion lacks its df")
     _check_estimability(known, found, design)
+    _check_working(known.get("working"), design)
     _check_known_groups(known, family, parameters)
     if (curvature := known.get("effect_curvature")) is not None:
         _check_curvature(curvature, parameters, found.effects)
@@ -247,6 +263,15 @@ def _check_estimability(known: Any, found: Any, design: Design) -> None:
         and all(own.shape == (2,) for own in known.get("separated_ranges", {}).values()),
         "what is estimable does not match the model",
     )
+
+
+def _check_working(working: Working | None, design: Design) -> None:
+    asked = design.correlated and design.correlated.structure
+    check(asked == (working and working.structure), "the working correlation is another model's")
+    if working is not None:
+        count = len(working.waves)
+        fits = working.parameters.shape in ((1, 1), (count, count))
+        check(fits and working.steps.shape == (count,), "the waves do not line up")
 
 
 def _check_known_groups(known: Any, family: Family, parameters: Parameters) -> None:
