@@ -178,3 +178,8 @@ def test_other_encodings_and_unread_columns(run):
 )
 def test_bad_input_gets_one_line(run, line, message):
     assert message in run(line, 2)
+
+
+def test_reml_is_the_default_and_has_a_way_out(run):
+    line = "fit panel.csv 'y ~ x + (1 | id)'"
+    assert "REML" in run(line) and "REML" not in run(f"{line} --no-reml")

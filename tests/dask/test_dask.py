@@ -199,3 +199,15 @@ def test_a_killed_worker_costs_no_results(client, monkeypatch):
     assert killed and len(calls) > 9
     expected = pg.fit(formula, SHUFFLED, "binomial", quadrature=15)
     pd.testing.assert_series_equal(fit.coef, expected.coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family"),
+    [("y ~ x + (x | unit)", "gaussian"), ("yes ~ x + (1 | unit)", "binomial")],
+)
+def test_degrees_of_freedom_and_known_groups(formula, family):
+    fit, expected = (pg.fit(formula, own, family) for own in (dd.from_pandas(SHUFFLED, 3), PANEL))
+    assert fit.method == expected.method
+    np.testing.assert_allclose(fit.tidy().df, expected.tidy().df, rtol=1e-3)
+    bands = [own.predict(PANEL, interval=0.9) for own in (fit, expected)]
+    np.testing.assert_allclose(*bands, atol=1e-4)

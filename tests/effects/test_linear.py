@@ -260,3 +260,15 @@ def test_reml_refuses_a_variance_that_the_fixed_terms_hide(terms):
     with pytest.raises(pg.PanelGLMError, match="already give each level.*reml=False"):
         pg.fit(f"y ~ {terms}", crossed())
     assert "boundary, zero" in pg.fit(f"y ~ {terms}", crossed(), reml=False).summary()
+
+
+def test_effects_are_drawn_from_their_conditional_distribution():
+    fit = pg.fit("y ~ x + (x | a) + (1 | b)", crossed().assign(w=lambda d: 1 + d.arm), weights="w")
+    (model, solution), rng = fit._fitted.solved(), np.random.default_rng(0)
+    draws = list(model.likelihood.draw_effects([(solution.params, rng)] * 400, model.settings))
+    for name, sds in fit.ranef(statistic="sd").items():
+        errors = (
+            np.array([own[name] for own in draws]) - fit.ranef()[name].to_numpy()
+        ) / sds.to_numpy()
+        assert np.abs(errors.mean(axis=0)).max() < 0.25
+        assert_allclose(errors.std(axis=0), 1, atol=0.15)

@@ -209,7 +209,7 @@ class Mixed(Effects):
         return self._with_variances(model, params, 0.7)
 
     def sampling_start(self, model: Model) -> tuple[Model, Floats]:
-        """From the pooled estimates. A linear model's response is scaled to an sd near one."""
+        """From the pooled estimates."""
         family, outcome, count = model.family, model.outcome, model.layout.coefficients
         if family.starts_with_shape:
             model, start = shaped_start(model, POOLED)
@@ -226,10 +226,6 @@ class Mixed(Effects):
             dispersion, exact = mean_deviance(pooled, params)
             check_residual(model, exact | (outcome.low == outcome.high))
             dispersion = dispersion / 2  # half of what the pooled fit leaves
-            if family.linear:
-                own = np.sqrt(dispersion * outcome.size / outcome.weight)
-                model = model.but(scale=(scale := model.data.common(own)))
-                params, dispersion, sd = params / scale, dispersion / scale**2, own / scale
             start[..., count] = np.log(dispersion)
         start[..., : params.shape[-1]] = family.mixed_start(params)
         return model.evaluated(origin=self._with_variances(model, start, sd)), start

@@ -16,7 +16,7 @@ from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import TIGHT, Solution, some
-from panelglm._families.base import Family, Predictors
+from panelglm._families.base import Family
 from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED, core
 from panelglm._options import Options
 from panelglm._parameters import Parameters
@@ -237,18 +237,3 @@ class Quadrature(Mixed):
     ) -> bool | None:
         no_rule = options.quadrature == "auto" and not _ladder(parameters)
         return no_rule or options.quadrature == 1
-
-    def conditional_sds(
-        self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]
-    ) -> dict[str, Floats]:
-        """From the curvature at the modes, where a row has one predictor."""
-        if len(at.eta) > 1:
-            return {}
-        (term,), (root,) = rows.design.random, roots
-        curvature = -family.derivatives(
-            rows.y, rows.weights_in_groups, family.for_kernel(at, rows.y)
-        )[2][0]
-        z = root.T @ term.matrix.dense(len(curvature))
-        sums = [[np.bincount(term.group.codes, curvature * a * b) for a in z] for b in z]
-        unit = np.linalg.inv(np.eye(len(z)) + np.transpose(sums))
-        return {term.group.name: np.sqrt(np.einsum("ab,gbc,ac->ga", root, unit, root).clip(0))}
