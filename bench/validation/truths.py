@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 from scipy.special import expit, logit, ndtr
+from scipy.stats import nbinom, poisson
 
 SLOPE, THETA = 0.5, 2.0
 Columns = dict[str, Any]
@@ -23,8 +24,19 @@ def respond(law: str, eta: np.ndarray, rng: Generator) -> np.ndarray:
         "negbin": lambda: rng.poisson(rng.gamma(THETA, np.exp(eta + 1) / THETA)),
         "gamma": lambda: rng.gamma(3, np.exp(eta) / 3),
         "inflated": lambda: rng.poisson(np.exp(eta + 1)) * (rng.random(len(eta)) < 0.7),
+        "negbin1": lambda: rng.poisson(rng.gamma(np.exp(eta + 1) / THETA, THETA)),
+        "positive poisson": lambda: _positive(poisson(np.exp(eta)), rng),
+        "positive negbin": lambda: _positive(nbinom(THETA, THETA / (THETA + np.exp(eta + 1))), rng),
+        "of ten": lambda: rng.binomial(10, rng.beta(THETA * expit(eta), THETA * expit(-eta))),
+        "censored": lambda: np.maximum(rng.normal(eta), 0),
+        "spreading": lambda: rng.normal(eta, np.exp(eta)),
+        "spreading grades": lambda: np.digitize(rng.logistic(eta, np.exp(eta)), [-1.5, 0, 1.5]),
     }
     return draws[law]()
+
+
+def _positive(law: Any, rng: Generator) -> np.ndarray:
+    return law.isf(rng.uniform(0, law.sf(0)))
 
 
 def panel(

@@ -158,8 +158,9 @@ def test_missing_and_aliased_columns_of_the_shape():
 def test_a_group_without_overdispersion_is_a_boundary():
     data = fitted(Cell("negbin", "log", "pooled"))[0]
     data = data.assign(y=data.y.mask(data.z == 1, 2 + data.t % 2))
-    fit = pg.fit("y ~ z", data, "negbin", dispformula="~ z")
-    assert fit.coef["disp_z"] == np.inf and "boundary" in str(fit.summary())
+    with pytest.warns(pg.PanelGLMWarning, match="theta is on its boundary"):
+        fit = pg.fit("y ~ z", data, "negbin", dispformula="~ z")
+    assert fit.coef["disp_z"] == np.inf
     assert np.isfinite(fit.margins()["se"]).all()
 
 

@@ -58,8 +58,8 @@ def sample(
     target_accept : float
         Nearer one, the steps are shorter and fewer of them diverge.
     **options
-        link, weights, weight_type, panel, quadrature, thresholds, nominal and reference, as for
-        :func:`panelglm.fit`; threads is how many chains run at once.
+        link, weights, weight_type, panel, quadrature, thresholds, nominal, dispformula and
+        reference, as for :func:`panelglm.fit`; threads is how many chains run at once.
 
     Examples
     --------

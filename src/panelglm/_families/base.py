@@ -10,7 +10,14 @@ import numpy as np
 from numpy.random import Generator
 
 from panelglm._design import MAIN, SHAPE, Design, Floats, Grouping, Ints, Mask
-from panelglm._errors import DataError, ModelError, PanelGLMWarning, RowError, inapplicable
+from panelglm._errors import (
+    DataError,
+    ModelError,
+    PanelGLMWarning,
+    RowError,
+    SeparationWarning,
+    inapplicable,
+)
 from panelglm._families.links import Link
 from panelglm._kernels import OBSERVED, core
 from panelglm._options import PRECISION, Options
@@ -66,7 +73,7 @@ class Boundary(NamedTuple):
     direction: Floats
     aliased: Mask
     separated: Mask  # the infinite coefficients that no note explains
-    notes: tuple[str, ...] = ()
+    notes: tuple[Notice, ...] = ()
 
 
 def pushed(values: Floats, drift: Floats, distance: float) -> Floats:
@@ -482,8 +489,11 @@ class Family(ABC):
         for block in parameters.of(SHAPE) if self.shape_formula else ():
             if found.separated[block.indices].any():
                 found.separated[block.indices] = False
-                note = f"In some rows {self.shape_ratio} is on its boundary, zero or infinity."
-                return found._replace(notes=(*found.notes, note))
+                warning = SeparationWarning(
+                    f"Coefficients of dispformula= are infinite: in some rows {self.shape_ratio} "
+                    "is on its boundary, zero or infinity. Merge levels, or use fewer terms there."
+                )
+                return found._replace(notes=(*found.notes, warning))
         return found
 
     def is_idle(self, block: Block, coefficients: Floats) -> bool:

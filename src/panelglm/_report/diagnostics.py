@@ -136,8 +136,8 @@ def rootogram(fitted: Fitted, ax: Any, style: Style, *, max_count: int | None = 
     family = fitted.family
     if not (family.counts and family.has_likelihood and fitted.effects.has_means):
         raise ModelError(
-            "A rootogram needs the distribution of each count, so a poisson, negbin, zero-inflated "
-            'or hurdle model without strata(); try plot("residuals").'
+            "A rootogram needs the distribution of each count, so a family of counts with a "
+            'likelihood, without strata(); try plot("residuals").'
         )
     model = fitted.model("A rootogram")
     y, weights = model.rows.y, model.rows.weights
