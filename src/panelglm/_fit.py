@@ -737,8 +737,8 @@ class Fit:
         """Write the fit to a file that :func:`panelglm.load` reads.
 
         The file holds no code and no data rows, but it does hold the factors' levels, and each
-        group's label, effect, ``between()`` means and, with ``strata()``, totals.
-        It appears whole or not at all.
+        group's label, effect, ``between()`` means and, with ``strata()``, totals; with random
+        effects, its sums of the columns. It appears whole or not at all.
 
         Examples
         --------

@@ -208,6 +208,16 @@ def test_comparisons_refit_by_maximum_likelihood_and_say_so():
     assert chosen.method.startswith("REML")
 
 
+@pytest.mark.parametrize("terms", ["(1 | a)", "(z | a)", "(1 | top) + (x | a) + (1 | b)"])
+def test_loaded_fits_are_compared_by_maximum_likelihood(terms, tmp_path):
+    fits = [pg.fit(f"y ~ {fixed} + {terms}", crossed()) for fixed in ("x", "x + f")]
+    for k, fit in enumerate(fits):
+        fit.save(tmp_path / f"{k}.pglm")
+    with pytest.warns(pg.PanelGLMWarning, match="maximum likelihood"):
+        table = pg.anova(*(pg.load(tmp_path / f"{k}.pglm") for k in range(2)))
+    assert_allclose(table, pg.anova(*(fit.update(reml=False) for fit in fits)), rtol=1e-5)
+
+
 @pytest.mark.filterwarnings("error")
 def test_random_terms_are_compared_by_reml():
     fits = [pg.fit(f"y ~ x + {terms}", crossed()) for terms in ("(1 | a)", "(1 | a) + (1 | b)")]

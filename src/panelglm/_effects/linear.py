@@ -130,6 +130,14 @@ class Linear(Mixed):
     def restricted(self, options: Options) -> bool:
         return options.reml is None or bool(options.reml)
 
+    def unrestricted_value(self, model: Model, solution: Solution) -> float:
+        plain = copied(model)
+        plain.options = model.options._replace(reml=False)
+        # Zero is a stationary point of every variance, so a search must not begin there.
+        start = np.where(solution.params == 0, 0.3 * self.neutral(model), solution.params)
+        found = self.climb(plain, start).solution
+        return found.value if found.status == CONVERGED else math.nan
+
     def criterion(self, model: Model) -> core.Objective:
         likelihood, count = model.objective(), model.layout.coefficients
         if not model.restricted:

@@ -157,6 +157,10 @@ class Effects(ABC):
         """Whether the estimator is REML, which is the default wherever there is one."""
         return False
 
+    def unrestricted_value(self, model: Model, solution: Solution) -> float:
+        """The most that the likelihood reaches, near a solution that may be REML's."""
+        return solution.value
+
     def criterion(self, model: Model) -> core.Objective:
         """What the estimates maximise."""
         return model.objective()
@@ -290,11 +294,6 @@ class Effects(ABC):
         weights = model.likelihood.informative_weights()
         informative = np.ones(model.design.rows, bool) if weights is None else weights > 0
         return null_intercepts(model.design.absorbed, informative, values)
-
-    def conditional_sds(
-        self, family: Family, rows: Rows, at: Predictors, roots: list[Floats]
-    ) -> dict[str, Floats]:
-        return {}
 
     def ranef(self, frames: Frames) -> dict[str, pd.DataFrame]:
         raise ModelError("ranef() needs a random term such as (1 | id); for fe(), use fixef().")

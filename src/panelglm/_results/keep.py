@@ -14,6 +14,7 @@ from panelglm._results.working import working
 ALWAYS = (
     working,
     effect_curvature,
+    null.unrestricted_loglik,
     estimability.null_vectors,
     estimability.null_effects,
     estimability.separated_ranges,

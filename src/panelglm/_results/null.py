@@ -1,5 +1,7 @@
 """Deviances, and the comparison with the model that has no slopes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -185,16 +187,31 @@ def model_based(fitted: Fitted) -> Fitted:
 
 
 def unrestricted(fitted: Fitted) -> Fitted:
-    """By maximum likelihood, since REML's criteria under other terms are of other contrasts."""
+    """By maximum likelihood, since REML's criteria under other terms are of other contrasts.
+
+    Without its rows, only the fit's log-likelihood is replaced.
+    """
     if not fitted.restricted:
         return fitted
-    if fitted.held is None:
+    options = fitted.options._replace(reml=False)
+    if fitted.held is not None:
+        return refit(fitted, fitted.model().but(options=options))
+    if (loglik := unrestricted_loglik(fitted)) is None:
         raise ModelError(
-            "REML fits with other fixed terms must be refitted by maximum likelihood, "
-            "and this fit does not hold its rows; fit it with reml=False."
+            "This REML fit was saved in format 1, without the maximum likelihood that comparing "
+            "other fixed terms needs; fit it again."
         )
-    model = fitted.model()
-    return refit(fitted, model.but(options=model.options._replace(reml=False)))
+    return replace(fitted, options=options, estimates=fitted.estimates._replace(loglik=loglik))
+
+
+@remembered
+def unrestricted_loglik(fitted: Fitted) -> float | None:
+    """What a REML fit keeps for pg.anova when it gives up its rows."""
+    if not fitted.restricted or fitted.held is None:
+        return None
+    model, solution = fitted.solved()
+    gain = fitted.effects.unrestricted_value(model, solution) - solution.value
+    return fitted.estimates.loglik + gain
 
 
 def _score(fitted: Fitted, null: Fitted) -> float:

@@ -132,6 +132,7 @@ _KNOWN = {
     "deviance": NUMBER,
     "null_deviance": NUMBER,
     "df_null": COUNT,
+    "unrestricted_loglik": optional(NUMBER),
     "tests": record(_tests, index=_NAMES, statistic=FLOATS, df=sequence(INTEGER), p_value=FLOATS),
     "effect_curvature": optional(
         record(GroupCurvature, cells=_CODES, products=FLOATS, scores=mapping(FLOATS))
