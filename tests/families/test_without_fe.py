@@ -196,6 +196,13 @@ def test_a_tobit_without_censoring_is_linear(cell):
     assert_allclose(fit.predict(), linear.predict(), atol=1e-4)
 
 
+@pytest.mark.parametrize("cell", TOBIT, ids=str)
+def test_a_tobit_s_summary_has_its_limits_and_variance(cell):
+    fit = fitted(cell)[1]
+    assert "below at -0.5 and above at 1.5" in (text := str(fit.summary()))
+    assert f"{fit.dispersion:.4f}" in text
+
+
 def test_the_limits_of_a_tobit():
     data = sample("tobit").assign(floored=lambda d: d.y.clip(0))
     bare = pg.fit("floored ~ x", data, "tobit")

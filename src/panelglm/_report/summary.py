@@ -124,7 +124,8 @@ def _residuals(fitted: Fitted) -> Lines:
 
 
 def _has_residual_sd(fitted: Fitted) -> bool:
-    return fitted.family.dispersion_scale()[1] != 1
+    """Among its random effects."""
+    return bool(fitted.parameters.covariances) and fitted.family.dispersion_scale()[1] != 1
 
 
 def _random_effects(fitted: Fitted) -> Lines:
@@ -193,7 +194,7 @@ def _fit_statistics(fitted: Fitted) -> Lines:
         yield f"{family.theta_name}: {number(shape[0])}{error}"
     if linear:
         yield from _linear_statistics(fitted)
-    elif estimates.dispersion is not None and (family.profiled or not _has_residual_sd(fitted)):
+    elif estimates.dispersion is not None and not _has_residual_sd(fitted):
         yield f"Dispersion{' (Pearson)' * family.profiled}: {number(estimates.dispersion)}"
     if fitted.knows(pearson_dispersion) and (pearson := pearson_dispersion(fitted)):
         yield from _overdispersion(fitted, *pearson)
