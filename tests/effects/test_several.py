@@ -185,3 +185,16 @@ def test_clusters_that_contain_crossed_factors(quadrature):
     assert_allclose(fit.vcov, expected[:2, :2], rtol=1e-3)
     with pytest.raises(pg.PanelGLMError, match="crossed"):
         fit.update(cluster="id")
+
+
+@pytest.mark.parametrize("terms", ["(1 | site/id)", "(1 | id) + (1 | other)"])
+def test_large_laplace_fits_have_the_information_that_differences_give(terms):
+    rng, row = np.random.default_rng(5), np.arange(30_000)
+    factors = {"id": (row // 3, 1.5), "site": (row // 600, 0.5), "other": (row % 40, 0.5)}
+    data = binary(rng, len(row), -1.0, **factors).assign(z=lambda d: d.site % 2)
+    fit = pg.fit(f"y ~ x + z + {terms}", data, "binomial", quadrature=1)
+    own, solution = fit._fitted.solved()
+    polished = own.maximise(own.objective(), solution.params, subsample=False)
+    errors = np.sqrt(polished.inverse.diagonal())
+    assert_allclose((solution.params - polished.params) / errors, 0, atol=1e-3)
+    assert_allclose(np.sqrt(solution.inverse.diagonal()), errors, rtol=2e-3)

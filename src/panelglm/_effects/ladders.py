@@ -32,6 +32,20 @@ def is_vague(model: Model, solution: Solution) -> bool:
     return bool(np.abs(solution.inverse.diagonal()).max() * model.unit > 1)
 
 
+def with_nearer_sds(model: Model, objective: core.Objective, params: Floats) -> Floats:
+    """After one EM step in the sds of scalar terms, which the gradient gives.
+
+    Newton's steps in an sd overshoot from afar, whereas this one is nearly exact for long groups.
+    """
+    gradient, params = objective.evaluate(params, GRADIENT)[1], params.copy()
+    for own, group in zip(model.parameters.covariances, model.design.groupings, strict=True):
+        j = model.layout.fixed + own.first
+        square = 1 + params[j] * gradient[j] / group.count  # the mean of E[u^2]
+        if len(own.cells) == 1 and np.isfinite(square):
+            params[j] *= math.sqrt(min(max(square, 0.1), 10.0))
+    return params
+
+
 def maximised(model: Model, objective: core.Objective, start: Floats, tolerance: float) -> Solution:
     """If the rule's own information is too poor a guide, the search goes on by differences."""
     solution = model.maximise(objective, start, subsample=False, tolerance=tolerance, most=60)
@@ -90,6 +104,8 @@ class Ladders:
         while True:
             rule = self._on(self.rungs, enough)
             objective, before, rungs = rule.objective(), params, list(self.rungs)
+            if solution is None and model.settings.large:
+                params = with_nearer_sds(model, objective, params)
             if enough:
                 assert solution is not None
                 tolerance = (

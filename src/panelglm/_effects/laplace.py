@@ -194,20 +194,24 @@ class _JointLaplace:
             for step in (1e-4, -1e-4)
         )
         d3, d4 = (above + below) / 2, (above - below) / 2e-4
-        basis, x = owner.layout.bases[MAIN], np.ones((self.size, n))
-        if len(basis.centre):
-            x[basis.intercept :] = basis.standardised(owner.rows.design.main.columns)
-        finest, changes, squares = (
-            owner.rows.design.random[owner.order[0]].group,
-            [],
-            z[0] ** 2 * d3,
-        )
-        for column, move in zip(x, np.ascontiguousarray(follows.T), strict=True):
+        basis, finest = owner.layout.bases[MAIN], owner.rows.design.random[owner.order[0]].group
+        x, squares = np.empty((self.size, n)), z[0] ** 2 * d3
+        x[: basis.intercept] = 1.0
+        for column, given, *scaling in zip(
+            x[basis.intercept :], owner.columns, *basis[:2], strict=True
+        ):
+            np.subtract(given, scaling[0], column)  # in place: fresh pages cost more than the sums
+            column *= scaling[1]
+        changes = np.empty((self.size, finest.count))
+        for column, move, change in zip(x, np.ascontiguousarray(follows.T), changes, strict=True):
             effects.expand(z, move, column, column)
-            changes.append(
-                np.bincount(finest.codes, column * squares) / self.system.pivots[: finest.count]
-            )
-        return (x * (leverages * d4 / 2 + shift * d3)) @ x.T + np.inner(changes, changes) / 2
+            change[:] = np.bincount(finest.codes, column * squares)
+        changes /= self.system.pivots[: finest.count]
+        weights = leverages * d4 / 2 + shift * d3
+        runs = (slice(first, first + 2048) for first in range(0, n, 2048))
+        return (
+            sum((x[:, run] * weights[run]) @ x[:, run].T for run in runs) + changes @ changes.T / 2
+        )
 
     def evaluate_roughly(self, params: Floats, order: int) -> tuple[float, Floats, Floats]:
         """Only the solver's differences, which follow an information, need exact modes."""

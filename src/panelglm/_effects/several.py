@@ -5,7 +5,14 @@ import math
 import numpy as np
 
 from panelglm._design import Design, Floats
-from panelglm._effects.ladders import WAY_OUT, Ladders, Precision, is_vague, maximised
+from panelglm._effects.ladders import (
+    WAY_OUT,
+    Ladders,
+    Precision,
+    is_vague,
+    maximised,
+    with_nearer_sds,
+)
 from panelglm._effects.mixed import Mixed
 from panelglm._effects.rules import LADDERS, MOST_NODES, MOST_PER_AXIS, OUTER_LADDER
 from panelglm._effects.several_likelihood import CHECKING_NODES, SeveralLikelihood
@@ -152,14 +159,20 @@ def _by_laplace(model: Model, start: Floats) -> Found:
     rough, model, large = model, model.evaluated(settled=True), model.settings.large
     objective, search = model.objective(), {"subsample": False, "polish": False}
     if large and model.likelihood.has_curvature:  # which saves a difference for each coefficient
-        near = model.maximise(rough.objective(), start, tolerance=1e-5, most=30, **search)
-        if near.status == CONVERGED and not is_vague(model, near):
-            last = model.maximise(objective, near.params, tolerance=1e-8, **search)
-            if last.status == CONVERGED and last.iterations <= 2:
-                return Found(
-                    model, objective, last._replace(iterations=near.iterations + last.iterations)
-                )
+        guide = rough.objective()
+        start = with_nearer_sds(model, guide, start)
+        near = model.maximise(guide, start, tolerance=3e-6, most=30, **search)
+        iterations = near.iterations
+        for _ in range(3):  # until the information is taken at the maximum, with no step after it
+            if near.status != CONVERGED or is_vague(model, near):
+                break
+            near = model.maximise(objective, near.params, tolerance=1e-7, **search)
+            iterations += near.iterations
+            if near.status == CONVERGED and near.iterations == 1:
+                return Found(model, objective, near._replace(iterations=iterations))
         start = start if near.status == INVALID else near.params
+    else:
+        start = with_nearer_sds(model, objective, start)
     # With many rows, a last step of a thousandth of a standard error changes nothing else.
     tolerance = 100 * TIGHT if large else TIGHT
     return Found(

@@ -38,9 +38,16 @@ cdef class EffectIndex(Arena):
         result = np.zeros(self.size)
         cdef double* out = floats(result, self.size)
         cdef const int* index = self.index
+        cdef double run = 0.0
         with nogil:
             for i in range(n):
-                for a in range(depth):
+                # Rows mostly come sorted by the first factor, whose adds would wait on one another.
+                run += value[i] * source[i]
+                if i == n - 1 or index[i + 1] != index[i]:
+                    out[index[i]] += run
+                    run = 0.0
+            for a in range(1, depth):
+                for i in range(n):
                     out[index[a * n + i]] += value[a * n + i] * source[i]
         return result
 
