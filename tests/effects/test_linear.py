@@ -12,6 +12,8 @@ from scipy import stats
 import panelglm as pg
 from panelglm._batch import records
 from panelglm._effects import elimination
+from panelglm._effects.linear_several import LinearSeveralFactors
+from panelglm._results import pipeline
 
 # Written by bench/validation/linear_mixed.py --store.
 DESIGNS = json.loads(Path(__file__).with_name("lmer_designs.json").read_text())
@@ -282,3 +284,19 @@ def test_effects_are_drawn_from_their_conditional_distribution():
         ) / sds.to_numpy()
         assert np.abs(errors.mean(axis=0)).max() < 0.25
         assert_allclose(errors.std(axis=0), 1, atol=0.15)
+
+
+@pytest.mark.parametrize("seed", [179, 397])
+def test_one_factors_search_reaches_that_of_several(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    groups, slopes = rng.choice([15, 60, 300]), rng.choice([1, 2, 3, 5])
+    a = np.repeat(np.arange(groups), 10)
+    x = rng.normal(size=(len(a), slopes))
+    u = rng.normal(size=(groups, 2)) @ rng.normal(size=(2, slopes + 1))
+    u *= rng.choice([0, 0.2, 1], slopes + 1)
+    data = pd.DataFrame(x).add_prefix("x")
+    terms, y = " + ".join(data), u[a, 0] + (u[a, 1:] * x).sum(axis=1) + rng.normal(size=len(a))
+    fit = pg.fit(f"y ~ {terms} + ({terms} | a)", data.assign(a=a, y=y))
+    assert fit.converged
+    monkeypatch.setattr(pipeline, "effects_of", lambda *_: LinearSeveralFactors())
+    assert fit.loglik == pytest.approx(fit.update().loglik, abs=1e-6)

@@ -4,7 +4,7 @@ from panelglm._design import Design
 from panelglm._effects.conditional import Conditional
 from panelglm._effects.estimators import FixedEffects
 from panelglm._effects.gee import Gee
-from panelglm._effects.linear import LinearOneFactor
+from panelglm._effects.linear_one import LinearOneFactor
 from panelglm._effects.linear_several import LinearSeveralFactors
 from panelglm._effects.pooled import POOLED
 from panelglm._effects.quadrature import Quadrature

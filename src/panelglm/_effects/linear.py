@@ -1,10 +1,9 @@
-"""Linear mixed models, integrated in closed form: what all share, and one grouping factor."""
+"""Linear mixed models, integrated in closed form: what one factor and several share."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Self
 
 import numpy as np
 
@@ -17,13 +16,12 @@ from panelglm._effects.mixed import (
     effect_cosines,
     on_boundary,
 )
-from panelglm._effects.quadrature import GroupedLikelihood
 from panelglm._errors import DataError
 from panelglm._estimation.covariance import Covariance, Reference
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Found
 from panelglm._estimation.layout import Bases, Layout
-from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.likelihood import Settings
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution, some
 from panelglm._estimation.starts import without_slopes
@@ -33,9 +31,6 @@ from panelglm._kernels import CONVERGED, GRADIENT, INVALID, OBSERVED, core
 from panelglm._options import SAMPLING, Options
 from panelglm._parameters import Parameters
 from panelglm._rows import ByFit, Outcome
-
-MANY_GROUPS = 5000  # from here a first fit to some of them repays its cost
-GROUPS_A_COEFFICIENT = 30
 
 
 def restricted_constant(model: Model) -> ByFit:
@@ -213,48 +208,3 @@ class LinearLikelihood(MixedLikelihood):
     @abstractmethod
     def about(self, origin: Floats) -> core.Objective:
         """The log-likelihood, from the residuals at these params."""
-
-
-class ClosedFormLikelihood(LinearLikelihood, GroupedLikelihood):
-    latest: core.LinearMixed | None = None
-
-    def fork(self) -> Self:
-        other = super().fork()
-        other.latest = None
-        return other
-
-    def about(self, origin: Floats) -> core.LinearMixed:
-        rows, weights = self.rows, self.rows.group_weights
-        kernel = core.LinearMixed(
-            self.bundles,
-            self.covariance.cells,
-            origin,
-            rows.observations(None),
-            None if weights is None else weights[self.groups.first_rows()],
-        )
-        self.mapped(kernel, -1)
-        self.latest = kernel
-        return kernel
-
-    def restriction(self, settings: Settings, params: Floats, root: Floats) -> Floats:
-        """For a partition, whose kernel may have been lost with its worker."""
-        assert settings.origin is not None
-        kernel = self.latest or self.about(settings.origin)
-        return kernel.restriction(params, root)
-
-
-class LinearOneFactor(Linear):
-    def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
-        return ClosedFormLikelihood
-
-    def maximise(self, model: Model, criterion: core.Objective, start: Floats) -> Solution:
-        groups = model.data.group_count(0)
-        groups = groups if isinstance(groups, int) else groups.min()
-        subsample = model.settings.large and groups >= MANY_GROUPS
-        if model.restricted and groups >= GROUPS_A_COEFFICIENT * model.layout.coefficients:
-            criterion.rough = -1  # REML's own curvature is too slight to slow Newton's steps
-            solution = model.maximise(criterion, start, subsample=subsample, most=20)
-            if not model.data.singles_out(solution.status != CONVERGED):
-                return solution
-            criterion.rough = 0
-        return model.maximise(criterion, start, subsample=subsample)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import Generator
 
 from panelglm._design import MAIN, Design, Floats, Grouping, copied
-from panelglm._effects.covariance_steps import Ascent, FreeCells, Stage, ascend
+from panelglm._effects.covariance_steps import FreeCells, Stage, ascend
 from panelglm._effects.cross_products import (
     CrossProducts,
     Integrated,
@@ -167,9 +167,12 @@ def _variance_information(cells: FreeCells, stage: Stage) -> Floats:
     return change.T @ relative @ change
 
 
-def _solution(model: Model, products: CrossProducts, found: Ascent) -> Solution:
-    """In the solver's params."""
-    cells, best = products.cells, found.point
+def maximise_profiled(model: Model, products: CrossProducts, start: Floats) -> Solution:
+    """From and to the solver's params."""
+    cells, count = products.cells, model.layout.coefficients
+    root = cells.matrix(start[count + 1 :] / math.exp(start[count] / 2))
+    found = ascend(partial(ProfiledCriterion, products, model.restricted), cells, root, MOST_STEPS)
+    best = found.point
     assert isinstance(best, ProfiledCriterion)
     factor = _triangular(found.root, cells.blocks()) * math.sqrt(best.dispersion)
     params = np.r_[products.origin + best.move, math.log(best.dispersion), factor[cells]]
@@ -191,7 +194,4 @@ class LinearSeveralFactors(Linear):
         return model, start
 
     def maximise(self, model: Model, criterion: core.Objective, start: Floats) -> Solution:
-        products, count = model.likelihood.products_about(start), model.layout.coefficients
-        root = products.cells.matrix(start[count + 1 :] / math.exp(start[count] / 2))
-        profiled = partial(ProfiledCriterion, products, model.restricted)
-        return _solution(model, products, ascend(profiled, products.cells, root, MOST_STEPS))
+        return maximise_profiled(model, model.likelihood.products_about(start), start)
