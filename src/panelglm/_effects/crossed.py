@@ -35,6 +35,8 @@ class CrossedIntegral:
         self.kernel, self.system = kernel, system
         # The decrement that ends a search for v; how far cells may move under one `curvature`.
         self.tolerance, self.drift = (1e-7, 0.01) if settled else (1e-2, 0.2)
+        if not settled:  # a longer search would only refine what the next step undoes
+            self.tolerance *= max(len(modes) / 10, 1.0)
         self.curvature: tuple[Floats, Floats] | None = None
         self.places, self.back, self.modes = places, places.argsort(), modes
         self.last: OuterMode | None = None
