@@ -96,10 +96,6 @@ CASES = {
     "hypothesis nesting": ("50", lambda: fit().wald("(" * 51 + "x" + ")" * 51 + " = 0")),
     "margins by": ("1,000", lambda: fit().margins(by="z")),
     "margins at": ("1,000", lambda: fit().margins(at={"x": list(range(1001))})),
-    "absorbed intervals": (
-        "20,000,000",
-        lambda: fit("z ~ x + fe(id) + fe(other)", "gaussian", 21_000).predict(interval=0.95),
-    ),
     "bootstrap": ("1,000,000", lambda: fit().bootstrap(10**6 + 1)),
     "power": ("1,000,000", lambda: pg.power("y ~ x", panel(), "poisson", coef=[0, 1], reps=10**9)),
     "simulations": ("1,000,000", lambda: fit().simulate(10**9)),

@@ -171,6 +171,7 @@ class Design:
     parts: Parts  # the main one first
     strata: Grouping | None = None
     absorbed: tuple[Grouping, ...] = ()
+    slopes: tuple[Matrix, ...] = ()  # of each absorbed factor, if any has some
     random: tuple[RandomTerm, ...] = ()
     weights: Floats | None = None
     weight_type: str | None = None  # once `weighed` has decided it
@@ -213,6 +214,13 @@ class Design:
     def every_grouping(self) -> tuple[Grouping, ...]:
         return (*self.groupings, *([self.panel] if self.panel else []), *self.clusters)
 
+    def slope_columns(self, factor: str) -> tuple[Floats, ...]:
+        """Those in which each level of an absorbed factor has a slope."""
+        for grouping, matrix in zip(self.absorbed, self.slopes, strict=False):
+            if grouping.name == factor:
+                return matrix.columns
+        return ()
+
     def with_parts(self, parts: Parts) -> "Design":
         other = copied(self)
         vars(other)["parts"] = parts
@@ -222,7 +230,7 @@ class Design:
         """With each part changed, and then each random term's matrix."""
         parts = {name: change(matrix) for name, matrix in self.parts.items()}
         random = tuple(replace(term, matrix=change(term.matrix)) for term in self.random)
-        return replace(self, parts=parts, random=random)
+        return replace(self, parts=parts, slopes=tuple(map(change, self.slopes)), random=random)
 
     def with_groupings(self, change: Callable[[Grouping], Grouping]) -> "Design":
         return replace(

@@ -130,7 +130,9 @@ def assert_matches_dummies(cell, data, factors):
     assert_allclose(absorbed.se, dummies.se[["x", "z"]], rtol=1e-4)
     assert_allclose(absorbed.loglik, dummies.loglik, atol=1e-5)
     assert_allclose(absorbed.deviance, dummies.deviance, atol=1e-3)
-    assert absorbed.df_resid == dummies.df_resid
+    kept = np.isfinite(absorbed.predict(type="link"))  # the others say nothing
+    columns = pd.get_dummies(data[kept][["x", "z", *factors]], columns=factors, dtype=float)
+    assert absorbed.df_resid == kept.sum() - np.linalg.matrix_rank(columns)
     assert_allclose(absorbed.predict(), dummies.predict(), rtol=1e-4, atol=1e-5)
 
 
@@ -140,12 +142,11 @@ def test_absorbed_intercepts_match_dummies(cell):
     assert_matches_dummies(cell, data, ["id"] if cell.effects == "fe" else ["t", "id"])
 
 
-@pytest.mark.parametrize("solver", ["Cholesky", "conjugate gradients"])
+@pytest.mark.parametrize("solver", ["formed", "conjugate gradients"])
 @pytest.mark.parametrize("factors", ["id a", "id a t", "id top a", "id apart"])
 @pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson", "negbin", "gamma"])
 def test_large_absorbed_factors_match_dummies(family, factors, solver, monkeypatch):
-    if solver != "Cholesky":
-        monkeypatch.setattr(projection, "MOST_FACTORED", 0)
+    monkeypatch.setattr(projection, "MOST_DENSE", 100 if solver == "formed" else 0)
     cell = Cell(family, LINKS[family][0], "fe2")
     data = panel(cell, [15] * 50, seed=5)
     data["a"] = np.random.default_rng(0).integers(0, 45, len(data))

@@ -78,6 +78,7 @@ def _rebuild(
         parts={name: matrix([d.parts[name] for d in designs]) for name in first.parts},
         strata=first.strata and regroup([d.strata for d in designs if d.strata]),
         absorbed=tuple(map(regroup, across("absorbed"))),
+        slopes=tuple(map(matrix, across("slopes"))),
         random=tuple(
             RandomTerm(regroup([t.group for t in ts]), matrix([t.matrix for t in ts]), ts[0].blocks)
             for ts in across("random")

@@ -1,27 +1,29 @@
 """fe(): an intercept for each level of one or more factors."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats
+from panelglm._effects.ascent import Optimum, least_pivot, limited_inverse
 from panelglm._effects.conditional import check_varies_within
-from panelglm._effects.intercepts import AbsorbedLikelihood, is_perfect
+from panelglm._effects.intercepts import PERFECT, AbsorbedLikelihood, is_perfect
+from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.uncertainty import AbsorbedIntercepts
-from panelglm._errors import DataError, ModelError
+from panelglm._errors import DataError, ModelError, SeparationWarning
 from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercepts, Known
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
-from panelglm._estimation.separation import find_separation
-from panelglm._estimation.solve import Collinear, Solution
-from panelglm._families.base import Family, Predictors
-from panelglm._kernels import CONVERGED, EXPECTED, core
+from panelglm._estimation.separation import Separation
+from panelglm._estimation.solve import Solution
+from panelglm._families.base import Family, Notice, Predictors, pushed
+from panelglm._kernels import CONVERGED, STALLED, core
 from panelglm._options import Options
 from panelglm._rows import ByFit
 
-MOST_DUMMIES = 40  # up to here, the smaller factors are quicker as columns than as equations
-SUSPECT_ITERATIONS = 8  # each step towards infinity gains a constant share, so it takes more
+SUSPECT_ITERATIONS = 15  # each step towards infinity gains a constant share, so it takes more
 
 
 class Absorbed(Effects):
@@ -36,17 +38,11 @@ class Absorbed(Effects):
                 f'fe() absorbs the intercepts of one predictor, but family="{family.name}" has '
                 f"several, and its estimates would be badly biased; use {instead}(1 | id)."
             )
-        if family.biased_by_intercepts and family.has_likelihood and len(design.absorbed) <= 2:
-            options = options._replace(bias_correction=False)
         super().check_design(family, design, options)
 
     def check(self, model: Model) -> None:
         if model.data.singles_out(model.total("informative_groups") == 0):
-            names = " and ".join(repr(g.name) for g in model.design.absorbed)
-            raise DataError(
-                f"No level of {names} is informative: their intercepts predict "
-                f"{model.outcome.target.name!r} perfectly. Use a pooled model, or other groups."
-            )
+            raise _nothing_left(model)
 
     def check_sampled(self, model: Model) -> None:
         raise ModelError(
@@ -56,66 +52,41 @@ class Absorbed(Effects):
 
     def stacked_rows(self, family: Family, design: Design) -> int:
         # Pearson's dispersion needs each fit's intercepts.
-        return 0 if family.dispersed and not family.linear else super().stacked_rows(family, design)
+        alone = design.slopes or (family.dispersed and not family.linear)
+        return 0 if alone else super().stacked_rows(family, design)
 
     def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
         return AbsorbedLikelihood
 
     def search(self, model: Model) -> Found:
-        several = len(model.design.absorbed) > 1
-        if several and (found := self._with_dummies(model.fork())) is not None:
-            return found
-        objective, subsample = model.objective(), model.settings.large and not several
+        design, whole = model.design, isinstance(model.bound, AbsorbedLikelihood)
+        grouped = len(design.absorbed) == 1 and not design.slopes
+        # Two passes over the caller's columns cost less than regrouping them once.
+        if whole and (not grouped or (model.family.linear and model.settings.large)):
+            return self._ascend(model)
+        objective, subsample = model.objective(), model.settings.large and grouped
         start = self.neutral(model)
         solution = model.solve(objective, start, screen=model.to_screen, subsample=subsample)
         check_varies_within(model, solution)
-        if model.options.bias_correction and solution.status == CONVERGED:
-            solution = self._corrected(model, objective, solution)
-        rank = model.likelihood.projection().rank() if several else model.data.group_count(0)
-        return Found(model, objective, solution, rank)
+        on_edge = model.family.link.unbounded and not model.family.shaped and whole
+        if on_edge and model.data.singles_out(solution.iterations >= SUSPECT_ITERATIONS):
+            return self._ascend(model)  # which finds the very rows that are separated
+        return Found(model, objective, solution, model.total("rank"))
 
-    def _with_dummies(self, model: Model) -> Found | None:
-        """None if they are many, aliased or separated, which the joint equations deal with."""
-        likelihood, slopes = model.likelihood, model.layout.coefficients
-        first, *others = (groups.grouping.count for groups in likelihood.factors)
-        dummies = sum(others) - len(others)
-        hard = model.layout.aliased is not None or any(map(np.any, likelihood.infinite[1:]))
-        if hard or model.options.bias_correction or not 0 < dummies <= MOST_DUMMIES:
-            return None
-        objective = likelihood.with_dummies()
-        try:
-            solution = model.solve(objective, np.zeros(objective.size), screen=slopes + dummies)
-            check_varies_within(model, solution)
-        except Collinear:
-            return None
-        if solution.status != CONVERGED or solution.iterations >= SUSPECT_ITERATIONS:
-            return None
-        own = np.r_[:slopes, slopes + dummies : objective.size]
-        params, inverse = solution.params[own], solution.inverse[np.ix_(own, own)]
-        likelihood.keep_dummies(params, solution.params[slopes : slopes + dummies])
-        solution = solution._replace(
-            params=params, inverse=inverse, information=core.invert(inverse)
-        )
-        unless_needed = core.Callback(lambda *at: model.objective().evaluate(*at), len(params))
-        return Found(model, unless_needed, solution, first + dummies)
-
-    def _corrected(self, model: Model, objective: core.Objective, solution: Solution) -> Solution:
-        params = solution.params + solution.inverse @ model.total("bias", solution.params)
-        separated = find_separation(model, objective, solution) is not None
-        value, _, information = objective.evaluate(params, EXPECTED)
-        if separated or not np.isfinite(value):
-            raise ModelError(
-                "bias_correction needs finite slopes, but some columns predict the outcome "
-                "perfectly, or nearly; fit without it to see which."
-            )
-        inverse = core.invert(information)
-        return solution._replace(
-            params=params, value=value, information=information, inverse=inverse
-        )
+    def _ascend(self, model: Model) -> Found:
+        likelihood: AbsorbedLikelihood = model.likelihood
+        optimum = likelihood.climb(model.unit, model.to_screen)
+        information, params = optimum.information, optimum.point.params
+        inverse = limited_inverse(information, optimum.flat)
+        pivot = least_pivot(information, inverse)
+        found = optimum.status, optimum.iterations, pivot, params, optimum.value
+        solution, notices = Solution(*found, information, inverse), _notices(model, optimum)
+        objective = likelihood.objective(model.settings) if not likelihood.grouped else _lazy(model)
+        separation = _separation(model, optimum, inverse)
+        return Found(model, objective, solution, likelihood.rank(), notices, separation=separation)
 
     def method(self, model: Model) -> str:
-        corrected = ", with analytic bias correction" if model.options.bias_correction else ""
-        return f"{super().method(model)}, intercepts absorbed{corrected}"
+        return f"{super().method(model)}, intercepts absorbed"
 
     def many_intercepts(self, model: Model) -> tuple[str, ByFit]:
         counts = [grouping.count for grouping in model.design.absorbed]
@@ -130,11 +101,39 @@ class Absorbed(Effects):
                     "so it has no intercept for them; drop those rows, or use "
                     f"(1 | {grouping.name})."
                 )
-            at = at._replace(eta=at.eta + known.estimated()[grouping.name][grouping.codes, 0])
-        return at
+        effects, first = known.estimated(), design.absorbed[0].name
+        eta = at.eta + effects_in(design, effects)
+        if known.drift is not None and effects[first].shape[1] > 1 + len(
+            design.slope_columns(first)
+        ):
+            drift = known.drift()
+            moves = effects_in(design, effects, 1) + (0.0 if drift is None else drift.eta)
+            eta = np.where(is_perfect(eta), eta, pushed(eta, moves, PERFECT))
+        return at._replace(eta=eta)
+
+    def null_effects(self, model: Model, values: Floats | None) -> dict[str, Floats]:
+        """Random effects, less those that fit their sum. Separated rows link their levels too."""
+        design, likelihood = model.design, model.likelihood
+        projection = Projection(design, model.options.threads)
+        if values is None and projection.rank(None).rank == _most_rank(design):
+            return {}
+        rng, start = np.random.default_rng(0), {}
+        for grouping in design.absorbed:
+            spreads = [
+                1.0,
+                *(np.ptp(z) or np.abs(z[0]) or 1.0 for z in design.slope_columns(grouping.name)),
+            ]
+            start[grouping.name] = rng.normal(size=(grouping.count, len(spreads))) / spreads
+        columns = [effects_in(design, start)]
+        [fitted] = projection.fit(columns, _presence(model.rows.weights))
+        null = {name: own - fitted[name] for name, own in start.items()}
+        if values is None:
+            return null
+        [offsetting] = projection.fit([values], _presence(likelihood.informative_weights()))
+        return {name: own + offsetting[name] for name, own in null.items()}
 
     def limiting(self, family: Family, at: Predictors, drift: Drift, link: bool) -> Predictors:
-        """The intercepts move along with separated slopes, so only infinite ones are followed."""
+        """The effects move along with separated slopes, so `add` has followed the path."""
         return at._replace(eta=_with_infinities(family, at.eta))
 
     def intercepts(self, solved: Callable[[], tuple[Model, Solution]]) -> Intercepts:
@@ -142,10 +141,16 @@ class Absorbed(Effects):
         return AbsorbedIntercepts(model.likelihood, solution.params)
 
     def fixef(self, family: Family, frames: Frames) -> dict[str, pd.Series]:
-        return {
-            name: pd.Series(_with_infinities(family, own[name].to_numpy()), own.index, name=name)
-            for name, own in frames().items()
-        }
+        found = {}
+        for frame in frames().values():
+            values = frame.to_numpy().T
+            labels = list(dict.fromkeys(frame.columns))  # they recur for a path of separation
+            for k, label in enumerate(labels):
+                own = values[k]
+                if len(values) > len(labels):
+                    own = pushed(own, values[len(labels) + k], np.inf)
+                found[label] = pd.Series(_with_infinities(family, own), frame.index, name=label)
+        return found
 
     def removed(self, family: Family, groups: Mapping[str, int]) -> tuple[str, str] | None:
         refusal = (
@@ -157,3 +162,76 @@ class Absorbed(Effects):
 
 def _with_infinities(family: Family, eta: Floats) -> Floats:
     return np.where(is_perfect(eta) & family.link.unbounded, np.copysign(np.inf, eta), eta)
+
+
+def _names(model: Model) -> str:
+    return " and ".join(repr(grouping.name) for grouping in model.design.absorbed)
+
+
+def _nothing_left(model: Model) -> DataError:
+    return DataError(
+        f"No level of {_names(model)} is informative: their intercepts predict "
+        f"{model.outcome.target.name!r} perfectly. Use a pooled model, or other groups."
+    )
+
+
+def _presence(weights: Floats | None) -> Floats | None:
+    return None if weights is None else (weights > 0).astype(float)
+
+
+def _most_rank(design: Design) -> int:
+    """That of connected factors, which share only a constant."""
+    sizes = [own.count * (1 + len(design.slope_columns(own.name))) for own in design.absorbed]
+    return sum(sizes) - len(sizes) + 1
+
+
+def _lazy(model: Model) -> core.Objective:
+    """An objective that is seldom needed, and whose rows would be costly to regroup."""
+    objective = cache(model.fork().objective)
+    return core.Callback(lambda *at: objective().evaluate(*at), model.layout.size)
+
+
+def _notices(model: Model, optimum: Optimum) -> tuple[Notice, ...]:
+    """Raises unless the search has left an estimate."""
+    likelihood, notices = model.likelihood, list[Notice]()
+    if separated := likelihood.separated_rows():
+        if not likelihood.weights.any():
+            raise _nothing_left(model)
+        notices.append(
+            SeparationWarning(
+                f"Separation: the effects of {_names(model)} together predict {separated:,} rows "
+                "perfectly, so some effects are infinite. The coefficients are their limits, as if "
+                "those rows were left out."
+            )
+        )
+    perfect = model.family.has_classes and optimum.value > -1e-3 * model.unit
+    if optimum.status == STALLED and model.family.link.unbounded and not perfect:
+        raise ModelError(
+            f"The effects of {_names(model)} did not settle in {optimum.iterations} steps, so the "
+            "coefficients would be unreliable. Merge or drop levels that few rows link to the "
+            "rest, absorb fewer factors, or use another link."
+        )
+    if likelihood.rank_is_bound():
+        notices.append(
+            f"The levels of {_names(model)} are too thinly linked to count those that are "
+            "identified, so df_resid is a lower bound."
+        )
+    return tuple(notices)
+
+
+def _separation(model: Model, optimum: Optimum, inverse: Floats) -> Separation | None:
+    """By regressors: coefficients on which only the separated rows depend are infinite.
+
+    None after a long search that found none, which may have followed a shape to its boundary.
+    """
+    if optimum.flat is None or optimum.path is None:
+        sure = optimum.status == CONVERGED and optimum.iterations < SUSPECT_ITERATIONS
+        none = np.zeros(len(model.layout.transform), bool), inverse[:, :0], np.zeros(0)
+        return Separation(None, inverse, *none) if sure and inverse.diagonal().all() else None
+    transform, flat = model.layout.transform, np.linalg.qr(optimum.flat)[0]
+    concerned = ((transform @ flat) ** 2).sum(axis=1) > 1e-9 * (transform**2).sum(axis=1)
+    direction = transform @ optimum.path.params
+    direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
+    return Separation(
+        direction, inverse, np.zeros_like(concerned), flat, optimum.path.params @ flat
+    )

@@ -187,7 +187,7 @@ class Conditioning(Likelihood):
 
     def left(self, x: Floats, weights: Floats) -> Floats:
         """Columns by rows, less their weighted projections on all the intercepts."""
-        return self.plain.projection().residuals(x, weights)
+        return self.plain.projection.residuals(x, weights)
 
 
 class OneFactorLikelihood(Conditioning):

@@ -116,7 +116,7 @@ def _score_bias(likelihood: Any, params: Floats, share: ByFit) -> tuple[Floats, 
     else:
         positive = np.abs(curvatures[0])
         working = slopes[0] / np.where(positive > 0, positive, np.inf)
-        taken = working - likelihood.projection().residuals(working[None], positive)[0]
+        taken = working - likelihood.projection.residuals(working[None], positive)[0]
     left, basis = slopes[0] - curvatures[0] * taken, likelihood.layout.bases[MAIN]
     bias = [
         rows.reduce((column - centre) * left) * scale * share

@@ -4,6 +4,7 @@ from panelglm._design import Design
 from panelglm._effects.conditioned import Conditioned, ConditionedAndCorrected, can_condition
 from panelglm._effects.corrections import Adjusted, Corrected
 from panelglm._effects.stacked_levels import Plain
+from panelglm._errors import ModelError
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Effects
 from panelglm._estimation.solve import some
@@ -22,6 +23,16 @@ class FixedEffects(Plain):
         super().check_design(family, design, options)
 
     def estimator(self, family: Family, data: Data, options: Options) -> Effects:
+        chosen = self._for_intercepts(family, data, options)
+        if data.design.slopes and type(chosen) is not Plain:
+            raise ModelError(
+                f'With a slope for each level, family="{family.name}" is biased unless every level '
+                "has many rows, and no correction holds. Pass bias_correction=False for plain "
+                "maximum likelihood, or use random slopes such as (t | id)."
+            )
+        return chosen
+
+    def _for_intercepts(self, family: Family, data: Data, options: Options) -> Effects:
         asked = options.bias_correction
         if asked is not None and not asked:
             return Plain()

@@ -1,22 +1,31 @@
-"""The likelihood with an intercept for each level of one or more factors, maximised out."""
+"""The likelihood with effects for each level of one or more factors, maximised out.
 
+With one intercept a group nothing is left to solve for once the groups are eliminated, so the
+grouped kernel that quadrature uses does the search, for stacked fits too. Otherwise `Ascent` does.
+"""
+
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping, Mask, copied
-from panelglm._effects.groups import INTERCEPT_EFFECT, Groups, arrange
+from panelglm._design import MAIN, Floats, Grouping, Mask, Matrix, copied
+from panelglm._effects.ascent import Ascent, Optimum, Problem
+from panelglm._effects.groups import INTERCEPT_EFFECT
 from panelglm._effects.projection import Projection
+from panelglm._effects.separated import Move
 from panelglm._errors import DataError
 from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood, Settings
-from panelglm._estimation.solve import Collinear
-from panelglm._families.base import Family
-from panelglm._kernels import EXPECTED, GRADIENT, core
-from panelglm._rows import ByFit, Rows
+from panelglm._estimation.score_sums import grouping_named
+from panelglm._estimation.solve import Collinear, run_side_by_side
+from panelglm._families.base import STILL, Family
+from panelglm._kernels import CONVERGED, EXPECTED, GRADIENT, core
+from panelglm._rows import ByFit, Rows, Target
 
 # Stands for an infinite intercept. Levels found later get smaller ones, so that sums have a sign.
 PERFECT = 1e90
+MOST_PEELS = 60  # the search finds the rest of a longer cascade
 
 
 def is_perfect(intercepts: Floats) -> Mask:
@@ -24,51 +33,53 @@ def is_perfect(intercepts: Floats) -> Mask:
 
 
 class AbsorbedLikelihood(Likelihood):
+    optimum: Optimum | None = None  # of the last search by `Ascent`
+
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         super().__init__(rows, family, layout, threads)
-        factors = [arrange(grouping, rows.starts) for grouping in rows.design.absorbed]
-        self.factors = sorted(factors, key=lambda groups: -groups.grouping.count)
-        self.infinite = [np.zeros(groups.grouping.count) for groups in self.factors]
-        first, totals = self.factors[0], self._set_aside_perfect_levels()
-        weight = first.weight(self.weights)
-        self.live: Mask = weight > 0
-        overall = first.total(totals * self.live) / (first.total(weight) + 1e-300)
-        if first.firsts is not None:
-            overall = overall.repeat(np.diff(first.firsts))
-        means = family.inside_range(totals / np.where(self.live, weight, 1.0), overall)
-        self.modes = np.array(family.link.near(means))  # the largest factor's intercepts
-        self.joint: Floats | None = None  # those of all the factors
-        if rows.design.main.offset is not None:
-            sums, least, _ = first.summarise(rows.design.main.offset)
-            self.modes -= sums / first.sizes if family.link.unbounded else least
+        self.projection = Projection(rows.design, threads, rows.starts)
+        self.groups = self.projection.groups
+        self.grouped = len(rows.design.absorbed) == 1 and not rows.design.slopes
+        self.infinite: dict[str, Floats] = {}  # by factor, if it has perfectly predicted levels
+        self.totals = None if family.linear else self._set_aside_perfect_levels()
+        self.peeled = self.weights
+        self.live: Mask = self.groups.weight(self.weights) > 0
 
     def fork(self) -> Self:
         other = copied(self)
-        other.modes = self.modes.copy()
+        if "modes" in vars(self):
+            other.modes = self.modes.copy()
         return other
+
+    # Rows that say nothing.
 
     def _set_aside_perfect_levels(self) -> Floats:
         """Give weight zero to the rows of levels whose intercept is infinite.
 
-        Removing one factor's can leave another's constant. Returns the first factor's totals.
+        Removing one factor's can leave another's constant. Returns the groups' totals.
         """
-        size, changed, totals = PERFECT, True, np.empty(0)
-        while changed:
-            changed = False
-            for k, (groups, infinite) in enumerate(zip(self.factors, self.infinite, strict=True)):
-                sums, low, high = groups.summarise(self.y, self.weights)
-                totals, sign = (
-                    sums if k == 0 else totals,
-                    self.family.infinite_intercepts(low, high),
-                )
-                if sign.any():
-                    if not self.family.link.distribution:
-                        self._check_inside_range(groups.grouping, np.isnan(sign), high)
-                    infinite += sign * size
-                    size = max(size / 4, 1e-60 * PERFECT)
-                    kept = (sign == 0).astype(float).take(groups.grouping.codes)
-                    self.weights = kept if self.weights is None else kept * self.weights
-                    changed = len(self.factors) > 1
+        totals, low, high = self.groups.summarise(self.y, self.weights)
+        factors, unchanged, peels = [self.groups.grouping, *self.projection.others], 0, 0
+        ends = np.array([low.min(), high.max()]) if len(factors) > 1 else None
+        if ends is not None and not self.family.infinite_intercepts(ends, ends).any():
+            return totals  # no response is on the edge of its range
+        for k in range(MOST_PEELS * len(factors)):
+            grouping = factors[k % len(factors)]
+            if k % len(factors):
+                low, high = core.level_ranges(self.y, self.weights, grouping.codes, grouping.count)
+            elif k:
+                totals, low, high = self.groups.summarise(self.y, self.weights)
+            sign, unchanged = self.family.infinite_intercepts(low, high), unchanged + 1
+            if sign.any() and peels < MOST_PEELS:
+                if not self.family.link.distribution:
+                    self._check_inside_range(grouping, np.isnan(sign), high)
+                earlier = self.infinite.get(grouping.name, 0.0)
+                self.infinite[grouping.name] = earlier + sign * (PERFECT * 0.25**peels)
+                kept = (sign == 0).astype(float).take(grouping.codes)
+                self.weights = kept if self.weights is None else kept * self.weights
+                unchanged, peels = 1, peels + 1
+            if unchanged == len(factors):
+                break
         return totals
 
     def _check_inside_range(self, grouping: Grouping, edge: Mask, values: Floats) -> None:
@@ -82,155 +93,290 @@ class AbsorbedLikelihood(Likelihood):
             )
 
     def informative_groups(self) -> ByFit:
-        return self.factors[0].total(self.live)
+        return self.groups.total(self.live)
 
     def uninformative(self) -> np.ndarray:
-        counts = self._by_name([np.count_nonzero(own) for own in self.infinite])
-        return np.array(list(counts.values()))
-
-    def _by_name(self, values: list) -> dict:
-        """From the order of `factors` to the formula's."""
-        named = {
-            groups.grouping.name: own for groups, own in zip(self.factors, values, strict=True)
-        }
-        return {grouping.name: named[grouping.name] for grouping in self.rows.design.absorbed}
-
-    def projection(self) -> Projection:
-        return Projection([groups.grouping for groups in self.factors])
+        absorbed = self.rows.design.absorbed
+        if self.weights is self.peeled:
+            return np.array([np.count_nonzero(self.infinite.get(g.name, 0)) for g in absorbed])
+        return np.array(
+            [np.sum(np.bincount(g.codes, self.weights, g.count) == 0) for g in absorbed]
+        )
 
     def informative_weights(self) -> Floats | None:
         return self.weights
 
-    def within(self, x: Floats) -> Floats:
-        weights = np.ones(len(self.y)) if self.weights is None else self.weights
-        return self.projection().residuals(x, weights)
+    def _limit_weights(self) -> Floats | None:
+        """With zero also for the rows that regressors separate."""
+        if self.optimum is None or self.optimum.flat is None or self.optimum.weights is None:
+            return self.weights
+        return self.projection.restored(self.optimum.weights)
+
+    def informative_rows(self) -> Mask | None:
+        return self._informative_rows
+
+    @cached_property
+    def _informative_rows(self) -> Mask | None:
+        """Neither predicted perfectly, nor alone in a level once such rows are gone."""
+        absorbed, copies = self.rows.design.absorbed, self.rows.copies
+        weights = self._limit_weights()
+        kept = None if weights is None else weights > 0
+        # A sample of the rows usually shows that no level is short of them.
+        step = len(self.y) // (12 * max([g.count for g in self.projection.others], default=1)) | 1
+        step += 2 * (step % 5 == 0) + 2 * (step % 3 == 0)  # so as not to keep pace with the periods
+        chosen = None if kept is None else kept[::step]
+        sizes = [np.bincount(g.codes[::step], chosen, g.count) for g in self.projection.others]
+        whole_groups = kept is None or (self._by_groups and self.rows.weights is None)
+        sizes.append(
+            self.groups.sizes if whole_groups else self.groups.summarise(np.array(kept, float))[0]
+        )
+        if sizes[-1].min(initial=2, where=self.live) > 1 and all(s.min() > 1 for s in sizes[:-1]):
+            return kept
+        kept = np.ones(len(self.y), bool) if kept is None else kept
+        codes, counts = [g.codes for g in absorbed], [g.count for g in absorbed]
+        core.drop_singletons(codes, counts, kept, None if copies is None else copies > 1)
+        return kept
+
+    def _rank(self, weights: Floats | None) -> tuple[ByFit, bool]:
+        if self.grouped:
+            return self.groups.total(self.groups.weight(weights) > 0), True
+        found = self.projection.rank(self.projection.in_order(weights))
+        return found.rank, found.exact
+
+    @cached_property
+    def _whole_rank(self) -> tuple[ByFit, bool]:
+        return self._rank(self.rows.weights)
+
+    def rank(self) -> ByFit:
+        """How many of the effects are identified, or would be if none were infinite."""
+        return self._whole_rank[0]
+
+    def rank_is_bound(self) -> bool:
+        return not self._whole_rank[1]
+
+    def idle_df(self) -> ByFit:
+        """A singleton spends as much as it brings, so only rows of infinite predictor count."""
+        # With one factor, rows that regressors separate count, as they must on partitions.
+        weights = self.weights if self.grouped else self._limit_weights()
+        if weights is None or weights is self.rows.weights:
+            return 0
+        idle, flat = (
+            weights == 0,
+            None if self.grouped or self.optimum is None else self.optimum.flat,
+        )
+        if self.rows.weights is not None:
+            idle &= self.rows.weights > 0
+        kept = self.informative_groups() if self.grouped else self._rank(weights)[0]
+        spent = self.rank() - kept + (0 if flat is None else flat.shape[1])
+        return self.rows.observations(idle) - spent
+
+    def separated_rows(self) -> int:
+        """Those that the effects predict perfectly, beyond levels of a constant response."""
+        if self.weights is self.peeled or self.weights is None:
+            return 0
+        before = len(self.y) if self.peeled is None else np.count_nonzero(self.peeled)
+        return int(before - np.count_nonzero(self.weights))
+
+    # Searches.
+
+    def _starts(self, fixed: Floats | None) -> Floats:
+        """The groups' intercepts, beside that part of the predictor."""
+        groups, weight = self.groups, self.groups.weight(self.peeled)
+        totals = groups.summarise(self.y, self.peeled)[0] if self.totals is None else self.totals
+        overall = groups.total(totals * self.live) / (groups.total(weight) + 1e-300)
+        if groups.firsts is not None:
+            overall = overall.repeat(np.diff(groups.firsts))
+        means = self.family.inside_range(totals / np.where(self.live, weight, 1.0), overall)
+        starts = np.array(self.family.link.near(means))
+        if fixed is not None:
+            sums, least, _ = groups.summarise(fixed)
+            starts -= sums / groups.sizes if self.family.link.unbounded else least
+        return starts
+
+    @cached_property
+    def modes(self) -> Floats:
+        """Where the grouped kernel's last search for the intercepts ended."""
+        return self._starts(self.rows.design.main.offset)
+
+    def _start(self, fixed: Floats | None) -> Floats | None:
+        """The predictors from which a search starts, on the sorted rows."""
+        if self.family.linear:
+            return None if fixed is None else np.array(self.projection.in_order(fixed))
+        eta = core.by_row(self._starts(fixed), self.groups.starts)
+        return eta if fixed is None else eta + self.projection.in_order(fixed)
+
+    @cached_property
+    def problem(self) -> Problem:
+        in_order, basis = self.projection.in_order, self.layout.bases[MAIN]
+        y, columns = in_order(self.y), list(map(in_order, self.columns))
+        source = core.Source(
+            self.family.kernel, y, None, columns, basis.centre, basis.scale, (), ()
+        )
+        return Problem(self.projection, self.family, source, y, columns, basis)
+
+    def climb(self, unit: float, screen: int) -> Optimum:
+        """To the maximum, which is then kept. The first `screen` columns may be `Collinear`."""
+        vars(self).pop("_informative_rows", None)
+        eta, params = self._start(self.rows.design.main.offset), np.zeros(self.layout.size)
+        ascent = Ascent(self.problem, unit, params, eta, self.projection.in_order(self.weights))
+        try:
+            self.optimum = ascent.climb(False, screen, True)
+        except Collinear:
+            ascent.find_separated_rows()  # the columns are to be screened without them
+            raise
+        finally:
+            left = ascent.effect_weights
+            if left is not None and left is not ascent.given_weights:
+                self.weights = self.projection.restored(left)
+        return self.optimum
+
+    def _held(
+        self, ascent: Ascent | None, params: Floats, expected: bool
+    ) -> tuple[Ascent, Optimum]:
+        """The effects at these params, from where the last search ended."""
+        if ascent is None and self.optimum is not None:
+            ascent = Ascent.at(self.problem, self.optimum)
+        if ascent is not None and ascent.shift(params):
+            found = ascent.climb(True, 0, expected)
+            if found.status == CONVERGED:
+                return ascent, found
+        eta = self._start(super().predictors(params)[0])
+        ascent = Ascent(
+            self.problem, self._unit, params, eta, self.projection.in_order(self.weights)
+        )
+        return ascent, ascent.climb(True, 0, expected)
+
+    @cached_property
+    def _unit(self) -> float:
+        return float(self.family.unit(self.rows.summarise(Target(""))[0]))
+
+    def _at(self, params: Floats) -> Optimum:
+        if self.optimum is not None and np.array_equal(params, self.optimum.point.params):
+            return self.optimum
+        return self._held(None, params, True)[1]
 
     def objective(self, settings: Settings) -> core.Objective:
-        return self.with_dummies() if len(self.factors) == 1 else self._joint()
-
-    def with_dummies(self) -> core.Objective:
-        """The largest factor is maximised out; the dummies of any others follow the slopes."""
-        slopes, (first, *others) = self.layout.coefficients, self.factors
-        dummies = tuple(
-            (0, -2 - k, level)
-            for k, groups in enumerate(others)
-            for level in range(1, groups.grouping.count)
-        )
-        entries = self.layout.entries[:slopes] + dummies + self.layout.entries[slopes:]
-        keys = tuple(groups.grouping.codes.astype(float) for groups in others)
-        source = self.source(None, entries, INTERCEPT_EFFECT, keys)
-        bundles = first.bundles(source, first.by_size(self.live), len(entries), True)
-        return self.assemble(lambda: core.GroupedSum(bundles, self.modes))
-
-    def keep_dummies(self, params: Floats, dummies: Floats) -> None:
-        """As the start of later searches for the joint effects."""
-        ends = np.cumsum(
-            [groups.grouping.count - 1 for groups in self.factors[1:-1]], dtype=np.intp
-        )
-        others = (np.r_[0.0, levels] for levels in np.split(dummies, ends))
-        self.joint = np.concatenate([self.modes - self._at_first_rows(params), *others])
-
-    def _joint(self) -> core.Objective:
-        rows, projection, size = core.PooledSum(self.source()), self.projection(), self.layout.size
-        finder = projection.mode_finder(self.family, self.y, self.weights)
-        if self.joint is None:
-            self.joint = np.r_[self.modes, np.zeros(projection.effects.size - len(self.modes))]
-        last, drift = np.zeros(size), np.zeros((projection.effects.size, size))
-        unscreened = self.layout.coefficients if self.layout.aliased is None else 0
+        if self.grouped:
+            bundles = self._bundles()
+            return self.assemble(lambda: core.GroupedSum(bundles, self.modes))
+        ascent = None
 
         def evaluate(params: Floats, order: int) -> tuple[float, Floats, Floats]:
-            nonlocal last, drift
-            assert self.joint is not None
-            eta = rows.predictors(params)
-            mode = finder.find(eta, projection.ones, self.joint + drift @ (params - last), 1e-15)
-            if mode is None:
-                return np.nan, params, np.eye(size)
-            self.joint, last = mode.u + mode.step, params
-            d1, d2 = mode.d1, mode.d2
-            finder.add_move(d1, d2, projection.ones, mode.step)
-            if order == GRADIENT:
-                return mode.value, *rows.products(d1)
-            if order == EXPECTED and self.family.expected_errors:
-                d2 = self.family.derivatives(self.y, self.weights, eta, order)[2]
-                finder.factor(projection.ones, d2[0])
-            gradient, information = rows.products(d1, d2)
-            cross = projection.effects.collect_entries(projection.ones, rows, d2)
-            drift = finder.system.solve(cross)
-            profiled = information - cross.T @ drift
-            absorbed = np.abs(profiled.diagonal()) < 1e-8 * information.diagonal()
-            if order == EXPECTED and absorbed[:unscreened].any():
-                raise Collinear
-            return mode.value, gradient, profiled
+            nonlocal ascent
+            latest, found = self._held(ascent, params, order == EXPECTED)
+            if found.status != CONVERGED:
+                ascent = None
+                return np.nan, params, np.eye(len(params))
+            ascent = latest
+            return found.value, found.gradient, found.information
 
-        return core.Callback(evaluate, size)
+        return core.Callback(evaluate, self.layout.size)
 
-    def _at_first_rows(self, params: Floats) -> Floats:
-        """The kernel measures columns from there, and not from their centres."""
-        basis, rows = self.layout.bases[MAIN], self.factors[0].first_rows()
-        total, slopes = np.zeros(len(rows)), basis.scale * params[: len(self.columns)]
-        for column, centre, slope in zip(self.columns, basis.centre, slopes, strict=True):
-            total += (column[rows] - centre) * slope
-        return total
+    def _bundles(self) -> core.Bundles:
+        source, groups = self.source(None, None, INTERCEPT_EFFECT), self.groups
+        return groups.bundles(source, groups.by_size(self.live), self.layout.size, True)
 
-    def _centred_effects(self, params: Floats) -> list[Floats]:
-        """The intercepts that go with the basis's centred columns."""
+    # The effects.
+
+    def _intercepts(self, params: Floats) -> Floats:
+        """By the grouped kernel: those that go with the basis's centred columns."""
         own = self.fork()
         own.objective(Settings()).evaluate(params, GRADIENT)
-        if own.joint is None:
-            effects = [own.modes - self._at_first_rows(params)]
-        else:
-            effects = np.split(own.joint, np.cumsum([len(e) for e in self.infinite[:-1]]))
-        return [np.where(signs, signs, e) for e, signs in zip(effects, self.infinite, strict=True)]
+        basis, rows = self.layout.bases[MAIN], self.groups.first_rows()
+        slopes = basis.scale * params[: len(self.columns)]
+        for column, centre, slope in zip(self.columns, basis.centre, slopes, strict=True):
+            own.modes -= (column[rows] - centre) * slope  # the kernel measures columns from there
+        return own.modes
+
+    @property
+    def _by_groups(self) -> bool:
+        return self.grouped and self.optimum is None
+
+    def _parts(self, move: Move, fixed: Floats | None) -> dict[str, Floats]:
+        """The effects that go with the user's columns, and with `fixed` as an offset."""
+        main, values = self.rows.design.main, self.layout.values(move.params)
+        given = Matrix(main.names, main.columns, False, {}, fixed)
+        explained = given.linear(values[: len(main.columns)], len(self.y))
+        return self.projection.effects(
+            move.eta - self.projection.in_order(explained), move.unknowns
+        )
 
     def effects(self, params: Floats) -> dict[str, Floats]:
-        """As with dummies, the first level of each factor but the formula's first is zero."""
-        effects, main = self._by_name(self._centred_effects(params)), self.rows.design.main
-        slopes = self.layout.values(params)[: len(main.columns)]
-        at_first_row = sum(s * c[0] for s, c in zip(slopes, main.columns, strict=True))
-        offset = 0.0 if main.offset is None else main.offset[0]
-        shift = super().predictors(params)[0, 0] - offset - at_first_row
+        """As with dummies, the first level of each factor but the formula's first is zero.
+
+        Under separation the effects are far along its path, whose own effects are further columns.
+        """
+        main, path = self.rows.design.main, None
+        if self._by_groups:
+            slopes = self.layout.values(params)[: len(main.columns)]
+            at_first_row = sum(s * c[0] for s, c in zip(slopes, main.columns, strict=True))
+            offset = 0.0 if main.offset is None else main.offset[0]
+            shift = super().predictors(params)[0, 0] - offset - at_first_row
+            effects = {self.groups.grouping.name: self._intercepts(params)[:, None] + shift}
+        else:
+            found = self._at(params)
+            effects, path = self._parts(found.point, main.offset), found.path
+        moves = {} if path is None else self._parts(path, None)
         first, *others = effects
         for name in others:
-            level = effects[name][np.argmin(is_perfect(effects[name]))]
-            effects[name], shift = effects[name] - level, shift + level
-        effects[first] = effects[first] + shift
-        return {name: own[:, None] for name, own in effects.items()}
+            finite = self.infinite.get(name, np.zeros(len(effects[name]))) == 0
+            if moves:
+                finite &= np.abs(moves[name][:, 0]) < STILL
+            level = effects[name][finite.argmax(), 0] * finite.any()
+            effects[name][:, 0] -= level
+            effects[first][:, 0] += level
+        for name, own in moves.items():
+            effects[name] = np.hstack([effects[name], own])
+        for name, signs in self.infinite.items():
+            effects[name][signs != 0] = 0.0
+            effects[name][:, 0] += signs
+        return effects
 
     def predictors(self, params: Floats) -> Floats:
-        eta = super().predictors(params)
-        for groups, own in zip(self.factors, self._centred_effects(params), strict=True):
-            eta[0] += np.where(is_perfect(own), 0.0, own)[groups.grouping.codes]
-        return eta
+        if self._by_groups:
+            eta = super().predictors(params)
+            eta[0] += self._intercepts(params)[self.groups.grouping.codes]
+            return eta
+        eta = self.projection.restored(self._at(params).point.eta)
+        return np.array([eta, *[np.full(len(eta), value) for value in params[len(self.columns) :]]])
 
-    def _row_terms(self, params: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-        """eta, the derivatives, the working weights, and each param's column less its projection.
+    def pearson(self, params: Floats) -> ByFit:
+        return super().pearson(params) if self._by_groups else self._at(params).pearson
 
-        A shape's column is how it moves eta's score, in units of eta.
-        """
-        eta = self.predictors(params)
-        _, d1, d2 = self.family.derivatives(self.y, self.weights, eta, EXPECTED)
-        x = np.empty((0, len(self.y)))
-        if self.columns:
-            x = self.layout.bases[MAIN].standardised(self.rows.design.main.columns)
-        shape = d2[1:2] / np.where(d2[0] == 0, 1.0, d2[0])
-        left = self.projection().residuals(np.vstack([x, shape]), -d2[0])
-        left[len(x) :] -= shape
-        return eta[0], d1, -d2[0], left
+    # Projections and scores.
+
+    def within(self, x: Floats) -> Floats:
+        return self.projection.residuals(x, self.weights)
 
     def scores(self, params: Floats, settings: Settings) -> tuple[Floats, Grouping | None]:
-        _, d1, _, x = self._row_terms(params)
-        scores = x * d1[0]
-        scores[self.layout.coefficients :] += d1[1:]
-        return scores.T, None
+        """A row's is its derivative times its columns, less their projection on the effects'."""
+        shape = params[-1] if self.family.shaped else 0.0
+        factors, threads = self.projection.kernels[0], self.projection.threads
+        sweep = core.Sweep(self.problem.source, factors, threads, run_side_by_side)
+        if self._by_groups:
+            eta, weights = map(self.projection.in_order, (self.predictors(params)[0], self.weights))
+        else:
+            found = self._at(params)
+            eta, weights = found.point.eta, found.weights
+            sweep.projections(found.projections)
+        scores = np.empty((len(self.y), len(params)))
+        sweep.evaluate(
+            weights, eta, None, None, None, shape, True, False, 0, 0, False, scores, True
+        )
+        return self.projection.restored(scores, 0), None
 
-    def bias(self, params: Floats) -> Floats:
-        """Minus the score's bias to first order (Fernandez-Val 2009; with Weidner 2016)."""
-        eta, _, weights, x = self._row_terms(params)
-        _, slope, curvature = self.family.link.inverse(eta)
-        skew = weights * curvature / np.where(slope > 0, slope, 1.0)
-        return 0.5 * x @ (skew * sum(_reciprocal_totals(own, weights) for own in self.factors))
-
-
-def _reciprocal_totals(groups: Groups, weights: Floats) -> Floats:
-    totals = groups.summarise(weights)[0]
-    return 1 / np.where(totals > 0, totals, np.inf)[groups.grouping.codes]
+    def scores_within(
+        self, params: Floats, settings: Settings, clusters: set[str]
+    ) -> tuple[Floats, Grouping | None]:
+        groups, design = self.groups.grouping, self.rows.design
+        if not (clusters and all(groups.lies_within(grouping_named(design, n)) for n in clusters)):
+            return self.scores(params, settings)
+        if self._by_groups:
+            kernel, unit = core.GroupedSum(self._bundles(), self.modes), self._unit
+            scores = self.unit_scores(kernel, params, groups.count)
+        else:
+            scores, unit = (found := self._at(params)).scores, found.unit
+        # Only the rows' scores can show that those of the groups are rounding.
+        if np.vdot(scores, scores) < 1e-8 * unit * len(self.y):
+            return self.scores(params, settings)
+        return scores, groups

@@ -1,58 +1,264 @@
-"""Projection onto the dummies of absorbed factors."""
+"""The columns of the absorbed effects, and weighted least squares on them without forming them.
 
-from collections.abc import Sequence
+Rows are sorted by the factor with most effects, whose levels are called groups. The kernels
+eliminate those, and solve for the unknowns of the other factors' terms by conjugate gradients.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import Floats, Grouping
-from panelglm._effects.joint import SINGULAR_RIDGE, JointMode
-from panelglm._effects.system import Cholesky, ConjugateGradients, effect_indices, links
-from panelglm._families.base import Family
+from panelglm._design import Design, Floats, Grouping, Ints, Mask
+from panelglm._effects.groups import arrange
+from panelglm._estimation.solve import MANY_ROWS, run_side_by_side
+from panelglm._families.continuous import LEAST_SQUARES
 from panelglm._kernels import core
+from panelglm._options import thread_count
 
-MOST_FACTORED = 1200  # a larger dense block costs more than iterating does
+# The most unknowns whose equations are formed: where that solves them all, and beside a large
+# factor whose rows then merge into spells.
+MOST_DENSE, MOST_DENSE_BESIDE_SPELLS = 24, 64
+MOST_MOVES = 0.35  # the share of a group's rows that may start a spell, for merging to pay
+ROUNDING = 1e-27  # of a column's sum of squares
+MOST_REFINEMENTS = 5
+
+
+class Factor(NamedTuple):
+    """On the sorted rows."""
+
+    name: str
+    codes: Ints
+    levels: int
+    slopes: tuple[Floats, ...]  # as given
+    columns: tuple[Floats, ...]  # the same, centred and orthonormal within each level
+    transform: Floats | None  # by level, the effects as given from those of the columns
+
+
+class Sums(NamedTuple):
+    """What a pass over the rows finds; see `core.Sweep.evaluate`."""
+
+    products: Floats
+    value: float
+    group_decrement: float
+    weight: float
+    shape_slope: float
+    shape_curvature: float
+    convex_groups: float
+    longest: float
+    overshoot: float
+
+
+def _factor(grouping: Grouping, codes: Ints, slopes: tuple[Floats, ...], plain: bool) -> Factor:
+    """Gram-Schmidt in every level at once, so that dates and years need no rescaling."""
+    count, size = grouping.count, 1 + len(slopes)
+    if plain or not slopes:
+        return Factor(grouping.name, codes, count, slopes, slopes, None)
+    transform, columns = np.zeros((count, size, size)), [np.ones(len(codes))]
+    transform[:, 0, 0], sizes = 1.0, np.bincount(codes, None, count).clip(1)
+    for a, slope in enumerate(slopes, 1):
+        origin = np.zeros(count)
+        origin[codes] = slope
+        column, own = slope - origin[codes], transform[:, :, a]
+        own[:, 0], own[:, a] = -origin, 1.0
+        before = np.bincount(codes, column * column, count)
+        for b, earlier in enumerate(columns):
+            share = np.bincount(codes, column * earlier, count) / sizes
+            column -= share[codes] * earlier
+            own -= share[:, None] * transform[:, :, b]
+        after = np.bincount(codes, column * column, count)
+        scale = np.sqrt(sizes / np.where(after > 1e-20 * before, after, np.inf))
+        own *= scale[:, None]
+        columns.append(column * scale[codes])
+    return Factor(grouping.name, codes, count, slopes, tuple(columns[1:]), transform)
 
 
 class Projection:
-    """The factors must come largest first."""
+    """It is not changed once made. With `plain`, slopes keep the columns that were given."""
 
-    def __init__(self, groupings: Sequence[Grouping]) -> None:
-        self.groupings = groupings
-        self.effects, self.firsts = effect_indices(groupings, [1] * len(groupings))
-        self.ones = np.ones((len(groupings), self.effects.rows))
-        pattern = core.SparseFactor(self.effects, self.firsts[1])
-        self.system: Cholesky | ConjugateGradients
-        if self.effects.size - pattern.split <= MOST_FACTORED:
-            self.system = Cholesky(self.effects, pattern, "")
-        else:
-            self.system = ConjugateGradients(groupings, self.firsts)
+    def __init__(
+        self, design: Design, threads: int | None, fits: Ints | None = None, plain: bool = False
+    ) -> None:
+        slopes = design.slope_columns
+        first, *others = sorted(design.absorbed, key=lambda g: -g.count * (1 + len(slopes(g.name))))
+        self.design, self.plain, self.others = design, plain, others[::-1]
+        self.groups, self.asked_threads = arrange(first, fits), threads
 
-    def mode_finder(self, family: Family, y: Floats, weights: Floats | None) -> JointMode:
-        return JointMode(family, y, weights, self.effects, self.system, False)
+    @property
+    def threads(self) -> int:
+        return thread_count(self.asked_threads) if self.design.rows >= MANY_ROWS else 1
 
-    def residuals(self, x: Floats, weights: Floats) -> Floats:
-        """Of columns by rows, after weighted least squares on the dummies."""
-        self.system.factor(self.ones, -weights, 1e-200, SINGULAR_RIDGE)
-        x = x.copy()
-        for _ in range(2 if len(x) else 0):  # the second pass removes what the ridge leaves
-            sums = np.column_stack([self.effects.collect(self.ones, row * weights) for row in x])
-            for row, effects in zip(x, self.system.solve(sums).T, strict=True):
-                self.effects.expand(self.ones, -effects, row, row)
-        return x
+    def in_order(self, values: Any) -> Any:
+        """From the caller's order of rows to the sorted one."""
+        order = self.groups.order
+        return values if order is None or values is None else values.take(order)
 
-    def rank(self) -> int:
-        """How many intercepts are identified. Past two large factors, an upper bound."""
-        if isinstance(self.system, Cholesky) and len(self.groupings) > 2:
-            self.system.factor(self.ones, -self.ones[0], 0.0, 1e-13)
-            return int((self.system.pivots > 1e-6 * self.system.unfactored).sum())
-        lost = (
-            max(_components(earlier, later) for earlier in self.groupings[: k + 1])
-            for k, later in enumerate(self.groupings[1:])
-        )
-        return self.effects.size - sum(lost)
+    def restored(self, values: np.ndarray, axis: int = -1) -> np.ndarray:
+        return values if self.groups.order is None else values.take(self._places, axis)
+
+    @cached_property
+    def _places(self) -> Ints:
+        places = np.empty(self.design.rows, np.intp)
+        places[self.groups.order] = np.arange(self.design.rows)
+        return places
+
+    def _factor(self, grouping: Grouping) -> Factor:
+        slopes = tuple(map(self.in_order, self.design.slope_columns(grouping.name)))
+        return _factor(grouping, self.in_order(grouping.codes), slopes, self.plain)
+
+    @cached_property
+    def first(self) -> Factor:
+        return self._factor(self.groups.grouping)
+
+    @cached_property
+    def factors(self) -> list[Factor]:
+        """The others, smallest first. Their unknowns are in this order, and then term by term."""
+        return list(map(self._factor, self.others))
+
+    def _kernel(self, given: bool, dense_terms: int) -> core.Factors:
+        field = "slopes" if given else "columns"
+        terms = [(f.codes, f.levels, z) for f in self.factors for z in (None, *getattr(f, field))]
+        sloped = self.design.slope_columns(self.groups.grouping.name)
+        own = getattr(self.first, field) if sloped else ()
+        return core.Factors(self.groups.starts, own, terms, dense_terms)
+
+    @cached_property
+    def kernels(self) -> tuple[core.Factors, core.Spells]:
+        sizes = np.cumsum([f.levels * (1 + len(f.slopes)) for f in self.factors]).tolist()
+        few, merge = len(sizes), False
+        if sizes and sizes[-1] > MOST_DENSE:
+            few = min(sum(size <= MOST_DENSE_BESIDE_SPELLS for size in sizes), len(sizes) - 1)
+            merge = self._moves(self.factors[few:]) < MOST_MOVES
+            if few and (not merge or self._moves(self.factors) < MOST_MOVES):
+                few = 0
+        factors = self._kernel(False, sum(1 + len(f.slopes) for f in self.factors[:few]))
+        return factors, core.Spells(factors, merge)
+
+    def _moves(self, factors: Sequence[Factor]) -> float:
+        """In a sample of the groups, how often a row differs from the next."""
+        step = len(self.groups.sizes) // 500 + 1
+        firsts, sizes = self.groups.starts[:-1:step], self.groups.sizes[::step]
+        rows = (firsts + (sizes - 1) // 2)[sizes > 1]
+        moved = np.zeros(len(rows), bool)
+        for factor in factors:
+            for values in (factor.codes, *factor.slopes):
+                moved |= values[rows] != values[rows + 1]
+        return np.count_nonzero(moved) / (len(rows) + 1)
+
+    def rank(self, weights: Floats | None) -> core.Rank:
+        """On the sorted rows of positive weight."""
+        return core.Rank(self._kernel(True, 0), weights)
+
+    def regress(self, columns: Sequence[Floats], weights: Floats | None) -> tuple[Floats, Floats]:
+        """On sorted rows: each column's residuals, and its coefficients on the unknowns."""
+        left = np.empty((len(columns), self.design.rows))
+        if not len(columns):
+            return left, np.empty((0, self.kernels[0].size))
+        columns = [np.ascontiguousarray(column) for column in columns]
+        centre, scale = core.standardise(columns, True)
+        source = core.Source(LEAST_SQUARES.kernel, columns[0], None, columns, centre, scale, (), ())
+        equations = Equations(self, source)
+        request = weights, None, None, None, None, 0.0, False, False, 0.0, 0.0
+        equations.settle(request, 1e-22)
+        equations.sweep.evaluate(*request, False, None, False, left)
+        units = 1 / np.where(scale > 0, scale, np.inf)[:, None]
+        left *= units
+        return left, equations.sweep.projections()[1:] * units
+
+    def residuals(self, x: Floats, weights: Floats | None) -> Floats:
+        """Of columns by the caller's rows, after weighted least squares on the effects' columns."""
+        weights = None if weights is None else np.ascontiguousarray(self.in_order(weights))
+        return self.restored(self.regress(list(map(self.in_order, x)), weights)[0])
+
+    def fit(self, columns: Sequence[Floats], weights: Floats | None) -> list[dict[str, Floats]]:
+        """For each column on the caller's rows, the `effects` that come nearest to it."""
+        columns = list(map(self.in_order, columns))
+        weights = None if weights is None else np.ascontiguousarray(self.in_order(weights))
+        found = zip(columns, *self.regress(columns, weights), strict=True)
+        return [self.effects(column - left, unknowns) for column, left, unknowns in found]
+
+    def _by_factor(self, unknowns: Floats) -> list[Floats]:
+        """Each as terms by levels."""
+        ends = np.cumsum([f.levels * (1 + len(f.slopes)) for f in self.factors], dtype=np.intp)
+        parts = np.split(unknowns, ends)
+        return [own.reshape(-1, f.levels) for f, own in zip(self.factors, parts, strict=False)]
+
+    def expand(self, unknowns: Floats) -> Floats:
+        """What these add to each sorted row."""
+        total = np.zeros(self.design.rows)
+        for factor, (intercepts, *slopes) in zip(
+            self.factors, self._by_factor(unknowns), strict=True
+        ):
+            total += intercepts[factor.codes]
+            for column, own in zip(factor.columns, slopes, strict=True):
+                total += column * own[factor.codes]
+        return total
+
+    def effects(self, total: Floats, unknowns: Floats) -> dict[str, Floats]:
+        """By factor, as levels by effects: those that add up to `total`, given the unknowns."""
+        rest, first = total - self.expand(unknowns), self.first
+        products = (rest, *(rest * z for z in first.columns))
+        sums = [np.bincount(first.codes, own, first.levels) for own in products]
+        found = {}
+        by_factor = [np.array(sums) / self.groups.sizes.clip(1), *self._by_factor(unknowns)]
+        for factor, own in zip([first, *self.factors], by_factor, strict=True):
+            mixed = factor.transform
+            found[factor.name] = (
+                own.T.copy() if mixed is None else np.einsum("lab,bl->la", mixed, own)
+            )
+        return {grouping.name: found[grouping.name] for grouping in self.design.absorbed}
 
 
-def _components(a: Grouping, b: Grouping) -> int:
-    from scipy.sparse import csgraph
+def effects_in(design: Design, effects: Mapping[str, Floats], skip: int = 0) -> Floats:
+    """What absorbed effects add to each row. They are the columns after `skip` such sets."""
+    total = np.zeros(design.rows)
+    for grouping in design.absorbed:
+        slopes = design.slope_columns(grouping.name)
+        own = effects[grouping.name][:, skip * (1 + len(slopes)) :].T
+        total += own[0][grouping.codes]
+        for slope, column in zip(own[1:], slopes, strict=False):
+            total += slope[grouping.codes] * column
+    return total
 
-    return int(csgraph.connected_components(links(a, b), directed=False)[0])
+
+class Equations:
+    """The kernels for one search, with their scratch and the projections found so far."""
+
+    def __init__(self, projection: Projection, source: core.Source) -> None:
+        (factors, spells), threads = projection.kernels, projection.threads
+        self.size, self.sweep = factors.size, core.Sweep(source, factors, threads, run_side_by_side)
+        # With so few spells, a factor of the movers' graph costs less than a pass over the rows.
+        sparse = 0 < 6 * spells.count < factors.rows
+        self.reduced = core.Reduced(self.sweep, spells, sparse, threads)
+
+    def solve(
+        self,
+        sums: Sums,
+        goals: Floats,
+        forcing: float,
+        afresh: bool = True,
+        pinned: Mask | None = None,
+    ) -> tuple[Floats, Floats]:
+        """After a pass: how much the projections take from its products, and their errors."""
+        self.reduced.prepare(afresh, pinned)
+        return self.reduced.solve(goals, forcing)
+
+    def settle(self, request: tuple[Any, ...], tolerance: float) -> bool:
+        """Project all columns but the first, to that share of the squares that are left of them.
+
+        A column that the effects nearly explain loses digits, so what is left is projected again.
+        """
+        floors = np.zeros(0)
+        evaluate: Any = self.sweep.evaluate
+        for k in range(MOST_REFINEMENTS if self.size else 0):
+            sums = Sums(*evaluate(*request, True))
+            squares = np.abs(sums.products.diagonal())
+            floors = floors if k else ROUNDING * (squares + abs(sums.weight))
+            goals = 0.1 * tolerance * squares + floors
+            goals[0] = np.inf
+            explained, errors = self.solve(sums, goals, 0.0, not k)
+            left = squares - explained.diagonal()
+            if ((errors <= tolerance * left + floors) & (left > 1e-4 * squares - floors))[1:].all():
+                return True
+        return not self.size

@@ -1,17 +1,18 @@
-"""What absorbed intercepts add to the uncertainty of predictions, as in the model with dummies."""
+"""What absorbed effects add to the uncertainty of predictions, as in the model with dummies."""
 
-from collections.abc import Iterator
-from itertools import zip_longest
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from panelglm._design import Design, Floats
+from panelglm._design import Design, Floats, Ints
 from panelglm._effects.intercepts import AbsorbedLikelihood
-from panelglm._errors import ModelError
+from panelglm._effects.projection import Equations, Projection, effects_in
 from panelglm._estimation.effects import Intercepts
-from panelglm._kernels import EXPECTED
+from panelglm._families.continuous import LEAST_SQUARES
+from panelglm._kernels import EXPECTED, core
 
-MOST_CROSSINGS = 20_000_000  # levels of the largest absorbed factor, times those of the others
+AT_ONCE = 16  # columns of the inverse
 
 
 class AbsorbedIntercepts(Intercepts):
@@ -19,50 +20,141 @@ class AbsorbedIntercepts(Intercepts):
         family, eta = likelihood.family, likelihood.predictors(params)
         _, d1, d2 = family.derivatives(likelihood.y, likelihood.weights, eta, EXPECTED)
         self.scores, self.weights, self.couplings = d1[0], -d2[0], -d2[1:2]
-        self.fitted, self.projection = likelihood.rows.design, likelihood.projection()
+        self.fitted, self.projection = likelihood.rows.design, likelihood.projection
 
     def moves(self) -> Iterator[Floats]:
         yield from (self.weights * column for column in self.fitted.main.columns)
         yield from self.couplings
 
+    def _per_weight(self, values: Floats) -> Floats:
+        return values / np.where(self.weights != 0, self.weights, np.inf)
+
     def spread(self, values: Floats) -> Floats:
-        x = values[None] / np.where(self.weights != 0, self.weights, np.inf)
+        x = self._per_weight(values)[None]
         return (x - self.projection.residuals(x, self.weights))[0]
 
     def variances(self, design: Design, covariance: Floats, dispersion: float) -> Floats:
-        weights, count = self.weights, len(design.main.columns) + len(self.couplings)
-        first, *others = self.projection.groupings
-        codes = {grouping.name: grouping.codes for grouping in design.absorbed}
-        size = sum(grouping.count for grouping in others)
-        if size * max(first.count, 5 * size) > MOST_CROSSINGS:
-            raise ModelError(
-                "The absorbed factors have too many levels for intervals, which need a table of "
-                f"one against the others of at most {MOST_CROSSINGS:,} cells; use margins()."
-            )
-        # The first factor's block of D'WD is diagonal, and is eliminated. `old` and `new` hold the
-        # rows' places among the other factors' levels.
-        starts = np.cumsum([0, *(grouping.count for grouping in others)])
-        old = [start + g.codes for start, g in zip(starts, others, strict=False)]
-        new = [start + codes[g.name] for start, g in zip(starts, others, strict=False)]
-        totals, group = np.bincount(first.codes, weights), codes[first.name]
-        totals = np.where(totals > 0, totals, np.inf)
-        shares, block = np.zeros((first.count, size)), np.zeros((size, size))
-        for a in old:
-            np.add.at(shares, (first.codes, a), weights / totals[first.codes])
-            for b in old:
-                np.add.at(block, (a, b), weights)
-        block -= shares.T @ (shares * np.where(np.isinf(totals), 0.0, totals)[:, None])
-        inverse = np.linalg.pinv(block, 1e-10, hermitian=True) if size else block
-        solved = shares @ inverse
-        own = (1 / totals + np.einsum("gs,gs->g", solved, shares))[group]
-        own += sum(sum(inverse[a, b] for b in new) - 2 * solved[group, a] for a in new)
-        left = np.empty((count, design.rows))
-        for j, (moves, z) in enumerate(
-            zip_longest(self.moves(), design.main.columns, fillvalue=0.0)
-        ):
-            means = np.bincount(first.codes, moves) / totals
-            centred = moves - weights * means[first.codes]
-            effects = inverse @ sum((np.bincount(a, centred, size) for a in old), np.zeros(size))
-            left[j] = z - (means - shares @ effects)[group] - sum(effects[a] for a in new)
-        covariance = covariance[:count, :count]
+        columns = [*self.fitted.main.columns, *map(self._per_weight, self.couplings)]
+        left = np.empty((len(columns), design.rows))
+        projected = self.projection.fit(columns, self.weights)
+        for j, effects in enumerate(projected):
+            left[j] = -effects_in(design, effects)
+        for j, column in enumerate(design.main.columns):
+            left[j] += column
+        covariance = covariance[: len(left), : len(left)]
+        own = _own_variances(self.projection, self.projection.in_order(self.weights), design)
         return np.einsum("ji,ji->i", covariance @ left, left) + own * dispersion
+
+
+def _own_variances(projection: Projection, weights: Floats, design: Design) -> Floats:
+    """d' inverse(D'WD) d for each new row's d.
+
+    With the groups eliminated that is q'q + a' inverse(S) a: q is the row in its group's
+    orthonormal effects, and a is its part of the unknowns, less their projection on those.
+    """
+    from scipy import sparse
+
+    codes = {grouping.name: grouping.codes for grouping in design.absorbed}
+    first, groups = projection.first, codes[projection.first.name]
+    old, new = _orthonormal(projection, weights, groups, design.slope_columns(first.name))
+    own = sum(q * q for q in new)
+    if not projection.factors:
+        return np.asarray(own)
+    fitted = _dummies(
+        [(f.codes, f.levels, z) for f in projection.factors for z in (1.0, *f.slopes)]
+    )
+    wanted = _dummies(
+        [
+            (codes[f.name], f.levels, z)
+            for f in projection.factors
+            for z in (1.0, *design.slope_columns(f.name))
+        ]
+    )
+    present, places = np.unique(groups, return_inverse=True)
+    bases = _dummies([(first.codes, first.levels, q * weights) for q in old])
+    chosen = (present + first.levels * np.arange(len(old))[:, None]).ravel()
+    shares = sparse.csr_array(bases.T.tocsr()[chosen] @ fitted)
+    return own + _quadratic_forms(
+        _inverse_columns(projection, weights), wanted, shares, new, places
+    )
+
+
+def _orthonormal(
+    projection: Projection, weights: Floats, groups: Ints, slopes: tuple[Floats, ...]
+) -> tuple[list[Floats], list[Floats]]:
+    """The groups' effects under these weights: in the fitted rows, and in new ones."""
+    first, old, new = projection.first, list[Floats](), list[Floats]()
+    given = [np.ones(len(groups)), *slopes]
+    mixed = np.ones((len(groups), 1, 1)) if first.transform is None else first.transform[groups]
+    for a, column in enumerate([np.ones(len(weights)), *first.columns]):
+        wanted = sum(z * mixed[:, b, a] for b, z in enumerate(given))
+        before = np.bincount(first.codes, weights * column * column, first.levels)
+        for earlier, theirs in zip(old, new, strict=True):
+            share = np.bincount(first.codes, weights * column * earlier, first.levels)
+            column, wanted = column - share[first.codes] * earlier, wanted - share[groups] * theirs
+        after = np.bincount(first.codes, weights * column * column, first.levels)
+        scale = np.where(after > 1e-18 * np.abs(before), after, np.inf) ** -0.5
+        old.append(column * scale[first.codes])
+        new.append(wanted * scale[groups])
+    return old, new
+
+
+def _dummies(terms: list[tuple[Ints, int, Any]]) -> Any:
+    """Rows by unknowns, from each term's codes, levels and values."""
+    from scipy import sparse
+
+    rows, firsts = len(terms[0][0]), np.cumsum([0, *(term[1] for term in terms)])
+    places = np.column_stack([term[0] + k for term, k in zip(terms, firsts, strict=False)])
+    values = np.column_stack([np.broadcast_to(term[2], rows) for term in terms])
+    starts = np.arange(0, places.size + 1, len(terms))
+    return sparse.csr_array((values.ravel(), places.ravel(), starts), (rows, firsts[-1]))
+
+
+def _inverse_columns(projection: Projection, weights: Floats) -> Callable[[Ints], Floats]:
+    """Of S, on the slopes as given, with the redundant unknowns at zero."""
+    plain = Projection(projection.design, projection.asked_threads, plain=True)
+    weights, none = np.ascontiguousarray(weights), np.empty(0)
+    equations = Equations(
+        plain, core.Source(LEAST_SQUARES.kernel, weights, None, (), none, none, (), ())
+    )
+    equations.sweep.evaluate(weights, None, None, None, None, 0.0, False, False, 0.0, 0.0, True)
+    equations.reduced.prepare(True, plain.rank(weights).redundant)
+    return equations.reduced.inverse_columns
+
+
+def _quadratic_forms(
+    inverse: Callable[[Ints], Floats],
+    wanted: Any,
+    shares: Any,
+    loadings: list[Floats],
+    places: Ints,
+) -> Floats:
+    """a' inverse(S) a, where a is a row of `wanted` less its `loadings` times its group's `shares`.
+
+    The inverse is found a few columns at a time, and only for the unknowns that these rows touch.
+    """
+    size, count = len(loadings), shares.shape[0] // len(loadings)
+    total, between = np.zeros(wanted.shape[0]), np.zeros((size, shares.shape[0]))
+    by_unknown, shares_by_unknown = wanted.tocsc(), shares.tocsc()
+    touched, offsets = (
+        np.union1d(wanted.indices, shares.indices).astype(np.intp),
+        count * np.arange(size),
+    )
+    for start in range(0, len(touched), AT_ONCE):
+        chosen = touched[start : start + AT_ONCE]
+        columns = np.ascontiguousarray(inverse(chosen).T)
+        projected = shares @ columns
+        own = by_unknown[:, chosen].tocoo()
+        rows, terms = own.row, wanted.indptr[1]
+        unknowns, values = (a.reshape(-1, terms)[rows] for a in (wanted.indices, wanted.data))
+        products = (values * columns[unknowns, own.col[:, None]]).sum(axis=1)
+        for loading, offset in zip(loadings, offsets, strict=True):
+            products -= 2 * loading[rows] * projected[places[rows] + offset, own.col]
+        np.add.at(total, rows, own.data * products)
+        own = shares_by_unknown[:, chosen].tocoo()
+        for b, offset in enumerate(offsets):
+            np.add.at(between[b], own.row, own.data * projected[own.row % count + offset, own.col])
+    for b, theirs in enumerate(loadings):
+        for loading, offset in zip(loadings, offsets, strict=True):
+            total += loading * theirs * between[b, places + offset]
+    return total

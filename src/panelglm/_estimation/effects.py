@@ -6,7 +6,7 @@ answers here are those for independent rows.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,6 @@ from panelglm._errors import ModelError, inapplicable
 from panelglm._estimation.covariance import Covariance, Reference, Uniform
 from panelglm._estimation.data import Data
 from panelglm._estimation.layout import Bases, Layout, make_layout
-from panelglm._estimation.levels import null_intercepts
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import MANY_ROWS, Solution
@@ -26,6 +25,9 @@ from panelglm._kernels import core
 from panelglm._options import Options
 from panelglm._parameters import Parameters
 from panelglm._rows import ByFit, Rows
+
+if TYPE_CHECKING:
+    from panelglm._estimation.separation import Separation
 
 Sampler = Callable[[Generator], Floats]
 Drift = Callable[[], Predictors | None]  # how separation moves the predictors, if there is any
@@ -38,6 +40,7 @@ class Known(NamedTuple):
     roots: list[Floats]  # of each random term's covariance
     estimated: Callable[[], Mapping[str, Floats]]  # by grouping factor, as groups by effects
     choice: str  # they are "estimated", "zero", or left to "average" over
+    drift: Drift | None = None  # if rows are to go all the way along a path of separation
 
 
 class Found(NamedTuple):
@@ -49,6 +52,7 @@ class Found(NamedTuple):
     absorbed: ByFit = 0  # parameters that the objective maximises out
     notices: tuple[Notice, ...] = ()
     excess: ByFit = 0.0  # the likelihood's bias, which is taken from it
+    separation: "Separation | None" = None  # if the search has found it already
 
 
 class Working(NamedTuple):
@@ -291,9 +295,7 @@ class Effects(ABC):
 
         Whatever those rows leave undecided is random, so a new row that they do not identify shows.
         """
-        weights = model.likelihood.informative_weights()
-        informative = np.ones(model.design.rows, bool) if weights is None else weights > 0
-        return null_intercepts(model.design.absorbed, informative, values)
+        return {}
 
     def ranef(self, frames: Frames) -> dict[str, pd.DataFrame]:
         raise ModelError("ranef() needs a random term such as (1 | id); for fe(), use fixef().")

@@ -147,7 +147,9 @@ def _settle(found: Found) -> tuple[Solution, Separation | None]:
             f"No coefficients were found that keep every mean of {model.outcome.target.name!r} in "
             f"range under the {link.name} link; check any offset, or use another link."
         )
-    separation = find_separation(model, objective, solution) if link.unbounded else None
+    separation = found.separation
+    if separation is None and link.unbounded:
+        separation = find_separation(model, objective, solution)
     if separation is not None:
         at_limit = predicts_perfectly(model, solution) or _is_level(found)
         status = CONVERGED if at_limit else solution.status

@@ -215,6 +215,11 @@ def _random_term(
     return RandomTerm(grouping, matrix, tuple(blocks))
 
 
+def _slopes(frame: Frame, group: Group) -> Matrix:
+    columns = tuple(frame.floats(node, _complete(frame, node)) for node in group.slopes)
+    return Matrix(group.labels[1:], columns, True, {})
+
+
 def _numeric_parts(frame: Frame) -> Parts | None:
     """The usual case, kept quick: each term is a column of numbers, and none is a random slope."""
     plan, parts = frame.plan, {}
@@ -264,6 +269,7 @@ def _design(
         parts=parts,
         strata=groupings[0] if plan.strata else None,
         absorbed=tuple(groupings) if plan.absorbed else (),
+        slopes=tuple(_slopes(frame, group) for group in plan.absorbed) if plan.slopes else (),
         random=tuple(random),
         weights=weights,
         clusters=clusters,

@@ -36,7 +36,7 @@ _TOKEN = re.compile(
     rf"|(?P<name>{syntax.NAME}|_[\w.]*)"
     r"|(?P<quoted>`(?:[^`\\]|\\.)+`)"
     r"""|(?P<text>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-    r"|(?P<symbol>%in%|%/?%|\*\*|\|\||&&|[<>=!]=|[-+*/^:~|&!<>=(),])",
+    r"|(?P<symbol>%in%|%/?%|\*\*|\|\||&&|[<>=!]=|[-+*/^:~|&!<>=(),\[\]])",
     re.DOTALL,
 )
 
@@ -173,7 +173,19 @@ class _Parser:
             return Constant(text, position, (), _WORDS[text])
         if kind == "name" and self.symbol == "(":
             return self.call(text, position)
-        return syntax.name_node(text, position)
+        name = syntax.name_node(text, position)
+        return self.with_slopes(name) if self.symbol == "[" else name
+
+    def with_slopes(self, group: Node) -> Call:
+        """id[t, z], as a call of "[" on the group and its slopes."""
+        self.pending.pop()
+        nodes = [group, self.expression()]
+        while self.accept(","):
+            nodes.append(self.expression())
+        if not self.accept("]"):
+            raise self.unexpected("a comma or ]")
+        label = f"{group.label}[{', '.join(node.label for node in nodes[1:])}]"
+        return Call(label, group.position, tuple(nodes), "[", (None,) * len(nodes))
 
     def call(self, function: str, position: int) -> Call:
         opening = self.pending.pop().position

@@ -42,6 +42,12 @@ class Group:
     """A grouping factor: the combinations of one or more variables."""
 
     variables: tuple[Node, ...]
+    slopes: tuple[Node, ...] = ()  # that are absorbed for each level
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Of an absorbed factor's effects."""
+        return (self.name, *(f"{self.name}[{node.label}]" for node in self.slopes))
 
     @cached_property
     def name(self) -> str:
@@ -123,6 +129,10 @@ class Plan:
         return tuple(node.children[0] for side in self.parts.values() for node in side.offsets)
 
     @cached_property
+    def slopes(self) -> tuple[Node, ...]:
+        return _distinct(node for group in self.absorbed for node in group.slopes)
+
+    @cached_property
     def groups(self) -> tuple[Group, ...]:
         if self.strata:
             return (self.strata,)
@@ -145,7 +155,7 @@ class Plan:
     @cached_property
     def predictor_inputs(self) -> tuple[Node, ...]:
         """What must be present in a row for its predictors and offsets to be known."""
-        return self.inputs(self.predictors + self.offsets)
+        return self.inputs(self.predictors + self.offsets + self.slopes)
 
     @cached_property
     def all_inputs(self) -> tuple[Node, ...]:
@@ -191,7 +201,11 @@ class Plan:
     @cached_property
     def hybrids(self) -> tuple[Call, ...]:
         """The calls of within() and between()."""
-        nodes = (n for top in self.predictors + self.offsets + self.response for n in walk(top))
+        nodes = (
+            n
+            for top in self.predictors + self.offsets + self.slopes + self.response
+            for n in walk(top)
+        )
         return tuple(n for n in nodes if isinstance(n, Call) and n.function in HYBRIDS)
 
     @cached_property
@@ -218,7 +232,7 @@ def make_plan(text: str, options: PlanOptions, columns: tuple[str, ...] = ()) ->
     formula = parse(text)
     plan = _read(formula, options)
     if formula.has_dot:
-        roles = [node for group in plan.groups for node in group.variables]
+        roles = [node for group in plan.groups for node in group.variables + group.slopes]
         roles += plan.waves
         for node in (*roles, *plan.offsets, *filterfalse(is_dot, plan.predictors)):
             check_calls(formula, node)  # refuses a dot that is not a term
@@ -332,9 +346,11 @@ def _panel_terms(
     strata: list[Node] = []
     groups: dict[frozenset[str], tuple[Group, list[RandomSide]]] = {}
 
-    def effects_of(variables: tuple[Node, ...]) -> list[RandomSide]:
+    def effects_of(variables: tuple[Node, ...], slopes: tuple[Node, ...] = ()) -> list[RandomSide]:
         key = frozenset(node.label for node in variables)
-        return groups.setdefault(key, (Group(variables), []))[1]
+        group, effects = groups.get(key, (Group(variables), []))
+        groups[key] = Group(group.variables, _distinct(group.slopes + slopes)), effects
+        return effects
 
     for node in nodes:
         if getattr(node, "function", None) != getattr(nodes[0], "function", None):
@@ -354,7 +370,7 @@ def _panel_terms(
         elif node.function == "strata":
             strata += [part for child in node.children for part in _crossed(child)]
         elif len(node.children) == 1:
-            effects_of(_crossed(node.children[0]))
+            effects_of(*_with_slopes(_crossed(node.children[0])))
         else:
             raise formula.error(node, "Write fe(a) + fe(b), or fe(a:b) for their combinations.")
     return (
@@ -384,6 +400,20 @@ def _gee_term(
     if waves is not None and not column_names(waves):
         raise formula.error(waves, "waves is a column, as in gee(id, waves = year).")
     return GeeTerm(units, structure, None if waves is None else Group((waves,)))
+
+
+def _with_slopes(variables: tuple[Node, ...]) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """The variables of a:b[t, z], and its slopes."""
+    if not is_call(variables[-1], "["):
+        return variables, ()
+    last, *slopes = variables[-1].children
+    for slope in slopes:
+        if is_chain(slope, "+", "-", "*", "/", ":", "^") or not column_names(slope):
+            raise FormulaError(
+                f"{slope.label} is not a slope; list columns as in fe(id[t, z]), and put "
+                "arithmetic in I()."
+            )
+    return _distinct((*variables[:-1], last)), tuple(slopes)
 
 
 def _random_term(formula: Formula, bar: Node) -> tuple[RandomSide, list[tuple[Node, ...]]]:
@@ -421,7 +451,9 @@ def _check(plan: Plan) -> None:
         if len(offset.children) != 1:
             raise formula.error(offset, "offset() takes one value, as in offset(log(n)).")
     groups = tuple(node for group in plan.groups for node in group.variables)
-    for variable in plan.response + plan.predictors + plan.offsets + groups + plan.waves:
+    for variable in (
+        plan.response + plan.predictors + plan.offsets + plan.slopes + groups + plan.waves
+    ):
         check_calls(formula, variable)
         if not plan.options.panel and _has_call(variable, SHIFTS):
             raise formula.error(

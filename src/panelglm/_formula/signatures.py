@@ -113,6 +113,11 @@ def contrast_of(node: Node) -> str:
 
 
 def _unknown(function: str) -> str:
+    if function == "[":
+        return (
+            "Brackets give an absorbed factor slopes, as in fe(id[t]) or fe(a:b[t, z]); put a "
+            "column name that has them in back-quotes."
+        )
     if function in _MISPLACED:
         return _MISPLACED[function]
     nearest = get_close_matches(function, [*_SIGNATURES, *_VARIADIC, *_MISPLACED], 1)

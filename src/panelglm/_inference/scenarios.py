@@ -197,7 +197,8 @@ class Scenarios:
 
     def moves_absorbed(self, label: str) -> bool:
         """Whether a change in this would have to move a row to another absorbed intercept."""
-        absorbed = column_names(*(node for own in self.plan.absorbed for node in own.variables))
+        groups = (node for own in self.plan.absorbed for node in own.variables)
+        absorbed = column_names(*groups, *self.plan.slopes)
         node = self.nodes[label]
         return not is_call(node, *OWN_VALUES) and not set(absorbed).isdisjoint(column_names(node))
 

@@ -7,7 +7,7 @@ cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.limits cimport INT_MAX
-from libc.math cimport INFINITY, M_PI, NAN, cos, exp, fabs, isfinite, log, sin, sqrt
+from libc.math cimport INFINITY, M_PI, NAN, cos, exp, fabs, frexp, isfinite, log, sin, sqrt
 from libc.string cimport memcmp, memcpy, memset
 from libcpp.algorithm cimport lower_bound, nth_element, sort
 from libcpp.vector cimport vector
@@ -44,3 +44,8 @@ include "effects/levels.pxi"
 include "effects/nested.pxi"
 include "effects/crossed.pxi"
 include "solver/posterior.pxi"
+include "absorbed/factors.pxi"
+include "absorbed/sweep.pxi"
+include "absorbed/laplacian.pxi"
+include "absorbed/reduced.pxi"
+include "absorbed/rank.pxi"

@@ -356,3 +356,83 @@ class Tally:
     @property
     def count(self) -> int: ...
     def __call__(self, z: _Floats) -> dict[str, _Floats]: ...
+
+@disjoint_base
+class Factors(Arena):
+    rows: int
+    groups: int
+    slopes: int
+    size: int
+    dense_size: int
+    def __init__(
+        self,
+        starts: _Ints,
+        slopes: Sequence[_Floats],
+        terms: Sequence[tuple[_Ints, int, _Floats | None]],
+        dense_terms: int,
+    ) -> None: ...
+
+@disjoint_base
+class TableSum(Arena):
+    def work(self, worker: int) -> None: ...
+
+@disjoint_base
+class Sweep(TableSum):
+    width: int
+    ridge: float
+    def __init__(
+        self, source: Source, factors: Factors, threads: int, run: Callable[..., None]
+    ) -> None: ...
+    def evaluate(
+        self,
+        weights: _Floats | None,
+        eta: _Floats | None,
+        trial: _Floats | None,
+        step: _Floats | None,
+        effect_step: _Floats | None,
+        log_shape: float,
+        expected: bool,
+        positive: bool,
+        least: float,
+        loss: float,
+        equations: bool,
+        scores: _Floats | None = None,
+        by_row: bool = False,
+        left: _Floats | None = None,
+    ) -> tuple[_Floats, float, float, float, float, float, float, float, float]: ...
+    def projections(self, given: _Floats | None = None) -> _Floats: ...
+
+@disjoint_base
+class Laplacian(Arena):
+    def __init__(self, size: int) -> None: ...
+
+@disjoint_base
+class Spells(Arena):
+    count: int
+    def __init__(self, factors: Factors, merge: bool) -> None: ...
+
+@disjoint_base
+class Reduced(TableSum):
+    sparse: bool
+    iterations: int
+    def __init__(self, sweep: Sweep, spells: Spells, sparse: bool, threads: int) -> None: ...
+    def prepare(self, afresh: bool, pinned: NDArray[np.bool_] | None = None) -> None: ...
+    def solve(self, goals: _Floats, forcing: float) -> tuple[_Floats, _Floats]: ...
+    def effect_step(self, step: _Floats) -> _Floats: ...
+    def inverse_columns(self, unknowns: _Ints) -> _Floats: ...
+
+@disjoint_base
+class Rank(Arena):
+    rank: int
+    exact: bool
+    redundant: NDArray[np.bool_]
+    def __init__(self, factors: Factors, weights: _Floats | None) -> None: ...
+
+def by_row(values: _Floats, starts: _Ints) -> _Floats: ...
+def level_ranges(values: _Floats, weights: _Floats | None, codes: _Ints, count: int) -> _Floats: ...
+def drop_singletons(
+    codes: Sequence[_Ints],
+    counts: Sequence[int],
+    kept: NDArray[np.bool_],
+    repeated: NDArray[np.bool_] | None,
+) -> None: ...

@@ -92,7 +92,7 @@ def describe(fitted: Specification, nobs: int, coefficients: pd.DataFrame) -> Co
         },
         meanings=meanings,
         is_model=True,
-        absorbed=tuple(group.name for group in fitted.recipe.plan.absorbed),
+        absorbed=tuple(label for group in fitted.recipe.plan.absorbed for label in group.labels),
         weights=(fitted.options.weights, None) if fitted.options.weights else None,
         groups=tuple(sample.groups),
     )

@@ -177,7 +177,7 @@ def _doubts_of_columns(fitted: Fitted, design: Design, link: bool) -> Any:
         moved -= (np.bincount(codes, moved, count) / np.bincount(codes, None, count))[codes]
     elif not fitted.effects.own_intercept:
         return 0
-    several = bool(effects) and len(design.absorbed) > 1
+    several = bool(effects) and (len(design.absorbed) > 1 or bool(design.slopes))
     doubt = Doubt.ALIASED * bool(aliased) | Doubt.UNCONNECTED * several
     return (np.abs(moved) > tolerance) * int(doubt)
 

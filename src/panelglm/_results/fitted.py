@@ -143,10 +143,10 @@ class Fitted(Specification):
     def effect_frames(self) -> dict[str, pd.DataFrame]:
         labels = {own.name: own.labels for own in self.recipe.groupings()}
         columns = {own.group: own.labels for own in self.parameters.covariances}
+        for group in self.recipe.plan.absorbed:  # twice over, if there is a path of separation
+            columns[group.name] = (group.labels * 2)[: self.group_effects[group.name].shape[1]]
         return {
-            name: pd.DataFrame(
-                values, labels[name].rename(name), columns.get(name, (name,)), copy=True
-            )
+            name: pd.DataFrame(values, labels[name].rename(name), columns[name], copy=True)
             for name, values in self.group_effects.items()
         }
 

@@ -45,7 +45,8 @@ def predictors_at(
 def predictors(fitted: Fitted, design: Design, effects: str, values: Any = None) -> Predictors:
     """With the groups' effects "estimated", "zero", or left to "average" over."""
     values = fitted.estimates.values if values is None else values
-    known = Known(fitted.parameters.roots(values), lambda: fitted.group_effects, effects)
+    roots, drift = fitted.parameters.roots(values), partial(drift_of, fitted, design)
+    known = Known(roots, lambda: fitted.group_effects, effects, drift)
     return predictors_at(fitted, design, values, known)
 
 

@@ -38,7 +38,7 @@ def _as_random(design: Design) -> Design:
     if design.random:
         return design
     terms = tuple(RandomTerm(group, NO_TERMS, (1,)) for group in design.groupings)
-    return replace(design, strata=None, absorbed=(), random=terms)
+    return replace(design, strata=None, absorbed=(), slopes=(), random=terms)
 
 
 def _positive(name: str, value: Any, needed: bool, family: str) -> float | None:

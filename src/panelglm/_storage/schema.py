@@ -211,7 +211,7 @@ def decode(content: Any) -> Fitted:
     effects = checked_effects(family, design, options).named(stored.kind)
     check(stored.kind == effects.name, "the kind of model is wrong")
     parameters = _parameters(effects.parameters(family, design), stored)
-    _check_groups(found, parameters, [own.name for own in design.absorbed])
+    _check_groups(found, parameters)
     df = found.reference.each(np.eye(parameters.count))
     check(np.shape(df) == (parameters.count,), "the degrees of freedom do not match the estimates")
     check(family.dispersed == (stored.dispersion is not None), "the dispersion is another family's")
@@ -301,13 +301,17 @@ def _check_curvature(curvature: GroupCurvature, parameters: Parameters, effects:
     )
 
 
-def _check_groups(found: Any, parameters: Parameters, absorbed: list[str]) -> None:
+def _check_groups(found: Any, parameters: Parameters) -> None:
     sample, names = found.sample, {group.name for group in found.recipe.plan.groups}
     check(0 < found.estimates.nobs <= len(sample.used) - sample.missing, "the rows do not add up")
     check(0 < found.estimates.size < np.inf, "there are no observations")
     check(names == set(sample.groups) == set(sample.uninformative), "the groups do not match")
     columns = {own.group: own.labels for own in parameters.covariances}
-    columns |= {name: (name,) for name in absorbed}
+    for group in found.recipe.plan.absorbed:  # twice over, if there is a path of separation
+        first = found.recipe.plan.absorbed[0]
+        columns[group.name] = group.labels * (
+            1 + (found.effects[first.name].columns != first.labels)
+        )
     check(columns == {n: own.columns for n, own in found.effects.items()}, "effects are misnamed")
     counts = {own.name: own.count for own in found.recipe.groupings()}
     for name, own in found.effects.items():

@@ -1,0 +1,439 @@
+"""Newton's method in the coefficients and all the absorbed effects at once.
+
+A step is one pass over the rows, and a rough solve that corrects the last step's projections. Rows
+that turn out to be predicted perfectly get weight zero, and the search goes on to the limiting fit.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from panelglm._design import Floats, Mask
+from panelglm._effects import separated
+from panelglm._effects.projection import MOST_REFINEMENTS, ROUNDING, Equations, Projection, Sums
+from panelglm._effects.separated import Certificate, Move
+from panelglm._estimation.basis import Basis
+from panelglm._estimation.solve import Collinear
+from panelglm._families.base import Family
+from panelglm._kernels import CONVERGED, INVALID, STALLED, core
+
+MOST_STEPS = 250
+MOST_HALVINGS = 40
+# Early steps raise a row's curvature to keep its working residual within a limit that grows.
+FIRST_LIMIT, LAST_LIMIT, NO_LIMIT = 4.0, 100.0, 1e9
+OVERSHOOT = 6.0  # a row that a step takes this far the wrong way has lost its curvature
+LEAST_RIDGE = 1e-9
+SHAPE_REACH = 1.5
+FORCING = 3e-3  # of a projection's squared error, what a step leaves at most
+COLLINEAR = 1e-7  # as in the solver's own screen
+
+
+class Problem(NamedTuple):
+    """On the sorted rows."""
+
+    projection: Projection
+    family: Family
+    source: core.Source
+    y: Floats
+    columns: list[Floats]
+    basis: Basis
+
+    def standardised(self) -> Floats:
+        """The columns as the kernel sees them."""
+        x = np.array(self.columns).reshape(len(self.columns), len(self.y))
+        return (x - self.basis.centre[:, None]) * self.basis.scale[:, None]
+
+
+class Optimum(NamedTuple):
+    point: Move
+    unit: float
+    status: int
+    iterations: int
+    value: float
+    gradient: Floats
+    information: Floats
+    pearson: float
+    scores: Floats  # by group
+    projections: Floats
+    weights: Floats | None  # with zero for the rows that are predicted perfectly
+    effect_weights: Floats | None  # the same, but only where the effects alone do that
+    path: Move | None  # along which the point has been sent to its limit
+    flat: Floats | None  # params by the directions that only separated rows depend on
+
+
+class Ascent:
+    """From a point without effects but the groups', or from an optimum. A missing eta is zero."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        unit: float,
+        params: Floats,
+        eta: Floats | None,
+        weights: Floats | None,
+    ) -> None:
+        self.problem, self.family, self.rows = problem, problem.family, len(problem.y)
+        self.unit, self.given_weights = unit, weights  # see `Family.unit`
+        self.equations = Equations(problem.projection, problem.source)
+        self.params, self.unknowns = params, np.zeros(self.equations.size)
+        self.eta, self.trial, self.weights = eta, np.empty(self.rows), weights
+        self.effect_weights, self.certificates = weights, list[Certificate]()
+        self.origin = Move(params, self.unknowns, np.zeros(1) if eta is None else eta)
+        self.flat: Floats | None = None
+        self.inherited: Move | None = None
+        self.scores = np.empty((len(problem.projection.groups.sizes), len(params)))
+        self.iterations, self.limit, self.searched = 0, FIRST_LIMIT, 0
+        unitless = self.family.link.unbounded or eta is None
+        self.scale = 1.0 if unitless else float(np.abs(eta).max()) or 1.0  # type: ignore[arg-type]
+        # As in the solver, a small sample gets a shorter last step.
+        self.close = unit * min(1e-15 * (self.rows + 100) ** 2, 1e-4)
+
+    @classmethod
+    def at(cls, problem: Problem, optimum: Optimum) -> "Ascent":
+        """For searches at other params, which are held."""
+        params, unknowns, eta = optimum.point
+        own = cls(problem, optimum.unit, params, eta, optimum.effect_weights)
+        own.unknowns, own.limit, own.origin = unknowns, NO_LIMIT, optimum.point
+        own.inherited = optimum.path if optimum.flat is None else None
+        own.equations.sweep.projections(optimum.projections)
+        return own
+
+    # Passes over the rows.
+
+    def _request(self, step: Move | None, params: Floats, expected: bool = False) -> tuple:
+        cautious, linear = self.limit < NO_LIMIT, self.family.linear
+        moved = (None, None, None) if step is None else (self.trial, step.params, step.unknowns)
+        least = 0.0 if linear else 1 / (self.limit * self.scale)
+        curvature = expected or (cautious and not self.family.link.unbounded), cautious, least
+        shape = params[-1] if self.family.shaped else 0.0
+        return self.weights, self.eta, *moved, shape, *curvature, self.unit
+
+    def _pass(self, request: tuple, last: bool = False) -> Sums:
+        sweep = self.equations.sweep
+        if self.family.shaped and not last:  # a step needs the groups' means of its whole column
+            known = sweep.projections()
+            known[-1] = 0.0
+            sweep.projections(known)
+        evaluate: Any = sweep.evaluate
+        return Sums(*evaluate(*request, not last, self.scores if last else None))
+
+    def _look(self) -> Sums:
+        """At the present point, with curvatures that make the likelihood concave."""
+        sums = self._pass(self._request(None, self.params))
+        if self.limit == NO_LIMIT and not self._is_concave(sums):
+            self.limit = LAST_LIMIT
+            return self._look()
+        return sums
+
+    def _is_concave(self, sums: Sums) -> bool:
+        squares = sums.products.diagonal().tolist()[1 : 1 + len(self.problem.columns)]
+        return not sums.convex_groups and min(squares, default=0.0) >= 0
+
+    def _advance(self, step: Move, share: float = 1.0) -> None:
+        self.params = self.params + share * step.params
+        self.unknowns = self.unknowns + share * step.unknowns
+        spare = np.empty(self.rows) if self.eta is None or self.eta is self.origin.eta else self.eta
+        self.eta, self.trial = self.trial, spare
+
+    def _take(self, step: Move, before: Sums, last: bool) -> tuple[Sums, float] | None:
+        """As much of the step as gains, and that share of it. None if nothing does."""
+        sums, share = self._pass(self._request(step, self.params + step.params), last), 1.0
+        sweep, eta = self.equations.sweep, self.eta
+        assert eta is not None
+        noise = 1e-12 * abs(before.value) + 1e-10 * self.unit
+        for _ in range(MOST_HALVINGS):
+            wild = self.family.link.unbounded and sums.overshoot > OVERSHOOT
+            # Rounding can hide the gain of a very short step.
+            gains = sums.value >= before.value - noise or sums.longest < 1e-7 * self.scale
+            if gains and not wild and np.isfinite(sums.value + sums.products.trace()):
+                self._advance(step, share)
+                return sums, share
+            shrink = min(0.5, 0.6 * OVERSHOOT / sums.overshoot) if wild else 0.5
+            self.trial -= eta
+            self.trial *= shrink
+            self.trial += eta
+            share, self.limit = share * shrink, FIRST_LIMIT / 2
+            if shrink < 0.1:  # rows that had lost their curvature did not hold the step back
+                sweep.ridge = min(max(100 * sweep.ridge, LEAST_RIDGE * 100), 1e-2)
+            request = self._request(None, self.params + share * step.params)
+            sums = self._pass((*request[:2], self.trial, *request[3:]))
+        return None
+
+    # Steps.
+
+    def _system(self, sums: Sums, products: Floats) -> tuple[Floats, Floats]:
+        """The gradient and information of the params, with the effects maximised out."""
+        gradient, information = products[0, 1:].copy(), products[1:, 1:].copy()
+        if self.family.shaped:
+            gradient[-1] += sums.shape_slope
+            information[-1, -1] += sums.shape_curvature
+        return gradient, information
+
+    def _params_step(self, gradient: Floats, information: Floats, with_shape: bool) -> Floats:
+        count = len(gradient) - self.family.shaped
+        own = information[:count, :count]
+        inverse = limited_inverse(own, None if self.flat is None else self.flat[:count])
+        step = inverse @ gradient[:count]
+        if count == len(gradient):
+            return step
+        # The shape's curvature may be small or of the wrong sign, so its step is bounded.
+        cross = information[:count, -1]
+        slope, curvature = (
+            gradient[-1] - cross @ step,
+            information[-1, -1] - cross @ inverse @ cross,
+        )
+        shape = with_shape * slope / max(curvature, abs(slope) / SHAPE_REACH, 1e-300)
+        return np.append(step - inverse @ cross * shape, shape)
+
+    def _step(self, params: Floats) -> Move:
+        return Move(params, self.equations.reduced.effect_step(params), self.trial)
+
+    def _goals(self, sums: Sums, tolerance: float) -> Floats:
+        goals = np.abs(sums.products.diagonal()) * tolerance + ROUNDING * abs(sums.weight)
+        goals[0] = abs(sums.products[0, 0]) * tolerance + 1e-23 * self.unit * self.rows
+        return goals
+
+    def least_squares(self, held: bool, screen: int) -> Optimum:
+        """One solve, and more only where the first loses digits to cancellation."""
+        sums, tolerance = self._look(), min(1e-25 * self.rows**2, 1e-14) + 1e-21
+        settled = False
+        while not settled and self.iterations < MOST_REFINEMENTS:
+            squares, goals = sums.products.diagonal(), self._goals(sums, 0.1 * tolerance)
+            explained, errors = self.equations.solve(sums, goals, 0.0, not self.iterations)
+            left = sums.products - explained
+            gradient, information = self._system(sums, left)
+            _screen(information, sums, screen)
+            step = (
+                np.zeros(len(gradient)) if held else self._params_step(gradient, information, True)
+            )
+            squares_left, floors = left.diagonal(), self._goals(sums, 0.0)
+            settled = bool((errors <= tolerance * squares_left + floors).all())
+            if not self.iterations:
+                settled &= bool((squares_left >= 1e-4 * squares).all())
+                settled &= (
+                    step @ gradient <= 0.9999 * left[0, 0] and least_pivot(information) > 1e-3
+                )
+            move = self._step(step)
+            sums = self._pass(self._request(move, self.params), settled)
+            self._advance(move)
+            self.iterations += 1
+        if not settled:
+            sums = self._pass(self._request(None, self.params), True)
+        # A response that is fitted exactly leaves only rounding, of which no share can be reached.
+        exact = (errors <= 1e-20 * squares + 1e6 * floors).all()
+        return self._optimum(sums, CONVERGED if settled or exact else STALLED)
+
+    def climb(self, held: bool, screen: int = 0, expected: bool = False) -> Optimum:
+        """To the maximum; with `held`, over the effects alone. `expected` sets the information."""
+        self.iterations = 0
+        if self.family.linear:
+            return self.least_squares(held, screen)
+        sums, status = self._newton(held, screen)
+        if status == CONVERGED and expected and self.family.expected_errors:
+            request = self._request(None, self.params, True)
+            status = status if self.equations.settle(request, 1e-16) else STALLED
+            sums = self._pass(request, True)
+        return self._optimum(sums, status)
+
+    def _newton(self, held: bool, screen: int) -> tuple[Sums, int]:
+        sums, unit = self._look(), self.unit
+        if not np.isfinite(sums.value + sums.products.trace()):
+            return sums, INVALID
+        forcing, moved, quiet, tolerance = FORCING, np.inf, 0, self.close / unit / self.rows
+        while self.iterations < MOST_STEPS:
+            goals, longest = self._goals(sums, 0.03 * tolerance), sums.longest
+            goals[0] = min(goals[0], 0.01 * self.close) + 1e-24 * abs(sums.products[0, 0])
+            explained, errors = self.equations.solve(sums, goals, forcing, moved > 0.5)
+            left, moved = sums.products - explained, moved if moved <= 0.5 else 0.0
+            gradient, information = self._system(sums, left)
+            if self.iterations < 2 or self.searched:
+                _screen(information, sums, screen if self.flat is None else 0, self.iterations > 1)
+            shaping = self.iterations >= 2 or not self.family.shaped
+            params = (
+                np.zeros(len(gradient))
+                if held
+                else self._params_step(gradient, information, shaping)
+            )
+            decrement = sums.group_decrement + explained[0, 0] + params @ gradient
+            # On the way to a shape's boundary, rounding keeps the decrement from falling for ever.
+            close = self.close if self.iterations < 30 else max(self.close, 1e-8 * unit)
+            small = decrement <= close + 1e-22 * abs(sums.value) and (shaping or held)
+            # Rows of next to no weight may move on for ever, though nothing is gained.
+            quiet = quiet + 1 if small else 0
+            ridge = self.equations.sweep.ridge
+            self.equations.sweep.ridge = ridge / 4 * (ridge > LEAST_RIDGE)
+            exact = not ridge and (self.limit == NO_LIMIT or quiet > 3)  # the curvatures
+            last = small and exact and bool((errors <= 100 * goals).all())
+            slow = self.iterations > 0 and longest > 0.5 * self.scale
+            self.limit = self.limit * 4 if self.limit * 4 < LAST_LIMIT and not small else NO_LIMIT
+            step, self.iterations = self._step(params), self.iterations + 1
+            if (taken := self._take(step, sums, last)) is None:
+                near = decrement < 1e-8 * unit + 1e-14 * abs(sums.value)
+                self.limit = NO_LIMIT
+                return self._pass(
+                    self._request(None, self.params), True
+                ), CONVERGED if near else STALLED
+            (sums, share), settled = taken, taken[0].longest < 1e-4 * self.scale
+            if last and share == 1 and (settled or quiet > 25):
+                return sums, CONVERGED
+            moved += sums.longest / self.scale
+            forcing = (
+                0.0 if small else min(max(decrement / (abs(left[0, 0]) + unit), 1e-4), FORCING)
+            )
+            drifting = slow and share == 1 and sums.longest > 0.6 * longest
+            late = (
+                decrement < 0.1 * unit
+                and self.iterations > 1
+                and sums.longest > separated.SUSPECT
+                and share == 1
+            )
+            if (late or (drifting and self.iterations > 4)) and self._separates(step, held, late):
+                sums, moved, forcing = self._look(), np.inf, FORCING
+            elif (last and share == 1) or not self._is_concave(sums):
+                sums = self._look()._replace(longest=sums.longest)
+        return self._pass(self._request(None, self.params), True), STALLED
+
+    # Separation.
+
+    @cached_property
+    def sides(self) -> Floats:
+        """By row, 1 or -1 if its likelihood rises for ever as its predictor goes that way."""
+        y = self.problem.y
+        return np.nan_to_num(self.family.infinite_intercepts(y, y))
+
+    def _live(self) -> Mask:
+        return np.ones(self.rows, bool) if self.weights is None else self.weights > 0
+
+    def _drop(self, certificate: Certificate, by_effects: bool) -> None:
+        self.certificates.append(certificate)
+        self.weights = np.where(
+            certificate.rows, 0.0, 1.0 if self.weights is None else self.weights
+        )
+        if by_effects:
+            self.effect_weights = self.weights
+
+    def _separates(self, step: Move, held: bool, late: bool) -> bool:
+        """After a step that still moved some rows far. Whether the search must look again.
+
+        What the effects do alone is found first, so that no coefficient is blamed for it.
+        """
+        projection, size = self.problem.projection, len(self.params)
+        if (self.searched and not late) or not self.sides.any():
+            return False
+        if not self.searched:
+            self.searched, count = 1, len(self.certificates)
+            while found := separated.by_pairs(projection, self.sides, self._live(), size):
+                self._drop(found, True)
+                if len(projection.factors) == 1:
+                    break
+            if len(self.certificates) > count or not late:
+                return len(self.certificates) > count
+        pairs_suffice = len(projection.factors) < 2 and not projection.design.slopes
+        if not held and self.searched == 1 and not pairs_suffice:
+            self.searched, spent = 2, self.iterations
+            self.find_separated_rows()
+            self.iterations = spent
+            return True
+        if held and pairs_suffice:
+            return False
+        assert self.eta is not None
+        x, live = self.problem.standardised()[: 0 if held else None], self._live()
+        if (found := self._certificate(step._replace(eta=self.eta - self.trial), x, live)) is None:
+            return False
+        self._drop(found, held)
+        if not held:
+            self._find_flat(x)
+        return True
+
+    def _certificate(self, step: Move, x: Floats, live: Mask) -> Certificate | None:
+        """From the last step; or, as it may leave alone rows that are far out, from all of them."""
+        problem, sides, count = self.problem, self.sides, len(self.problem.columns)
+        moving = live & (sides * step.eta > separated.SUSPECT)
+        if found := separated.from_step(problem.projection, x, step, sides, live, moving):
+            return found
+        assert self.eta is not None
+        eta = np.array([self.eta, *(np.full(self.rows, own) for own in self.params[count:])])
+        slopes = self.family.derivatives(problem.y, self.weights, eta)[1][0]
+        far = live & (sides != 0) & (np.abs(slopes) < 1e-3 * self.unit)
+        journey = Move(self.params, self.unknowns, self.eta).plus(-1.0, self.origin)
+        if len(x) < count:
+            by_effects = journey.eta - journey.params[:count] @ problem.standardised()
+            journey = Move(0 * journey.params, journey.unknowns, by_effects)
+        return separated.from_step(problem.projection, x, journey, sides, live, moving | far)
+
+    def find_separated_rows(self) -> None:
+        """All those that the effects alone predict perfectly."""
+        if not self.family.linear and self.sides.any():
+            self.iterations = 0
+            self._newton(True, 0)
+
+    def _find_flat(self, x: Floats) -> None:
+        projection, live = self.problem.projection, self._live()
+        before = (
+            np.ones(self.rows, bool) if self.effect_weights is None else self.effect_weights > 0
+        )
+        left = projection.regress(list(x), live.astype(float))[0][:, live]
+        axes, sizes = separated.principal_axes(
+            left, separated.within_squares(projection, x, before)
+        )
+        flat = axes[:, sizes <= separated.FLAT]
+        if flat.size:
+            self.flat = np.pad(flat, ((0, self.family.shaped), (0, 0)))
+        else:
+            self.effect_weights = self.weights
+
+    # Results.
+
+    def _optimum(self, sums: Sums, status: int) -> Optimum:
+        assert self.eta is not None
+        point, path = Move(self.params, self.unknowns, self.eta), self.inherited
+        if self.certificates:
+            own = separated.path_of(self.certificates, self.eta, self.sides)
+            own = own if self.flat is not None else own._replace(params=0 * own.params)
+            point, path = point.plus(1.0, own), own
+        system, projections = self._system(sums, sums.products), self.equations.sweep.projections()
+        found = sums.value, *system, sums.products[0, 0], self.scores, projections
+        limits = self.weights, self.effect_weights, path, self.flat
+        return Optimum(point, self.unit, status, self.iterations, *found, *limits)
+
+    def shift(self, params: Floats) -> bool:
+        """To other params, with the effects moved to first order. False if that is too far."""
+        sums = self._look()
+        if not np.isfinite(sums.value + sums.products.trace()):
+            return False
+        self.equations.solve(sums, self._goals(sums, 1e-12), 1e-8)
+        step = self._step(params - self.params)
+        sums = self._pass(self._request(step, params), True)
+        if not np.isfinite(sums.value) or (
+            self.family.link.unbounded and sums.overshoot > OVERSHOOT
+        ):
+            return False
+        self._advance(step)
+        self.params = params
+        return True
+
+
+def limited_inverse(information: Floats, flat: Floats | None) -> Floats:
+    """In the directions that are not flat."""
+    if flat is None:
+        return core.invert(information)
+    rest = np.linalg.svd(flat)[0][:, flat.shape[1] :]
+    return rest @ core.invert(rest.T @ information @ rest) @ rest.T
+
+
+def least_pivot(information: Floats, inverse: Floats | None = None) -> float:
+    """The least share of a column's squares that the others leave."""
+    inverse = core.invert(information) if inverse is None else inverse
+    products = (inverse.diagonal() * information.diagonal()).tolist()
+    return 1 / max(products, default=1.0) if min(products, default=1.0) > 0 else 0.0
+
+
+def _screen(information: Floats, sums: Sums, count: int, late: bool = False) -> None:
+    """Raise if the first columns are collinear, or the effects leave next to nothing of one."""
+    if not count:
+        return
+    own = information[:count, :count]
+    floors = 1e-9 * sums.products.diagonal()[1 : 1 + count] + 1e-14 * sums.weight
+    if (own.diagonal() <= floors).any() or least_pivot(own) < COLLINEAR:
+        raise Collinear

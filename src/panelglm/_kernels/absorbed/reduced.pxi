@@ -1,0 +1,409 @@
+# The terms' equations once the groups are eliminated: S = D'W(I - P)D, with P the projection on the
+# groups' effects. They are solved by conjugate gradients, for LANES columns at once.
+#
+# The dense terms' columns of S are formed, by the sweep. The rest is applied without being formed,
+# over spells: a group's rows that share all those terms' levels. A group of one spell adds nothing.
+
+cdef enum:
+    PATIENCE = 24  # iterations under the diagonal, which cost about what a Laplacian's factor does
+    MOST_ITERATIONS = 5000
+
+
+cdef class Spells(Arena):
+    """Of the terms that are not dense. Without `merge`, each row is a spell and each group a mover."""
+
+    cdef readonly Py_ssize_t count
+    cdef Py_ssize_t movers, longest
+    cdef Terms terms
+    cdef (const Py_ssize_t*) start, group  # by mover; `group` is NULL if rows are not merged
+    cdef int* member  # for the movers' rows in turn, their spell within the group
+
+    def __init__(self, Factors factors not None, bint merge):
+        cdef Terms t = factors.terms
+        cdef Py_ssize_t skip = factors.dense_terms
+        self.terms = terms_of(t.count - skip, t.code + skip, t.value + skip, t.first + skip)
+        self.count, self.movers, self.longest = factors.rows, factors.groups, factors.longest
+        self.start = factors.start
+        if not self.terms.count:
+            self.count = self.movers = self.longest = 0
+        elif merge:
+            self.merge(factors)
+
+    cdef inline bint alike(self, Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+        cdef Py_ssize_t k
+        cdef const Terms* t = &self.terms
+        if t.shape == 1:
+            return t.code0[a] == t.code0[b]
+        for k in range(t.count):
+            if t.code[k][a] != t.code[k][b] or term_value(t, k, a) != term_value(t, k, b):
+                return False
+        return True
+
+    cdef int merge(self, Factors factors) except -1:
+        cdef Py_ssize_t g, i, k, s, first, end, taken = 0, count = 0, movers = 0, slots = 64
+        cdef Terms t = self.terms
+        cdef size_t key
+        while slots < 4 * factors.longest:
+            slots *= 2
+        cdef Py_ssize_t* seen = self.indices(slots)  # the last spell with that hash
+        cdef Py_ssize_t* head = self.indices(factors.rows)
+        cdef Py_ssize_t* start = self.indices(factors.groups + 1)
+        cdef Py_ssize_t* group = self.indices(factors.groups)
+        self.member = <int*>self.take(factors.rows * sizeof(int))
+        with nogil:
+            memset(seen, -1, slots * sizeof(Py_ssize_t))
+            for g in range(factors.groups):
+                first, end = factors.start[g], factors.start[g + 1]
+                i = first + 1
+                while i < end and self.alike(i, first):
+                    i += 1
+                if i == end:
+                    continue
+                start[movers], group[movers] = count, g
+                for i in range(first, end):
+                    key = 0
+                    for k in range(t.count):
+                        key = (key + t.code[k][i]) * 0x9E3779B97F4A7C15ULL
+                    key = (key >> 20) & (slots - 1)
+                    s = seen[key]
+                    if s < start[movers] or not self.alike(i, head[s]):
+                        s = seen[key] = count
+                        head[s], count = i, count + 1
+                    self.member[taken], taken = s - start[movers], taken + 1
+                movers += 1
+            start[movers] = count
+        self.count, self.movers, self.start, self.group = count, movers, start, group
+        cdef Py_ssize_t** code = <Py_ssize_t**>self.pointers(t.count)
+        cdef double** value = <double**>self.pointers(t.count)
+        for k in range(t.count):
+            code[k] = self.indices(count)
+            value[k] = self.doubles(count) if t.value[k] else NULL
+            for s in range(count):
+                code[k][s] = t.code[k][head[s]]
+                if value[k]:
+                    value[k][s] = t.value[k][head[s]]
+        self.terms = terms_of(t.count, <const Py_ssize_t**>code, <const double**>value, t.first)
+        return 0
+
+
+cdef class Reduced(TableSum):
+    """The equations of the sweep's last pass. With `sparse`, the diagonal alone is not tried."""
+
+    cdef Sweep sweep
+    cdef Factors factors
+    cdef Spells spells
+    cdef list graphs  # a Laplacian, or None, for each term that is not dense
+    cdef readonly bint sparse
+    cdef readonly Py_ssize_t iterations
+    cdef Py_ssize_t size, dense
+    # By spell: the sum of W, and of W times each of the groups' orthonormal slopes. By mover: 1 / sum of W.
+    cdef (double*) weight, moment, inverse_weight
+    cdef (double*) diagonal, root  # their inverses: of S's diagonal, and of the dense block's pivots
+    cdef const unsigned char* pinned
+    cdef (vec*) solution, residual, direction, image, scratch
+
+    def __init__(self, Sweep sweep not None, Spells spells not None, bint sparse, Py_ssize_t threads):
+        cdef Py_ssize_t size = sweep.factors.size
+        self.sweep, self.factors, self.spells, self.sparse = sweep, sweep.factors, spells, sparse
+        self.size, self.dense = size, self.factors.dense_size
+        self.divide(spells.start, spells.movers, size, threads, sweep.run)
+        self.weight, self.inverse_weight = sweep.weight, sweep.inverse_weight
+        if spells.group:
+            self.weight, self.inverse_weight = self.doubles(spells.count), self.doubles(spells.movers)
+        self.moment = self.doubles(spells.count * self.factors.slopes)
+        self.diagonal = self.doubles(2 * size + self.dense * self.dense)
+        self.root = self.diagonal + 2 * size
+        self.solution = self.vectors((2 * sweep.blocks + 2) * size + self.workers * spells.longest)
+        self.residual = self.solution + sweep.blocks * size
+        self.direction = self.residual + sweep.blocks * size
+        self.image, self.scratch = self.direction + size, self.direction + 2 * size
+
+    cdef void sum_spells(self) noexcept nogil:
+        cdef Py_ssize_t a, g, i, m, s, count = self.spells.count, rows = self.factors.rows
+        cdef const int* member = self.spells.member
+        cdef (const double*) w = self.sweep.weight, q = self.sweep.basis
+        if self.spells.group == NULL:
+            for a in range(self.factors.slopes):
+                for i in range(count):
+                    self.moment[a * count + i] = w[i] * q[a * rows + i]
+            return
+        clear(self.weight, count)
+        clear(self.moment, count * self.factors.slopes)
+        for m in range(self.spells.movers):
+            g = self.spells.group[m]
+            self.inverse_weight[m] = self.sweep.inverse_weight[g]
+            for i in range(self.factors.start[g], self.factors.start[g + 1]):
+                s, member = self.spells.start[m] + member[0], member + 1
+                self.weight[s] += w[i]
+                for a in range(self.factors.slopes):
+                    self.moment[a * count + s] += w[i] * q[a * rows + i]
+
+    cdef void find_diagonal(self) noexcept nogil:
+        """Too large where a level recurs among a group's spells, which a preconditioner may be."""
+        cdef Py_ssize_t a, k, m, s
+        cdef const Terms* t = &self.spells.terms
+        cdef const Py_ssize_t* start = self.spells.start
+        cdef const Py_ssize_t* code
+        cdef const double* w = self.weight
+        cdef double* out
+        cdef double own, inverse
+        clear(self.diagonal, self.size)
+        for k in range(t.count):
+            out, code = self.diagonal + t.first[k], t.code[k]
+            for m in range(self.spells.movers):
+                inverse = self.inverse_weight[m]
+                for s in range(start[m], start[m + 1]):
+                    own = w[s] - w[s] * inverse * w[s]
+                    for a in range(self.factors.slopes):
+                        own -= self.moment[a * self.spells.count + s] ** 2
+                    if fabs(own) > 1e-13 * fabs(w[s]):
+                        out[code[s]] += fabs(own) * term_value(t, k, s) ** 2
+        for k in range(self.size):
+            self.diagonal[k] = 1.0 / self.diagonal[k] if self.diagonal[k] > 1e-290 else 0.0
+
+    cdef inline double dense_entry(self, Py_ssize_t i, Py_ssize_t j) noexcept nogil:
+        return (<double*>(self.dense_table(j // LANES) + i))[j % LANES]
+
+    cdef inline const vec* dense_table(self, Py_ssize_t b) noexcept nogil:
+        return self.sweep.sums + self.sweep.head + (self.sweep.blocks + b) * self.size
+
+    cdef void factor_dense(self) noexcept nogil:
+        """Cholesky's factor, in which an unknown that the earlier ones account for is held at zero."""
+        cdef Py_ssize_t i, j, m = self.dense
+        cdef double* root = self.root
+        cdef double pivot, noise = 1e-15 * fabs(self.sweep.total_weight)
+        for j in range(m):
+            pivot = self.dense_entry(j, j) - dot(root + j * m, root + j * m, j)
+            root[j * m + j] = 0.0
+            if pivot > 1e-11 * self.dense_entry(j, j) + noise and not (self.pinned and self.pinned[j]):
+                root[j * m + j] = 1.0 / sqrt(pivot)
+            for i in range(j + 1, m):
+                pivot = self.dense_entry(i, j) - dot(root + i * m, root + j * m, j)
+                root[i * m + j] = pivot * root[j * m + j]
+
+    cdef int factor_graphs(self) except -1:
+        """Each intercept's own block of S is the Laplacian of the graph in which movers join its levels."""
+        cdef const Terms* t = &self.spells.terms
+        cdef Py_ssize_t k, m, s
+        cdef Laplacian graph
+        if self.graphs is None:
+            self.graphs = [
+                None if t.value[k] else Laplacian(t.first[k + 1] - t.first[k]) for k in range(t.count)
+            ]
+        for k in range(t.count):
+            graph = self.graphs[k]
+            if graph is None:
+                continue
+            with nogil:
+                graph.begin()
+                for m in range(self.spells.movers):
+                    graph.star.clear()
+                    for s in range(self.spells.start[m], self.spells.start[m + 1]):
+                        graph.meet(t.code[k][s], fabs(self.weight[s]))
+                    graph.join()
+                graph.eliminate()
+        return 0
+
+    def prepare(self, bint afresh, pinned=None):
+        """After a pass. Unless `afresh`, the costly parts of the last preconditioner serve again.
+
+        The unknowns in the mask `pinned` are held at zero.
+        """
+        self.pinned = <unsigned char*>self.hold(pinned, cnp.NPY_BOOL, self.size)
+        with nogil:
+            self.sum_spells()
+            self.factor_dense()
+            if afresh:
+                self.find_diagonal()
+        if self.sparse and afresh:
+            self.factor_graphs()
+
+    cdef inline void add_spells(
+        self, int shape, Py_ssize_t part, vec* z, vec* table
+    ) noexcept nogil:
+        cdef Terms terms = self.spells.terms
+        cdef Py_ssize_t a, m, s, first, end, slopes = self.factors.slopes
+        cdef const Py_ssize_t* start = self.spells.start
+        cdef const vec* x = self.direction
+        cdef (const double*) q, w = self.weight, inverse = self.inverse_weight
+        cdef vec mean, v
+        for m in range(self.part_start[part], self.part_start[part + 1]):
+            first, end, mean = start[m], start[m + 1], 0.0
+            for s in range(first, end):
+                z[s - first] = v = looked_up(&terms, shape, x, s)
+                mean = mean + w[s] * v
+            mean = mean * inverse[m]
+            for s in range(first, end):
+                spread_over(&terms, shape, table, s, w[s] * (z[s - first] - mean))
+            for a in range(slopes):
+                q, v = self.moment + a * self.spells.count, 0.0
+                for s in range(first, end):
+                    v = v - q[s] * (z[s - first] - mean)
+                for s in range(first, end):
+                    spread_over(&terms, shape, table, s, q[s] * v)
+
+    cdef void add_part(self, Py_ssize_t part, Py_ssize_t worker, vec* table) noexcept nogil:
+        cdef vec* z = self.scratch + worker * self.spells.longest
+        if self.spells.terms.shape == 1:
+            self.add_spells(1, part, z, table)
+        elif self.spells.terms.shape == 2:
+            self.add_spells(2, part, z, table)
+        else:
+            self.add_spells(ANY_TERMS, part, z, table)
+
+    cdef int apply(self) except -1 nogil:
+        """image = S direction."""
+        cdef Py_ssize_t i, j
+        cdef const double* column
+        cdef (vec*) x = self.direction, out = self.image
+        cdef vec s, own
+        self.add_parts(out, self.size)
+        for j in range(self.dense):
+            column, s, own = <double*>self.dense_table(j // LANES) + j % LANES, 0.0, x[j]
+            for i in range(self.dense):
+                s = s + column[i * LANES] * x[i]
+            for i in range(self.dense, self.size):
+                s, out[i] = s + column[i * LANES] * x[i], out[i] + column[i * LANES] * own
+            out[j] = s
+        return 0
+
+    cdef inline void pin(self, vec* x) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(self.size if self.pinned else 0):
+            if self.pinned[i]:
+                x[i] = 0.0
+
+    cdef vec precondition(self, vec* residual) except *:
+        """image = inverse(M) residual. Returns their product, which estimates the error's square in S."""
+        cdef Py_ssize_t i, j, k, m = self.dense
+        cdef vec* z = self.image
+        cdef vec s
+        self.pin(residual)
+        for i in range(m):
+            s = residual[i]
+            for j in range(i):
+                s = s - self.root[i * m + j] * z[j]
+            z[i] = s * self.root[i * m + i]
+        for i in range(m - 1, -1, -1):
+            z[i] = z[i] * self.root[i * m + i]
+            for j in range(i):
+                z[j] = z[j] - self.root[i * m + j] * z[i]
+        for i in range(m, self.size):
+            z[i] = residual[i] * self.diagonal[i]
+        for k in range(len(self.graphs) if self.graphs is not None else 0):
+            if self.graphs[k] is not None:
+                j = self.spells.terms.first[k]
+                copy(z + j, residual + j, (self.spells.terms.first[k + 1] - j) * LANES)
+                (<Laplacian>self.graphs[k]).solve(z + j)
+        self.pin(z)
+        return lane_products(residual, z, self.size)
+
+    cdef vec iterate(self, vec* x, vec* residual, vec goal, double forcing) except *:
+        """Conjugate gradients. Returns the estimate of the error that is left."""
+        cdef Py_ssize_t i, count = 0, n = self.size
+        cdef vec error = self.precondition(residual), before, curvature, length, midway = error
+        cdef lanemask active, slow
+        goal = vmax(goal, forcing * error)
+        copy(self.direction, self.image, n * LANES)
+        active = less(goal, error)
+        while any_lane(active) and count < MOST_ITERATIONS:
+            PyErr_CheckSignals()
+            with nogil:
+                self.apply()
+                curvature = lane_products(self.direction, self.image, n)
+                active = both(active, less(0.0, curvature))
+                length = where(active, error / curvature, 0.0)
+                for i in range(n):
+                    x[i] = x[i] + length * self.direction[i]
+                    residual[i] = residual[i] - length * self.image[i]
+            before, count = error, count + 1
+            if count % (PATIENCE // 2) == 0:
+                slow = both(active, less(midway * 1e-3, error))
+                if not self.sparse and count >= PATIENCE and any_lane(slow):
+                    self.sparse, before = True, INFINITY  # which restarts the directions
+                    self.factor_graphs()
+                midway = error
+            error = self.precondition(residual)
+            active = both(active, less(goal, error))
+            length = where(active, error / before, 0.0)
+            for i in range(n):
+                self.direction[i] = self.image[i] + length * self.direction[i]
+        self.iterations += count
+        return error
+
+    def solve(self, goals, double forcing):
+        """Finish the projections of the sweep's columns, until each one's squared error is under its goal,
+        or `forcing` times what it was.
+
+        Returns what that takes from Z'WZ, the errors, and whether all are within their goals.
+        """
+        cdef Py_ssize_t a, b, j, n = self.size, width = self.sweep.width, blocks = self.sweep.blocks
+        cdef const vec* right = self.sweep.sums + self.sweep.head
+        cdef const double* goal = floats(goals, width)
+        explained, errors = np.empty((width, width)), np.empty(width)
+        cdef double* out = floats(explained, width * width)
+        cdef double* error = floats(errors, width)
+        cdef const double* column
+        cdef vec s
+        fill(self.solution, blocks * n, 0.0)
+        copy(self.residual, right, blocks * n * LANES)
+        for b in range(blocks):
+            s = load_some(goal + b * LANES, width - b * LANES)
+            s = self.iterate(self.solution + b * n, self.residual + b * n, s, forcing)
+            store_some(error + b * LANES, s, width - b * LANES)
+        with nogil:
+            # For any solution U with residual R, Z'WZ falls by U'(right + R), made symmetric.
+            add_scaled(self.residual, 1.0, right, blocks * n)
+            for a in range(width):
+                for b in range(blocks):
+                    s, column = 0.0, <double*>(self.solution + a // LANES * n) + a % LANES
+                    for j in range(n):
+                        s = s + column[j * LANES] * self.residual[b * n + j]
+                    store_some(out + a * width + b * LANES, s, width - b * LANES)
+            for a in range(width):
+                for b in range(a):
+                    out[a * width + b] = out[b * width + a] = 0.5 * (out[a * width + b] + out[b * width + a])
+            add_scaled(self.sweep.projection, 1.0, self.solution, blocks * n)
+            for j in range(n):
+                (<double*>(self.sweep.projection + j))[0] = 0.0  # the next residual is another column
+        return explained, errors
+
+    def effect_step(self, step):
+        """The terms' part of the Newton step that goes with this step in the params."""
+        cdef Py_ssize_t i, j, n = self.size, count = self.sweep.width - 1
+        cdef const double* move = floats(step, count)
+        cdef const double* column
+        result = np.empty(n)
+        cdef double* out = floats(result, n)
+        for i in range(n):
+            out[i] = (<double*>(self.solution + i))[0]
+        for j in range(count):
+            column = <double*>(self.sweep.projection + (j + 1) // LANES * n) + (j + 1) % LANES
+            for i in range(n):
+                out[i] -= move[j] * column[i * LANES]
+        return result
+
+    def inverse_columns(self, unknowns):
+        """Those of the inverse of S, whose redundant unknowns must be pinned, each as a row."""
+        cdef Py_ssize_t i, j, first, count = len(unknowns), n = self.size
+        cdef const Py_ssize_t* unknown = ints(unknowns, count)
+        result = np.empty((count, n))
+        cdef double* out = floats(result, count * n)
+        for first in range(0, count, LANES):
+            fill(self.solution, n, 0.0)
+            fill(self.residual, n, 0.0)
+            for j in range(min(LANES, count - first)):
+                (<double*>(self.residual + unknown[first + j]))[j] = 1.0
+            self.iterate(self.solution, self.residual, 0.0, 1e-20)
+            for j in range(min(LANES, count - first)):
+                for i in range(n):
+                    out[(first + j) * n + i] = (<double*>(self.solution + i))[j]
+        return result
+
+
+cdef inline vec lane_products(const vec* a, const vec* b, Py_ssize_t n) noexcept nogil:
+    cdef vec s = 0.0
+    cdef Py_ssize_t i
+    for i in range(n):
+        s = s + a[i] * b[i]
+    return s

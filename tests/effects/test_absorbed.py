@@ -1,0 +1,158 @@
+"""The engine behind fe(): large and awkward panels, separation, rank, slopes and intervals."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import linprog
+
+import panelglm as pg
+from panelglm._errors import SeparationWarning
+
+PLAIN = {"vcov": "model", "bias_correction": False}
+pytestmark = pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
+
+
+def movers(seed, workers=40, years=6, levels=(15,), moving=0.3):
+    rng, rows = np.random.default_rng(seed), workers * years
+    data = pd.DataFrame({"id": np.arange(rows) // years, "t": np.arange(rows) % years})
+    for name, count in zip("abc", levels, strict=False):
+        spells = ((data.t == 0) | (rng.random(rows) < moving)).cumsum() - 1
+        data[name] = rng.integers(count, size=rows)[spells]
+    data["x"], data["z"] = rng.normal(size=(2, rows))
+    eta = 0.4 * data.x + 0.5 * rng.normal(size=workers)[data.id]
+    data["gaussian"], data["poisson"] = eta + rng.normal(size=rows), rng.poisson(np.exp(eta - 0.7))
+    data["binomial"] = 1 * (rng.logistic(size=rows) < eta)
+    return data.sample(frac=1, random_state=seed, ignore_index=True)
+
+
+def absorbing(factors):
+    return " + ".join(f"fe({name})" for name in factors)
+
+
+def separated_by_lp(x, y, binary):
+    sides = 1.0 * (y == 1) * binary - (y == 0)
+    edge, size = sides != 0, x.shape[1]
+    count = edge.sum()
+    outward = np.hstack([-x[edge] * sides[edge, None], np.eye(count)])
+    still = np.hstack([x[~edge], np.zeros((len(y) - count, count))])
+    gain, bounds = np.r_[np.zeros(size), -np.ones(count)], [(None, None)] * size + [(0, 1)] * count
+    edge[edge] = linprog(gain, outward, np.zeros(count), still, 0 * y[~edge], bounds).x[size:] > 0.5
+    return edge
+
+
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+@pytest.mark.parametrize("seed", range(9))
+def test_separated_rows_are_those_of_a_linear_program(family, seed):
+    factors = ["id", *"abc"[: 1 + seed % 3]]
+    data = movers(seed, levels=(25, 12, 8))
+    data["rare"] = 1.0 * (data.index < 3)
+    fit = pg.fit(f"{family} ~ x + rare + {absorbing(factors)}", data, family, **PLAIN)
+    x = pd.get_dummies(data[["x", "rare", *factors]], columns=factors, dtype=float).to_numpy()
+    lost = separated_by_lp(x, data[family].to_numpy(float), family == "binomial")
+    assert_array_equal(np.isinf(fit.predict(type="link")), lost)
+    assert fit.df_resid == np.sum(~lost) - np.linalg.matrix_rank(x[~lost])
+    terms = " + ".join(f"factor({name})" for name in factors)
+    limit = pg.fit(f"{family} ~ x + rare + {terms}", data[~lost], family, **PLAIN)
+    assert_allclose([fit.coef["x"], fit.se["x"]], [limit.coef["x"], limit.se["x"]], rtol=1e-4)
+
+
+def test_separation_by_two_factors_is_reported_and_saved(tmp_path):
+    data = {"a": [0, 0, 0, 1, 1, 1, 0], "b": [0, 0, 0, 1, 1, 1, 1], "y": [2, 4, 1, 3, 1, 2, 0]}
+    data["x"] = [0.1, 0.9, -0.4, 0.3, -1.0, 0.6, 0.2]
+    with pytest.warns(SeparationWarning, match="'a' and 'b' together predict 1 rows"):
+        fit = pg.fit("y ~ x + fe(a) + fe(b)", data, "poisson")
+    assert np.isinf(fit.fixef()["a"]).sum() == np.isinf(fit.fixef()["b"]).sum() == 1
+    fit.save(tmp_path / "fit.pglm")
+    means = pg.load(tmp_path / "fit.pglm").predict(data)
+    assert means[6] == 0 and means[:3].sum() == pytest.approx(7)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_rank_is_exact(seed):
+    data = movers(seed, 60, 3, (50, 40, 30), 0.3 + seed / 20)
+    factors = ["id", *"abc"[: 2 + seed % 2]]
+    x = pd.get_dummies(data[["x", *factors]], columns=factors, dtype=float)
+    fit = pg.fit(f"gaussian ~ x + {absorbing(factors)}", data, **PLAIN)
+    assert fit.df_resid == len(data) - np.linalg.matrix_rank(x)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "negbin"])
+@pytest.mark.parametrize(
+    ("absorbed", "dummies"),
+    [
+        ("fe(id) + fe(a) + fe(t)", "factor(id) + factor(a) + factor(t)"),
+        ("fe(id[t])", "factor(id) * t"),
+        ("fe(id[t, z]) + fe(t)", "factor(id) * (t + z) + factor(t)"),
+        ("fe(id) + fe(a[z])", "factor(id) + factor(a) * z"),
+    ],
+)
+def test_slopes_and_intervals_are_those_of_dummies(family, absorbed, dummies):
+    data = movers(1, 35, 9, (28,), 0.6)
+    data["y"] = data.poisson * 3 + 1 + data.index % 4
+    fit, other = (pg.fit(f"y ~ x + {own}", data, family, **PLAIN) for own in (absorbed, dummies))
+    assert_allclose([fit.coef["x"], fit.se["x"]], [other.coef["x"], other.se["x"]], rtol=1e-4)
+    assert fit.df_resid == other.df_resid
+    new = data[:20].assign(x=1.0, a=data.a[20:40].to_numpy())
+    assert_allclose(fit.predict(new, interval=0.9), other.predict(new, interval=0.9), rtol=1e-3)
+
+
+def test_slopes_in_dates_are_returned_and_saved(tmp_path):
+    data = movers(2).assign(day=lambda d: 20240301 + d.t)
+    fit = pg.fit("gaussian ~ x + fe(id[day])", data)
+    own = data[data.id == 7]
+    line = np.polyfit(own.t, own.gaussian - fit.coef["x"] * own.x, 1)
+    assert fit.fixef()["id[day]"][7] == pytest.approx(line[0])
+    fit.save(tmp_path / "fit.pglm")
+    assert_allclose(pg.load(tmp_path / "fit.pglm").predict(data), fit.predict(), atol=1e-6)
+
+
+def test_a_slope_that_one_row_cannot_identify_predicts_nothing():
+    data = movers(2).query("id > 0 or t == 2")
+    fit = pg.fit("gaussian ~ x + fe(id[t])", data)
+    found = fit.predict({"id": [0, 0, 1], "t": [2, 3, 9], "x": [0.0] * 3})
+    assert list(found.isna()) == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("gaussian ~ x[t]", "Brackets give an absorbed factor slopes"),
+        ("gaussian ~ fe(id[t + z])", "is not a slope"),
+        ("gaussian ~ fe(id[t)", "a comma or ]"),
+        ("binomial ~ x + fe(id[t])", "bias_correction=False"),
+    ],
+)
+def test_slopes_that_are_refused(formula, message):
+    with pytest.raises(pg.PanelGLMError, match=message):
+        pg.fit(formula, movers(0), formula.split()[0])
+
+
+@pytest.mark.parametrize("spell", [1, 6])
+def test_a_long_chain_is_solved(spell):
+    """Each worker links a firm to the next, so the slope is that of deviations within spells."""
+    rng, link = np.random.default_rng(0), np.arange(3000 * 2 * spell) // spell
+    data = pd.DataFrame({"id": link // 2, "firm": (link + 1) // 2})
+    data = pd.concat([data, data[data.index % (2 * spell) == 0]], ignore_index=True)
+    data["x"] = rng.normal(size=len(data)) + data.firm / 100
+    data["y"] = data.x + np.sin(data.firm) + rng.normal(size=len(data))
+    left = data[["x", "y"]] - data.groupby(["id", "firm"])[["x", "y"]].transform("mean")
+    fit = pg.fit("y ~ x + fe(id) + fe(firm)", data)
+    assert fit.coef["x"] == pytest.approx(left.x @ left.y / (left.x @ left.x), rel=1e-9)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_threads_give_the_same_bits(family):
+    data = movers(3, 9000, 8, (60,), 0.9)
+    formula = f"{family} ~ x + z + fe(id) + fe(a) + fe(t)"
+    one, three = (pg.fit(formula, data, family, threads=k) for k in (1, 3))
+    assert_array_equal(one.tidy(), three.tidy())
+
+
+def test_a_trend_in_dates_needs_no_rescaling():
+    data = movers(4, 60, 8).assign(treated=lambda d: d.id % 2, day=lambda d: 20240301 + d.t)
+    raw, small = (
+        pg.fit(f"poisson ~ x + treated:{time} + fe(id) + fe(t)", data, "poisson")
+        for time in ("day", "t")
+    )
+    assert_allclose([raw.coef, raw.se], [small.coef, small.se], rtol=1e-6)
