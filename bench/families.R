@@ -6,9 +6,8 @@ need(args[1])
 d <- read.csv(args[3])
 d$id <- factor(d$id)
 
-if (args[1] == "survival") {  # which AER::tobit calls; its frailty is a penalised fit
-  right <- sub("(1 | id)", "frailty.gaussian(id)", args[4], fixed = TRUE)
-  f <- as.formula(paste("Surv(y, y > 0, type = 'left') ~", right))
+if (args[1] == "survival") {  # which AER::tobit calls
+  f <- as.formula(paste("Surv(y, y > 0, type = 'left') ~", args[4]))
   report(function() coef(survreg(f, d, dist = "gaussian"))[["x1"]], args[1])
 } else {
   f <- as.formula(paste(if (args[2] == "betabinomial") "cbind(y, n - y)" else "y", "~", args[4]))

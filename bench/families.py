@@ -26,7 +26,7 @@ PEERS = {
     "truncated_poisson": (("statsmodels", "glmmTMB"), ("glmmTMB",)),
     "truncated_negbin": (("statsmodels", "glmmTMB"), ("glmmTMB",)),
     "betabinomial": (("glmmTMB",), ("gpboost", "glmmTMB")),
-    "tobit": (("survival",), ("survival",)),
+    "tobit": (("survival",), ("gpboost",)),
 }
 IN_R = ("glmmTMB", "survival")
 
@@ -74,9 +74,14 @@ def gpboost(family: str, data: pd.DataFrame, terms: str) -> Run:
     import gpboost as peer
 
     x, y = np.column_stack([np.ones(len(data)), data[COLUMNS]]), data["y"].to_numpy(float)
-    given = {"likelihood": "negative_binomial_1"}
+    likelihoods = {
+        "negbin1": "negative_binomial_1",
+        "betabinomial": "beta_binomial",
+        "tobit": "zero_censored_power_transformed_normal",  # which also estimates a power, of 1
+    }
+    given = {"likelihood": likelihoods[family]}
     if family == "betabinomial":
-        given = {"likelihood": "beta_binomial", "weights": data["n"].to_numpy(float)}
+        given["weights"] = data["n"].to_numpy(float)
         y = y / given["weights"]
 
     def run() -> float:
