@@ -89,6 +89,54 @@ def test_poisson_against_zip(data):
         assert np.isnan(pg.anova(poisson, pg.fit("n ~ x | z", data, "zip")).p_value[1])
 
 
+def test_a_formula_for_theta_has_no_value_under_the_poisson(data):
+    poisson, data = pg.fit("n ~ 1", data, "poisson"), data.assign(late=data.t > 3)
+    assert pg.anova(poisson, pg.fit("n ~ 1", data, "negbin", dispformula="~ 1")).p_value[1] < 0.01
+    with pytest.warns(pg.PanelGLMWarning, match="disp part has slopes"):
+        table = pg.anova(poisson, pg.fit("n ~ 1", data, "negbin", dispformula="~ late"))
+    assert np.isnan(table.p_value[1])
+
+
+@pytest.mark.parametrize(("formula", "family"), [("y ~ x", "gaussian"), ("n ~ x", "negbin")])
+def test_a_dispformula_must_hold_the_constant_shape(data, formula, family):
+    small, data = pg.fit(formula, data, family), data.assign(late=data.t > 3)
+    cells, slope = (pg.fit(formula, data, family, dispformula=f) for f in ("~ 0 + late", "~ late"))
+    assert pg.anova(small, cells).p_value[1] == pytest.approx(pg.anova(small, slope).p_value[1])
+    for shape, lacking in [("~ 0 + z + size", "intercept"), ("~ late + offset(z / 9)", "offset")]:
+        with pytest.warns(pg.PanelGLMWarning, match=f"the smaller's {lacking}"):
+            table = pg.anova(small, pg.fit(formula, data, family, dispformula=shape))
+        assert np.isnan(table.p_value[1])
+
+
+def test_units_that_say_nothing_are_no_obstacle_to_nesting(data):
+    data = data.assign(n=(data.n > 0) * (data.id > 4))
+    small = pg.fit("n ~ x + fe(id)", data, "binomial", vcov="model")
+    dummies, absorbed = (
+        pg.anova(small, small.update(f". ~ . + {periods}")) for periods in ("factor(t)", "fe(t)")
+    )
+    assert absorbed.p_value[1] == pytest.approx(dummies.p_value[1])
+
+
+@pytest.mark.parametrize("compare", [pg.anova, pg.hausman])
+def test_weights_of_two_types_do_not_compare(data, compare):
+    small = pg.fit("y ~ x", data.assign(w=1 + data.t % 3), weights="w")
+    with pytest.raises(pg.PanelGLMError, match="precision and frequency weights"):
+        compare(small, small.update("y ~ x + z", weight_type="frequency"))
+
+
+@pytest.mark.parametrize(("response", "family"), [("y", "gaussian"), ("o", "ordinal")])
+def test_icc_averages_a_scale_that_varies(data, response, family):
+    fit, moved = (
+        pg.fit(f"{response} ~ z + (1 | id)", own, family, dispformula="~ t")
+        for own in (data, data.assign(t=data.t + 20))
+    )
+    log_scale = fit.coef.get("disp_(Intercept)", 0) + fit.coef["disp_t"] * data.t
+    noise = np.exp(2 * log_scale).mean() * (np.pi**2 / 3 if family == "ordinal" else 1)
+    between = fit.re_cov["id"].iloc[0, 0]
+    assert fit.icc == pytest.approx(between / (between + noise))
+    assert moved.icc == pytest.approx(fit.icc, rel=1e-3)
+
+
 @pytest.mark.parametrize("dropped", [0, 40])
 @pytest.mark.parametrize("periods", ["factor(t)", "i(t, ref = 0)"])
 def test_hausman_leaves_out_period_dummies(data, dropped, periods):

@@ -68,7 +68,7 @@ def confidence_band(
         else:
             mean, slopes = conditional_slopes(fitted, design, expected)
         margins = sides * _widths(fitted, design, slopes, len(mean), effects, level)
-        band = _around_mean(family, mean, margins)
+        band = around_mean(family, mean, margins)
     if not fitted.effects.has_means:  # the total fixes these
         band = np.where(
             (np.abs(margins) <= 1e-9 * mean) | (mean < 1e-12) | np.isnan(band), mean, band
@@ -146,7 +146,7 @@ def through_link(link: Link, band: Floats) -> Floats:
     return np.array([means[0], means[1:].min(axis=0), means[1:].max(axis=0)])
 
 
-def _around_mean(family: Family, mean: Floats, margins: Floats) -> Floats:
+def around_mean(family: Family, mean: Floats, margins: Floats) -> Floats:
     """On the logit scale for a mean between two bounds, and on the log scale beside one."""
     low, high = family.support
     low = max(low, 0.0) if family.link.multiplicative else low

@@ -80,6 +80,12 @@ def _check_rows(name: str, a: Fitted, b: Fitted) -> None:
             f"{name} needs fits to the same rows, response and weights, but these differ "
             f"({a.target.name} and {b.target.name}); fit both to one data set."
         )
+    types = a.estimates.weight_type, b.estimates.weight_type
+    if None not in types and types[0] != types[1]:
+        raise ModelError(
+            f"{name} needs weights of one meaning, but these are {types[0]} and {types[1]} "
+            "weights; give both fits the same weight_type=."
+        )
 
 
 def _outcomes(fitted: Fitted) -> np.ndarray:

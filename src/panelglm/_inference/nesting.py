@@ -1,11 +1,12 @@
 """Whether one fit's model is a special case of another's."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from panelglm._design import MAIN, Design, Floats, Grouping, RandomTerm
+from panelglm._design import MAIN, NO_TERMS, SHAPE, Design, Floats, Grouping, Parts, RandomTerm
 from panelglm._estimation.effects import Known
 from panelglm._estimation.model import Model
 from panelglm._families.base import Predictors
@@ -14,7 +15,10 @@ from panelglm._results.fitted import Fitted
 
 def obstacle(small: Fitted, large: Fitted) -> str | None:
     """Why the likelihood ratio has no known distribution, if the families nest at all."""
-    for part in large.family.plateaus:
+    plateaus = large.family.plateaus
+    if large.family.shape_formula and large.family.has_theta and not small.family.has_theta:
+        plateaus += (SHAPE,)
+    for part in plateaus:
         side = large.recipe.plan.parts[part]
         if part not in small.recipe.plan.parts and (side.terms or not side.intercept):
             return (
@@ -29,10 +33,18 @@ def obstacle(small: Fitted, large: Fitted) -> str | None:
     return lacking and f"the larger one does not contain the smaller's {lacking}"
 
 
+def _parts(small: Fitted, ours: Design, theirs: Design) -> Parts:
+    """The smaller's, with its one shape written out if the larger has a formula for that."""
+    if SHAPE in ours.parts or SHAPE not in theirs.parts:
+        return ours.parts
+    free = small.family.has_theta or small.family.has_dispersion
+    return ours.parts | {SHAPE: replace(NO_TERMS, intercept=free)}
+
+
 def _lacking_by_name(small: Fitted, large: Fitted) -> Iterator[str]:
     """Without the rows, only what is spelt alike is known to be the same."""
     ours, theirs = small.recipe.outline(), large.recipe.outline()
-    for part, matrix in ours.parts.items():
+    for part, matrix in _parts(small, ours, theirs).items():
         names = {name for own in _holders(large, part) for name in theirs.part(own).labels}
         yield from (f"column {name}" for name in matrix.labels if name not in names)
     offsets = [{node.label for node in fit.recipe.plan.offsets} for fit in (small, large)]
@@ -58,7 +70,7 @@ def _holders(large: Fitted, part: str) -> set[str]:
 def _lacking_in_rows(small: Fitted, large: Fitted) -> Iterator[str]:
     ours, model = small.model().design, large.model()
     theirs = model.design
-    for part, matrix in ours.parts.items():
+    for part, matrix in _parts(small, ours, theirs).items():
         holders = [theirs.part(name) for name in _holders(large, part)]
         given = {n: x for own in holders for n, x in zip(own.names, own.columns, strict=True)}
         wanted: dict[str, Floats] = {
@@ -101,6 +113,8 @@ def _outside(
     columns = _standardised([*given, *wanted.values()], constant)
     if part == MAIN:
         columns = model.likelihood.within(columns)
+        if (informative := model.likelihood.informative_rows()) is not None:
+            columns = columns * informative  # the larger fits the others perfectly as it is
     left = _residuals(columns[: len(given)], columns[len(given) :])
     yield from (name for name, size in zip(wanted, left, strict=True) if size > 1e-6)
 

@@ -8,11 +8,13 @@ import pandas as pd
 
 from panelglm._design import MAIN, Floats
 from panelglm._errors import ModelError, choose
+from panelglm._families.base import Family
 from panelglm._inference.profile import Profiler
-from panelglm._parameters import EffectCovariance
+from panelglm._parameters import EffectCovariance, Parameters
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
 from panelglm._results.moments import slope_moments
+from panelglm._rows import Rows
 
 Row = tuple[str, float, float, float]
 
@@ -111,10 +113,30 @@ def _profile_sd(profiler: Profiler, steps: Floats, z: float) -> Floats:
     return np.array([lower, profiler.limit(contrast, 1, z)])
 
 
+def _latent_noise(fitted: Fitted) -> float | None:
+    """Under a formula for its scale, the mean over the rows."""
+    family = fitted.family
+    if not family.shape_formula:
+        return fitted.estimates.dispersion if family.in_response_units else family.latent_variance
+    unit = 1.0 if family.in_response_units else family.latent_variance
+    if unit is None:
+        return None
+    arguments = family, fitted.parameters, fitted.estimates.values
+    total, size = fitted.model("icc with dispformula=").data.over_rows(_squared_scales, *arguments)
+    return unit * total / size
+
+
+def _squared_scales(rows: Rows, family: Family, parameters: Parameters, values: Floats) -> Floats:
+    """Their sum, and the number of rows."""
+    log_scale = family.predictors(parameters, rows.design, values).log_shape / family.shape_power
+    counts = np.ones(len(rows.y)) if rows.represented is None else rows.represented
+    return np.array([(counts * np.exp(2 * log_scale)).sum(), counts.sum()])
+
+
 def icc(fitted: Fitted) -> float | pd.Series:
     _require_random(fitted, "icc")
     family, estimates = fitted.family, fitted.estimates
-    noise = estimates.dispersion if family.in_response_units else family.latent_variance
+    noise = _latent_noise(fitted)
     if noise is None:
         raise ModelError(
             f"A {family.name} model with the {family.link.name} link has no latent residual "

@@ -10,7 +10,7 @@ from panelglm._errors import ModelError, choose
 from panelglm._formula.syntax import Name, column_names
 from panelglm._formula.values import Factor, Numbers, Value, factor_of_numbers, level_names
 from panelglm._inference.averages import Averager
-from panelglm._inference.bands import _around_mean
+from panelglm._inference.bands import around_mean
 from panelglm._inference.populations import fitted_rows
 from panelglm._inference.quantities import tabulate
 from panelglm._inference.scenarios import Scenarios, Setting, present
@@ -176,7 +176,7 @@ def _bands(
     band = np.array([columns[name][..., 0] for name in ("estimate", "lower", "upper")])
     if has_means and family.support[0] == 0 and not family.link.additive:  # stay in its range
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            band[1:] = _around_mean(family, band[0], band[1:] - band[0])
+            band[1:] = around_mean(family, band[0], band[1:] - band[0])
     return band.reshape(3, len(groups), len(along.rows), -1).transpose(1, 0, 3, 2)
 
 
