@@ -200,3 +200,17 @@ def test_a_coefficient_is_infinite_if_no_separating_plane_does_without_it(seed):
     sides = np.array([[can_go(unit), can_go(-unit)] for unit in np.eye(len(fit.coef))])
     assert (fit.coef.isna() == sides.all(axis=1)).all()
     assert (np.isinf(fit.coef) == (sides.sum(axis=1) == 1)).all()
+
+
+@pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
+@pytest.mark.parametrize(("family", "moves"), [("negbin", False), ("truncated_negbin", True)])
+def test_an_empty_cell_of_the_shape_hides_only_what_the_shape_moves(family, moves):
+    rng = np.random.default_rng(2)
+    cell, x = np.arange(600) % 3, rng.normal(size=600)
+    y = rng.negative_binomial(2, 2 / (2 + np.exp(2 + 0.3 * x)))
+    data = pd.DataFrame({"y": y, "x": x, "a": cell == 1, "b": cell == 2})[y > 0]
+    fit = pg.fit("y ~ x + a", data, family, dispformula="~ a * b + x + I(2 * x)")
+    new = pd.DataFrame({"x": 0.0, "a": True, "b": [False, True]})
+    assert fit.predict(new).isna().tolist() == [False, moves]
+    assert fit.margins(terms=["x", "a"])["estimate"].isna().tolist() == [False, moves]
+    assert fit.predict(new, type="probability", values=[1])[1].isna().tolist() == [False, True]

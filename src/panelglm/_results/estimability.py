@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from panelglm._design import MAIN, Design, Floats, Mask, Matrix
+from panelglm._design import MAIN, SHAPE, Design, Floats, Mask, Matrix
 from panelglm._dummies import Dummy, any_coded
 from panelglm._errors import EstimabilityWarning, warn
 from panelglm._estimation.basis import Products
@@ -108,9 +108,19 @@ def _null_vector(plain: Model, part: str, lost: dict[str, Mask]) -> Floats:
     return np.hstack([[[weights[0] * own.intercept], [0.0]], *by_part])
 
 
-def departures(fitted: Fitted, design: Design, link: bool = False) -> Floats:
+def _bearing_vectors(fitted: Fitted, link: bool = False, chances: bool = False) -> list[Floats]:
+    """Those that bear on the link, on the mean, or on the `chances` of each outcome."""
+    shape = chances or fitted.family.shape_moves_mean
+    return [
+        own
+        for part, own in null_vectors(fitted).items()
+        if part == MAIN or (not link and (shape or part != SHAPE))
+    ]
+
+
+def departures(fitted: Fitted, design: Design, link: bool = False, chances: bool = False) -> Floats:
     """How far the null vector moves each row, before any groups' intercepts make up for it."""
-    vectors = [own for part, own in null_vectors(fitted).items() if part == MAIN or not link]
+    vectors = _bearing_vectors(fitted, link, chances)
     moved, columns = np.zeros(design.rows), _all_columns(design)
     for weights, centres in vectors:
         used = np.flatnonzero(weights[1:])
@@ -125,8 +135,8 @@ def departures(fitted: Fitted, design: Design, link: bool = False) -> Floats:
 
 def null_slopes(fitted: Fitted, design: Design) -> dict[str, Floats]:
     """The same for each column of each part, for a row's derivative."""
-    weights = np.sum([own[0, 1:] for own in null_vectors(fitted).values()], axis=0)
     ends = np.cumsum([len(matrix.names) for matrix in design.parts.values()])
+    weights = sum((own[0, 1:] for own in _bearing_vectors(fitted)), np.zeros(ends[-1]))
     return dict(zip(design.parts, np.split(weights, ends), strict=False))
 
 
@@ -163,11 +173,11 @@ def null_effects(fitted: Fitted) -> dict[str, Floats]:
     return fitted.effects.null_effects(model, moved)
 
 
-def _doubts_of_columns(fitted: Fitted, design: Design, link: bool) -> Any:
+def _doubts_of_columns(fitted: Fitted, design: Design, link: bool, chances: bool) -> Any:
     aliased, effects = null_vectors(fitted), null_effects(fitted)
     if not (effects or aliased):
         return 0
-    moved = departures(fitted, design, link)
+    moved = departures(fitted, design, link, chances)
     tolerance = NOTICEABLE + 1e-8 * np.abs(moved)
     if effects:
         zero = Predictors(np.zeros((1, design.rows)), None, 0.0)
@@ -271,9 +281,11 @@ def is_settled(fitted: Fitted, at: Predictors, mean: Floats | None) -> Mask:
     return settled if mean is None else settled | ((mean == 0).all(axis=0) & ~infinite)
 
 
-def row_doubts(fitted: Fitted, design: Design, at: Predictors, mean: Floats | None) -> Any:
+def row_doubts(
+    fitted: Fitted, design: Design, at: Predictors, mean: Floats | None, chances: bool = False
+) -> Any:
     """Each new row's `Doubt`, or 0 for them all. Without a `mean` it is for the link scale."""
-    doubts, both = _doubts_of_columns(fitted, design, mean is None), paths(fitted)
+    doubts, both = _doubts_of_columns(fitted, design, mean is None, chances), paths(fitted)
     if np.any(doubts):
         doubts *= ~is_settled(fitted, at, mean)
     if both is not None and separated_ranges(fitted):

@@ -59,10 +59,16 @@ def limiting_predictors(
 
 
 def identified(
-    fitted: Fitted, design: Design, result: Any, at: Predictors, mean: Any, blank: bool = True
+    fitted: Fitted,
+    design: Design,
+    result: Any,
+    at: Predictors,
+    mean: Any,
+    blank: bool = True,
+    chances: bool = False,
 ) -> Any:
     """The predictions for every new row. Those that the data do not identify draw a warning."""
-    doubts = row_doubts(fitted, design, at, mean)
+    doubts = row_doubts(fitted, design, at, mean, chances)
     if not np.any(doubts):
         return result
     mask = in_every_row(result, design, doubts != 0)
