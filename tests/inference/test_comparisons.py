@@ -117,6 +117,16 @@ def test_units_that_say_nothing_are_no_obstacle_to_nesting(data):
     assert absorbed.p_value[1] == pytest.approx(dummies.p_value[1])
 
 
+def test_absorbed_slopes_count_in_a_comparison(data, tmp_path):
+    with pytest.raises(pg.PanelGLMError, match="absorb different factors"):
+        pg.anova(*fits_of(data, "n ~ x + fe(top)", "n ~ x + fe(top[t])"))
+    assert pg.anova(*fits_of(data, "n ~ fe(top[t])", "n ~ x + fe(top[t])")).p_value[1] < 0.01
+    small, large = fits_of(data, "y ~ fe(id[t])", "y ~ x + fe(id[z])")
+    small.save(tmp_path / "small.pglm")
+    with pytest.warns(pg.PanelGLMWarning, match=r"does not contain the smaller's fe\(id\)"):
+        assert pg.anova(pg.load(tmp_path / "small.pglm"), large).p_value.isna().all()
+
+
 @pytest.mark.parametrize("compare", [pg.anova, pg.hausman])
 def test_weights_of_two_types_do_not_compare(data, compare):
     small = pg.fit("y ~ x", data.assign(w=1 + data.t % 3), weights="w")

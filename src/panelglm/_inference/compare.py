@@ -8,7 +8,7 @@ import pandas as pd
 
 from panelglm._errors import ConvergenceWarning, ModelError, PanelGLMWarning, warn
 from panelglm._inference.by_wald import extra_terms_test
-from panelglm._inference.nesting import obstacle
+from panelglm._inference.nesting import obstacle, removed
 from panelglm._results.distributions import chi_squared_tail, f_tail
 from panelglm._results.fitted import Fitted
 from panelglm._results.null import (
@@ -97,9 +97,8 @@ def _outcomes(fitted: Fitted) -> np.ndarray:
 
 
 def _check_likelihoods(a: Fitted, b: Fitted) -> None:
-    removed = [fit.effects.removed(fit.family, fit.sample.groups) for fit in (a, b)]
-    if removed[0] != removed[1]:
-        raise ModelError(min(own[1] for own in removed if own))
+    if (first := removed(a)) != (second := removed(b)):
+        raise ModelError(min(own[1] for own in (first, second) if own))
     if (
         a.family.same_as(b.family)
         and a.family.has_theta

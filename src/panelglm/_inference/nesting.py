@@ -33,6 +33,22 @@ def obstacle(small: Fitted, large: Fitted) -> str | None:
     return lacking and f"the larger one does not contain the smaller's {lacking}"
 
 
+def removed(fitted: Fitted) -> tuple[str, str] | None:
+    """As `Effects.removed`. A factor with slopes is another than the same without them."""
+    slopes = _slopes(fitted.recipe.outline()) if fitted.recipe.plan.slopes else {}
+    groups = {
+        f"{name}[{', '.join(sorted(slopes[name]))}]" if slopes.get(name) else name: count
+        for name, count in fitted.sample.groups.items()
+    }
+    return fitted.effects.removed(fitted.family, groups)
+
+
+def _slopes(design: Design) -> dict[str, set[str]]:
+    """By absorbed factor, the columns in which its levels have slopes."""
+    given = zip(design.absorbed, design.slopes, strict=False)
+    return {own.name: set() for own in design.absorbed} | {g.name: set(m.names) for g, m in given}
+
+
 def _parts(small: Fitted, ours: Design, theirs: Design) -> Parts:
     """The smaller's, with its one shape written out if the larger has a formula for that."""
     if SHAPE in ours.parts or SHAPE not in theirs.parts:
@@ -50,8 +66,10 @@ def _lacking_by_name(small: Fitted, large: Fitted) -> Iterator[str]:
     offsets = [{node.label for node in fit.recipe.plan.offsets} for fit in (small, large)]
     if offsets[0] != offsets[1]:
         yield "offset"
-    absorbed = {own.name for own in theirs.absorbed}
-    yield from (f"fe({own.name})" for own in ours.absorbed if own.name not in absorbed)
+    absorbed = _slopes(theirs)
+    for name, slopes in _slopes(ours).items():
+        if name not in absorbed or not slopes <= absorbed[name]:
+            yield f"fe({name})"
     covariances = {own.group: own for own in large.parameters.covariances}
     for own in small.parameters.covariances:
         cells = [

@@ -11,6 +11,7 @@ import pandas as pd
 
 from panelglm._errors import ModelError
 from panelglm._formula.values import level_name
+from panelglm._inference import nesting
 from panelglm._inference.diagnostics import pseudo_r2
 from panelglm._inference.intervals import Meaning, ratio_meanings
 from panelglm._inference.variances import variances
@@ -194,7 +195,7 @@ def _likelihood(fitted: Fitted) -> LikelihoodRow | None:
     family, effects, estimates = fitted.family, fitted.effects, fitted.estimates
     if math.isnan(estimates.loglik):
         return None
-    removed = effects.removed(family, fitted.sample.groups) or ("",)
+    removed = nesting.removed(fitted) or ("",)
     kept = np.array(fitted.parameters.names)[~np.isnan(coefficients(fitted))]
     return LikelihoodRow(
         facts.likelihood_name(fitted),
