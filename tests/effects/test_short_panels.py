@@ -31,7 +31,7 @@ def panel(units=150, waves=4, seed=0, firms=7):
 
 
 @pytest.mark.parametrize("others", [(), ("t",), ("t", "firm")])
-@pytest.mark.parametrize("options", [{"vcov": "model"}])
+@pytest.mark.parametrize("options", [{"vcov": "model"}, {"cluster": "id"}])
 def test_the_logit_is_the_conditional_one(others, options):
     data = panel()
     absorbed, dummies = ("".join(f" + {f}({name})" for name in others) for f in ("fe", "factor"))
@@ -51,6 +51,9 @@ def test_the_logit_is_the_conditional_one(others, options):
         ("b ~ x + fe(id)", "binomial", {}, (8000, 2), 1, None),
         ("b ~ x + fe(id) + fe(firm)", "binomial", {}, (6000, 3, 0, 1000), 1, None),
         ("p ~ x + fe(id) + fe(t)", "binomial", PROBIT, (1500, 8), 1, None),
+        ("p ~ x + fe(id[z])", "binomial", PROBIT, (600, 20), 1, None),
+        ("b ~ x + fe(id) + fe(firm[z])", "binomial", {}, (8000, 3), 1, None),
+        ("n ~ x + fe(id[z])", "negbin", {}, (1500, 8), 0.5, 2),
         ("b ~ x + fe(id)", "quasibinomial", {}, (1500, 8), 1, None),
         ("share ~ x + fe(id)", "quasibinomial", {}, (10000, 3), 0.5, None),
         ("n ~ x + fe(id)", "negbin", {}, (6000, 2), 0.5, 2),
@@ -76,6 +79,29 @@ def test_estimates_are_centred_on_the_truth(formula, family, options, shape, slo
 def test_panels_too_short_for_a_correction_are_refused(formula, options):
     with pytest.raises(pg.PanelGLMError, match="'id' has .*bias_correction=False"):
         pg.fit(formula, panel(firms=100), "binomial", **options)
+
+
+def test_large_and_long_panels_are_conditioned_too():
+    for data in (panel(6000, 4), panel(5, 250, firms=3)):
+        fit = pg.fit("b ~ x + fe(id) + fe(firm)", data, "binomial", vcov="model")
+        twin = pg.fit("b ~ x + factor(firm) + strata(id)", data, "binomial")
+        assert (fit.coef["x"], fit.loglik) == pytest.approx((twin.coef["x"], twin.loglik), rel=1e-5)
+        # In a large fit the columns are projected under an approximate information.
+        assert fit.se["x"] == pytest.approx(twin.se["x"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("response", "family", "options"),
+    [("n", "negbin", {}), ("p", "binomial", PROBIT | {"bias_correction": True})],
+)
+def test_errors_are_those_at_the_corrected_estimates(response, family, options):
+    """A second factor within which the units lie adds nothing, but takes the other search."""
+    data = panel(300, 7).assign(half=lambda d: d.id % 2)
+    one, two = (
+        pg.fit(f"{response} ~ x + fe(id){more}", data, family, **options)
+        for more in ("", " + fe(half)")
+    )
+    assert two.se["x"] == pytest.approx(one.se["x"], rel=0.01)
 
 
 def test_margins_come_from_the_plain_fit():
@@ -139,7 +165,11 @@ def test_theta_may_be_infinite():
 
 @pytest.mark.parametrize(
     ("formula", "options"),
-    [("b ~ x + rare + fe(id) + fe(t)", {})],
+    [
+        ("b ~ x + rare + fe(id) + fe(t)", {}),
+        ("p ~ x + rare + fe(id)", PROBIT),
+        ("p ~ x + rare + fe(id) + fe(t)", PROBIT),
+    ],
 )
 def test_a_separated_slope_leaves_the_others_corrected(formula, options):
     data = panel(100, 10)

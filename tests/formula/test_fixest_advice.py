@@ -11,6 +11,7 @@ import panelglm as pg
     ("given", "advised"),
     [
         ("nr", "fe(nr)"),
+        ("nr[exper] + year", "fe(nr[exper]) + fe(year)"),
         ("nr + year^ethn", "fe(nr) + fe(year:ethn)"),
         ("year^ethn^union + nr", "fe(year:ethn:union) + fe(nr)"),
     ],

@@ -294,6 +294,13 @@ class Ascent:
                 sums = self._look()._replace(longest=sums.longest)
         return self._pass(self._request(None, self.params), True), STALLED
 
+    def columns_left(self) -> Floats:
+        """At the present point, the columns less their projections on the effects'."""
+        left = np.empty((len(self.params), self.rows))
+        evaluate: Any = self.equations.sweep.evaluate
+        evaluate(*self._request(None, self.params), False, None, False, left)
+        return left
+
     # Separation.
 
     @cached_property

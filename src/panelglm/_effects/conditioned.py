@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask, copied
+from panelglm._effects.ascent import Ascent, least_pivot
 from panelglm._effects.conditional import Conditional
 from panelglm._effects.corrections import (
     Corrected,
@@ -28,8 +29,8 @@ from panelglm._estimation.effects import Effects, Found, Intercepts
 from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
-from panelglm._estimation.solve import Solution
-from panelglm._families.base import Family, not_whole
+from panelglm._estimation.solve import Collinear, Solution
+from panelglm._families.base import Family, Notice, not_whole
 from panelglm._kernels import CONVERGED, GRADIENT, STALLED, core
 from panelglm._options import SAMPLING
 from panelglm._rows import ByFit, Rows
@@ -38,7 +39,8 @@ MOST_TRIALS = 5_000_000  # that are written out, unless the rows are nearly as m
 MANY_ROWS = 20  # a level, from which a factor that is not conditioned on leaves little bias
 ENOUGH_ROWS = 8  # from which what it leaves can be corrected
 MOST_STEPS = 200
-EXACT_ROWS = 50_000  # up to here the information is refined, as is cheap, from 4 digits to 8
+LONGEST_QUICK = 200  # rows of a unit; the recursion takes their square
+EXACT_ROWS = 20_000  # up to here the information is refined, as is cheap, from 4 digits to 8
 
 
 def unit_of(design: Design) -> Grouping:
@@ -251,16 +253,62 @@ class SeveralFactorsConditioned(Conditioning):
     summit: Summit | None = None
     steps = 0  # in the last search; more than MOST_STEPS if it failed
 
-    def start_from(self, plain: Any, params: Floats, shrink: float) -> None:
+    @cached_property
+    def short(self) -> bool:
+        """Whether the rows are single trials, sorted by short units, as the quick kernels need."""
+        groups = self.plain.projection.groups
+        by_unit = (
+            groups.grouping is unit_of(self.rows.design) and groups.sizes.max() <= LONGEST_QUICK
+        )
+        return bool(by_unit) and _counted(self.rows)[0] is None
+
+    def ascend(self, unit: float, screen: int) -> bool:
+        """By the search that plain fits use. False if that finds no finite maximum."""
+        plain, size = self.plain, self.layout.size
+        order = plain.projection
+        eta, weights = plain.start(self.offsets[0]), order.in_order(plain.informative_weights())
+        ascent = Ascent(plain.problem, unit, np.zeros(size), eta, weights)
+        ascent.equations.sweep.condition()
+        try:
+            found = ascent.climb(False, screen)
+        except Collinear:
+            return False
+        if found.status != CONVERGED or found.path is not None:
+            return False
+        params, eta, self.steps = (
+            found.point.params,
+            order.restored(found.point.eta),
+            found.iterations,
+        )
+        if len(eta) <= EXACT_ROWS:
+            self.summit = self._climb(params, eta, True)
+        else:
+            self.summit = Summit(params, self.moments(eta), order.restored(ascent.columns_left()))
+        return True
+
+    def start_from(self, params: Floats, shrink: float) -> None:
         """From the plain maximum, which knows the rows that are predicted perfectly."""
-        self.plain, eta = plain, plain.predictors(params)[0]
+        vars(self).pop("trials", None)
+        eta = self.plain.predictors(params)[0]
         offset = 0.0 if self.offsets[0] is None else self.offsets[0]
         self.summit = self._climb(params * shrink, (eta - offset) * shrink + offset, True)
 
     @cached_property
     def trials(self) -> Trials:
-        weights = self.plain.informative_weights()
-        return Trials(self.family, self.rows, None if weights is None else weights > 0)
+        weights, unit = self.plain.informative_weights(), unit_of(self.rows.design)
+        # The kernels pass over whole units that never vary, but other rows must be taken out.
+        whole = weights is self.plain.peeled and self.plain.infinite.keys() <= {unit.name}
+        return Trials(self.family, self.rows, None if whole else weights > 0)
+
+    def moments(self, eta: Floats) -> RowMoments:
+        if not self.short:
+            return self.trials.moments(eta)
+        order = self.plain.projection
+        y, weights, own = map(
+            order.in_order, (self.y, fitted_weights(self), np.ascontiguousarray(eta))
+        )
+        _, residuals, curvatures = core.conditional_rows(y, weights, own, order.groups.starts)
+        return RowMoments(eta, order.restored(residuals), -order.restored(curvatures))
 
     def informative_groups(self) -> ByFit:
         return self.plain.informative_groups()
@@ -280,7 +328,7 @@ class SeveralFactorsConditioned(Conditioning):
 
     def _climb(self, params: Floats, eta: Floats, free: bool) -> Summit:
         """By Newton's method under the approximate information; in the params too, if `free`."""
-        x, at, unit = self.standardised(), self.trials.moments(eta), 1.0
+        x, at, unit = self.standardised(), self.moments(eta), 1.0
         if self.rows.weights is not None:
             unit = float(self.rows.weights.mean())
         for self.steps in range(1, MOST_STEPS + 2):  # noqa: B020
@@ -293,7 +341,7 @@ class SeveralFactorsConditioned(Conditioning):
             # The likelihood is concave, so its slope along the move says whether that is too long.
             length = 1.0
             while True:
-                trial = self.trials.moments(at.eta + length * move)
+                trial = self.moments(at.eta + length * move)
                 if move @ trial.residuals > -0.5 * slope or length < 1e-9:
                     break
                 length /= 2
@@ -303,9 +351,7 @@ class SeveralFactorsConditioned(Conditioning):
     def _refined(self, x: Floats, at: RowMoments) -> Floats:
         """Projected under the exact information, whose products are differences of residuals."""
         for _ in range(3 if len(x) else 0):
-            products = [
-                at.residuals - self.trials.moments(at.eta + 1e-6 * own).residuals for own in x
-            ]
+            products = [at.residuals - self.moments(at.eta + 1e-6 * own).residuals for own in x]
             x = x - 1e6 * self._projected(x[:0], np.array(products), at.weights)[1]
         return x
 
@@ -331,14 +377,18 @@ class SeveralFactorsConditioned(Conditioning):
         summit = self._summit_at(params)
         return (summit.columns * summit.at.residuals).T, None
 
-    def bias(self, params: Floats) -> Floats:
-        """Of the score, from the intercepts that are estimated."""
-        summit, design = self._summit_at(params), self.rows.design
+    def correct(self) -> None:
+        """Take from the params the bias that is due to the intercepts that are estimated."""
+        summit, design = self.summit, self.rows.design
+        assert summit is not None
         weights = fitted_weights(self)
         chances = self.y - summit.at.residuals / np.where(weights > 0, weights, np.inf)
         eta = self.family.link.near(chances.clip(1e-12, 1 - 1e-12))[None]
         others = tuple(own for own in design.absorbed if own is not unit_of(design))
-        return summit.columns @ bias_by_row(self, eta, weights, others)[0][0]
+        x, (bias,) = summit.columns, bias_by_row(self, eta, weights, others)[0]
+        move = core.invert(x * summit.at.weights @ x.T) @ (x @ bias)
+        if np.abs(move).max() < 1:  # else the slopes are infinite, and have no bias
+            self.summit = Summit(summit.params - move, self.moments(summit.at.eta - move @ x), x)
 
 
 class Conditioned(Debiased):
@@ -355,33 +405,38 @@ class Conditioned(Debiased):
     def search(self, model: Model) -> Found:
         if len(model.design.absorbed) == 1:
             return Conditional().search(model)
-        found = Plain().search(plain_model(model))
-        lengths, unit = Lengths.of(found.model), unit_of(model.design)
-        counts = dict(
-            zip((own.name for own in model.design.absorbed), lengths.intercepts, strict=True)
-        )
+        lengths, unit, design = Lengths.of(model), unit_of(model.design), model.design
+        counts = dict(zip((own.name for own in design.absorbed), lengths.intercepts, strict=True))
         units = counts.pop(unit.name)
         others = max(sum(counts.values()) - len(counts), 1)
         if lengths.trials < ENOUGH_ROWS * others and model.layout.coefficients:
-            corrected = model.but(effects=Corrected())
-            return corrected.effects.search(corrected)
+            return Corrected().search(model.but(effects=Corrected()))
         # The bias is in proportion to the other intercepts, and the error to the root of the rows.
-        if lengths.trials < others * max(others, MANY_ROWS):
-            model = model.but(effects=ConditionedAndCorrected())
-        elif not self.maximises:
-            model = model.but(effects=Conditioned())
-        likelihood, plain = model.likelihood, found.solution
-        likelihood.start_from(found.model.likelihood, plain.params, 1 - units / lengths.trials)
+        material = lengths.trials < others * max(others, MANY_ROWS)
+        model = copied(model)
+        model.effects = ConditionedAndCorrected() if material else Conditioned()
+        likelihood, notices = model.likelihood, tuple[Notice, ...]()
+        if not (likelihood.short and likelihood.ascend(model.unit, model.to_screen)):
+            plain = plain_model(model)
+            likelihood.plain = plain.likelihood
+            found = Plain().search(plain)
+            likelihood.start_from(found.solution.params, 1 - units / lengths.trials)
+            notices = found.notices
+        if material and model.layout.coefficients:
+            likelihood.correct()
         params, steps = likelihood.summit.params, likelihood.steps
         value, _, information = likelihood.evaluate(params)
-        if not model.effects.maximises and model.layout.coefficients:
-            move = core.invert(information) @ likelihood.bias(params)
-            if np.abs(move).max() < 1:  # else the slopes are infinite, and have no bias
-                params = params - move
-                value, _, information = likelihood.evaluate(params)
         status, inverse = CONVERGED if steps <= MOST_STEPS else STALLED, core.invert(information)
-        solution = Solution(status, steps, plain.least_pivot, params, value, information, inverse)
-        return Found(model, model.objective(), solution, found.absorbed - unit.count, found.notices)
+        pivot = least_pivot(information, inverse)
+        solution = Solution(status, steps, pivot, params, value, information, inverse)
+        return Found(
+            model, model.objective(), solution, likelihood.plain.rank() - unit.count, notices
+        )
+
+    def null_effects(self, model: Model, values: Floats | None) -> dict[str, Floats]:
+        plain = plain_model(model)
+        plain.bound = model.likelihood.plain
+        return super().null_effects(plain, values)
 
     def method(self, model: Model) -> str:
         return (

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping, copied
+from panelglm._design import MAIN, Design, Floats, Grouping
+from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.stacked_levels import Plain, fitted_predictors
 from panelglm._errors import ModelError
 from panelglm._estimation.data import add_each
@@ -55,12 +56,20 @@ class Lengths(NamedTuple):
         )
 
 
+def _width(design: Design, levels: Grouping) -> int:
+    """The effects of each level. A slope biases the estimates about as much as an intercept."""
+    return 1 + len(design.slope_columns(levels.name))
+
+
 def _lengths(likelihood: Likelihood) -> tuple[ByFit, ...]:
     rows, kept = likelihood.rows, likelihood.informative_rows()
     each = rows.trials if rows.weight_type == SAMPLING else rows.weights
     each = np.ones(len(rows.y)) if each is None else each
     trials = rows.reduce(each if kept is None else each * kept)
-    return trials, *(count_informative(likelihood, own) for own in rows.design.absorbed)
+    return trials, *(
+        count_informative(likelihood, own) * _width(rows.design, own)
+        for own in rows.design.absorbed
+    )
 
 
 def _by_row(likelihood: Likelihood) -> Family:
@@ -89,8 +98,8 @@ def bias_by_row(
                 levels.codes
             ]
             own = own[0] * mean, own[1] * mean
-        slopes += own[0]
-        value += own[1]
+        slopes += own[0] * _width(rows.design, levels)
+        value += own[1] * _width(rows.design, levels)
     return slopes, value, curvatures
 
 
@@ -100,15 +109,19 @@ def fitted_weights(likelihood: Likelihood) -> Floats:
     return np.ones(len(likelihood.y)) if weights is None else weights
 
 
-def _score_bias(likelihood: Any, params: Floats, share: ByFit) -> tuple[Floats, ByFit]:
+def _score_bias(
+    likelihood: Any, params: Floats, share: ByFit, separated: bool = False
+) -> tuple[Floats, ByFit]:
     """In the params; and for a family with theta, the slope of the last in log(theta)."""
     family, rows, design = _by_row(likelihood), likelihood.rows, likelihood.rows.design
     predictors, kept = fitted_predictors(likelihood, params), likelihood.informative_rows()
     weights = fitted_weights(likelihood)
+    if separated:  # rows on their way to infinity would count as much as any in their level
+        weights = weights * (family.link.inverse(predictors[0])[1] > 1e-7)
     weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
     slopes, _, curvatures = bias_by_row(likelihood, predictors, weights, design.absorbed)
     # The intercepts move to take up this much of the bias, which then reaches no slope.
-    if len(design.absorbed) == 1:
+    if len(design.absorbed) == 1 and not design.slopes:
         levels = design.absorbed[0]
         taken = (np.bincount(levels.codes, slopes[0]) / level_sums(levels, curvatures[0]))[
             levels.codes
@@ -156,10 +169,14 @@ def times(matrix: Floats, vector: Floats) -> Floats:
     return np.einsum("...ij,...j->...i", matrix, vector)
 
 
-def _unasked(model: Model) -> Model:
-    other = copied(model)
-    other.options = model.options._replace(bias_correction=False)
-    return other
+def _moved(found: Found, solution: Solution) -> Found:
+    """At other estimates. What the search knew of separation holds, but not its inverse."""
+    if (known := found.separation) is not None:
+        inverse = solution.inverse
+        if known.direction is not None:
+            inverse = limited_inverse(solution.information, known.flat)
+        known = known._replace(inverse=inverse)
+    return found._replace(solution=solution, separation=known)
 
 
 def plain_model(model: Model) -> Model:
@@ -189,28 +206,27 @@ class Corrected(Debiased):
     name, maximises = "absorbed, corrected", False
 
     def search(self, model: Model) -> Found:
-        found = super().search(_unasked(model))
-        found.model.options = model.options
+        found = super().search(model)
         model, objective, solution = found[:3]
         data, asked = model.data, model.options.bias_correction
         if not model.layout.coefficients or data.singles_out(solution.status != CONVERGED):
             return found
         dispersion = self._dispersion(model, solution)
         self._check_length(model, dispersion)
-        bias = model.total("apply", _score_bias, solution.params, dispersion, merge=add_each)[0]
-        separation = find_separation(model.fork(), objective, solution)
+        separation = found.separation or find_separation(model.fork(), objective, solution)
+        separated = separation is not None and separation.direction is not None
+        arguments = solution.params, dispersion, separated
+        bias = model.total("apply", _score_bias, *arguments, merge=add_each)[0]
         inverse = solution.inverse if separation is None else separation.inverse
         params = solution.params - times(inverse, bias)
         value, _, information = data.evaluate(objective, params, EXPECTED)
-        if data.singles_out(~np.isfinite(value)) or (asked and separation is not None):
+        if data.singles_out(~np.isfinite(value)) or (asked and separated):
             raise ModelError(
                 "A bias correction needs finite slopes, but some columns predict the outcome "
                 "perfectly, or nearly; fit with bias_correction=False to see which."
             )
         corrected = {"params": params, "value": value, "information": information}
-        return found._replace(
-            solution=solution._replace(**corrected, inverse=core.invert(information))
-        )
+        return _moved(found, solution._replace(**corrected, inverse=core.invert(information)))
 
     def _dispersion(self, model: Model, solution: Solution) -> ByFit:
         """Shares that vary less than a binomial's bias the slopes less, in proportion."""
@@ -247,13 +263,15 @@ class Adjusted(Plain):
     name, corrects_bias = "absorbed, adjusted", True
 
     def search(self, model: Model) -> Found:
-        found = super().search(_unasked(model))
-        found.model.options = model.options
+        found = super().search(model)
         model, objective, plain = found[:3]
         data, family = model.data, model.family
         data.singles_out(not family.link.unbounded)
         # Intercepts that the factors share are estimated once.
-        levels = sum(map(data.group_count, range(len(model.design.absorbed))))
+        levels = sum(
+            data.group_count(k) * _width(model.design, own)
+            for k, own in enumerate(model.design.absorbed)
+        )
         share = 1 - (levels - found.absorbed) / np.maximum(sum(Lengths.of(model).intercepts), 1)
         params, step = plain.params.copy(), np.zeros_like(plain.params)
         # The maximum is often at an infinite theta, where the root is not.
@@ -281,9 +299,8 @@ class Adjusted(Plain):
         solution = Solution(status, steps, plain.least_pivot, params, value, information, inverse)
         model = model.evaluated(penalty=Penalty(params, bias, curvature))
         excess = model.total("apply", _likelihood_bias, params) * share
-        return found._replace(
-            model=model, objective=model.objective(), solution=solution, excess=excess
-        )
+        found = found._replace(model=model, objective=model.objective(), excess=excess)
+        return _moved(found, solution)
 
     def method(self, model: Model) -> str:
         return "adjusted profile likelihood, intercepts absorbed"

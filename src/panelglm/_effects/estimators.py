@@ -1,10 +1,14 @@
 """Which estimator fe() stands for."""
 
 from panelglm._design import Design
-from panelglm._effects.conditioned import Conditioned, ConditionedAndCorrected, can_condition
+from panelglm._effects.conditioned import (
+    Conditioned,
+    ConditionedAndCorrected,
+    can_condition,
+    unit_of,
+)
 from panelglm._effects.corrections import Adjusted, Corrected
 from panelglm._effects.stacked_levels import Plain
-from panelglm._errors import ModelError
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Effects
 from panelglm._estimation.solve import some
@@ -23,16 +27,6 @@ class FixedEffects(Plain):
         super().check_design(family, design, options)
 
     def estimator(self, family: Family, data: Data, options: Options) -> Effects:
-        chosen = self._for_intercepts(family, data, options)
-        if data.design.slopes and type(chosen) is not Plain:
-            raise ModelError(
-                f'With a slope for each level, family="{family.name}" is biased unless every level '
-                "has many rows, and no correction holds. Pass bias_correction=False for plain "
-                "maximum likelihood, or use random slopes such as (t | id)."
-            )
-        return chosen
-
-    def _for_intercepts(self, family: Family, data: Data, options: Options) -> Effects:
         asked = options.bias_correction
         if asked is not None and not asked:
             return Plain()
@@ -45,7 +39,10 @@ class FixedEffects(Plain):
             return Plain()
         if data.design.lagged_response:
             return Plain()
-        if family.has_likelihood and family.conditioning and family.link is family.conditioning[1]:
+        logit = (
+            family.has_likelihood and family.conditioning and family.link is family.conditioning[1]
+        )
+        if logit and not data.design.slope_columns(unit_of(data.design).name):
             # Stacked fits share one estimator, so those that may need another are made alone.
             if data.outcome.weight_type is None and not some(
                 data.outcome.trials != data.outcome.rows

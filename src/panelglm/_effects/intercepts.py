@@ -198,7 +198,7 @@ class AbsorbedLikelihood(Likelihood):
         """Where the grouped kernel's last search for the intercepts ended."""
         return self._starts(self.rows.design.main.offset)
 
-    def _start(self, fixed: Floats | None) -> Floats | None:
+    def start(self, fixed: Floats | None) -> Floats | None:
         """The predictors from which a search starts, on the sorted rows."""
         if self.family.linear:
             return None if fixed is None else np.array(self.projection.in_order(fixed))
@@ -217,7 +217,7 @@ class AbsorbedLikelihood(Likelihood):
     def climb(self, unit: float, screen: int) -> Optimum:
         """To the maximum, which is then kept. The first `screen` columns may be `Collinear`."""
         vars(self).pop("_informative_rows", None)
-        eta, params = self._start(self.rows.design.main.offset), np.zeros(self.layout.size)
+        eta, params = self.start(self.rows.design.main.offset), np.zeros(self.layout.size)
         ascent = Ascent(self.problem, unit, params, eta, self.projection.in_order(self.weights))
         try:
             self.optimum = ascent.climb(False, screen, True)
@@ -240,7 +240,7 @@ class AbsorbedLikelihood(Likelihood):
             found = ascent.climb(True, 0, expected)
             if found.status == CONVERGED:
                 return ascent, found
-        eta = self._start(super().predictors(params)[0])
+        eta = self.start(super().predictors(params)[0])
         ascent = Ascent(
             self.problem, self._unit, params, eta, self.projection.in_order(self.weights)
         )

@@ -21,6 +21,7 @@ cdef struct Stretch:
     vec* columns  # a stride apart
     vec* z  # for each block of LANES columns, a vector for each row
     (vec*) weight, before
+    vec* recursions  # NULL unless the likelihood is conditional
 
 
 cdef inline void add_row_products(
@@ -125,8 +126,15 @@ cdef class Sweep(TableSum):
         c.columns, c.z, c.weight, c.before = v, v + wide, v + 2 * wide, v + 2 * wide + s
         fill(v, 2 * wide, 0.0)
         c.rows = rows_in(c.before + 3 * s, s, predictors, False)
+        c.recursions = NULL
         c.rows.y, c.rows.w = c.before + s, c.before + 2 * s
         return 0
+
+    def condition(self):
+        """From now on, take a logit's likelihood given each group's total."""
+        cdef Py_ssize_t k
+        for k in range(self.workers):
+            self.chunks[k].recursions = self.vectors(conditional_scratch(self.factors.longest))
 
     cdef inline void read(self, const Stretch* c, const double* data, vec* out, double absent) noexcept nogil:
         cdef Py_ssize_t i, whole = c.count // LANES
@@ -211,7 +219,10 @@ cdef class Sweep(TableSum):
         cdef vec d1, w, change, u, floor, least = self.least, ridge = self.ridge, loss = -self.loss
         cdef lanemask live
         cdef bint positive = self.positive
-        family_rows(&self.source.family, &r, self.expected)
+        if c.recursions:
+            condition_groups(r, self.factors.start + c.first, c.last - c.first, c.recursions)
+        else:
+            family_rows(&self.source.family, &r, self.expected)
         add_eta_free_terms(&self.source.family, &r)
         for i in range(r.n):
             live = less(0.0, r.w[i])
