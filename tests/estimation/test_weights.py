@@ -188,3 +188,21 @@ def test_uninformative_units_change_no_error(cell, options):
     fit, other = (cell.fit(pd.concat(parts), **options) for parts in ([data, *extra], [data]))
     assert_same(fit, other, {name: METHODS[name] for name in ("tidy", "shape", "wald")}, 1e-4)
     assert fit.df_resid == other.df_resid and fit.nobs == len(data) + sum(map(len, extra))
+
+
+@pytest.mark.parametrize("options", [{}, {"vcov": "HC1"}, {"cluster": ["id", "t"]}], ids=str)
+@pytest.mark.parametrize("effects", ["fe(id[t])", "fe(id[t]) + fe(t)"])
+def test_units_that_their_slopes_fit_exactly_change_no_error(effects, options):
+    data = panel(Cell("gaussian", "identity", "fe"), SIZES, seed=3).assign(w=1)
+    pairs = data[:30].assign(id=100 + np.arange(30) // 2, t=np.arange(30) % 2)
+
+    def tidy(*parts, **weights):
+        return pg.fit(f"y ~ x + {effects}", pd.concat(parts), **options, **weights).tidy()
+
+    np.testing.assert_allclose(tidy(data, pairs), tidy(data), rtol=1e-6)
+    twice = pairs.assign(w=1 + pairs.t)
+    np.testing.assert_allclose(
+        tidy(data, twice, weights="w", weight_type="frequency"),
+        tidy(data, twice.loc[twice.index.repeat(twice.w)]),
+        rtol=1e-6,
+    )

@@ -109,3 +109,20 @@ def test_a_pickle_holds_only_the_columns_of_the_model(maker, kind):
     pd.testing.assert_frame_equal(again.margins(), fit.margins())
     with pytest.raises(pg.PanelGLMError, match="no column 'small'"):
         again.update(". ~ . + small")
+
+
+@pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
+@pytest.mark.parametrize("effects", ["fe(id)", "fe(id) + fe(t)", "fe(id[z])", "(1 | id) + (1 | t)"])
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial", "negbin"])
+def test_a_fit_that_has_been_used_still_pickles(family, effects):
+    rng = np.random.default_rng(0)
+    unit, t = np.divmod(np.arange(600), 40)
+    x, z = rng.normal(size=(2, 600))
+    y = rng.negative_binomial(2, 2 / (2 + np.exp(0.3 * x + np.sin(unit) / 2)))
+    data = {"y": y > 0 if family == "binomial" else y, "x": x, "z": z, "id": unit, "t": t}
+    plain = {"bias_correction": False} if "[" in effects and family == "negbin" else {}
+    fit = pg.fit(f"y ~ x + {effects}", data, family, **plain)
+    margins, band, _ = fit.margins(), fit.predict(data, interval=0.9), fit.summary()
+    again = pickle.loads(pickle.dumps(fit))
+    np.testing.assert_allclose(again.margins(), margins, rtol=1e-6)
+    np.testing.assert_allclose(again.predict(data, interval=0.9), band, rtol=1e-6)

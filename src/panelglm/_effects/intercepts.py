@@ -5,14 +5,14 @@ grouped kernel that quadrature uses does the search, for stacked fits too. Other
 """
 
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping, Mask, Matrix, copied
 from panelglm._effects.ascent import Ascent, Optimum, Problem
 from panelglm._effects.groups import INTERCEPT_EFFECT
-from panelglm._effects.projection import Projection
+from panelglm._effects.projection import Projection, fitted_by_slopes
 from panelglm._effects.separated import Move
 from panelglm._errors import DataError
 from panelglm._estimation.layout import Layout
@@ -50,6 +50,10 @@ class AbsorbedLikelihood(Likelihood):
         if "modes" in vars(self):
             other.modes = self.modes.copy()
         return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Kernels do not pickle, and are made again."""
+        return {name: own for name, own in vars(self).items() if name != "problem"}
 
     # Rows that say nothing.
 
@@ -117,7 +121,7 @@ class AbsorbedLikelihood(Likelihood):
 
     @cached_property
     def _informative_rows(self) -> Mask | None:
-        """Neither predicted perfectly, nor alone in a level once such rows are gone."""
+        """Neither predicted perfectly, nor fitted exactly by a level once such rows are gone."""
         absorbed, copies = self.rows.design.absorbed, self.rows.copies
         weights = self._limit_weights()
         kept = None if weights is None else weights > 0
@@ -130,11 +134,19 @@ class AbsorbedLikelihood(Likelihood):
         sizes.append(
             self.groups.sizes if whole_groups else self.groups.summarise(np.array(kept, float))[0]
         )
-        if sizes[-1].min(initial=2, where=self.live) > 1 and all(s.min() > 1 for s in sizes[:-1]):
+        terms = 1 + max((len(own.columns) for own in self.rows.design.slopes), default=0)
+        least = [sizes[-1].min(initial=terms + 1, where=self.live), *map(np.min, sizes[:-1])]
+        if min(least) > terms:
             return kept
         kept = np.ones(len(self.y), bool) if kept is None else kept
         codes, counts = [g.codes for g in absorbed], [g.count for g in absorbed]
-        core.drop_singletons(codes, counts, kept, None if copies is None else copies > 1)
+        repeated = None if copies is None else copies > 1
+        for _ in range(MOST_PEELS):
+            core.drop_singletons(codes, counts, kept, repeated)
+            exact = fitted_by_slopes(self.rows.design, kept, copies)
+            if not exact.any():
+                break
+            kept &= ~exact
         return kept
 
     def _rank(self, weights: Floats | None) -> tuple[ByFit, bool]:

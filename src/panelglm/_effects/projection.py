@@ -74,6 +74,21 @@ def _factor(grouping: Grouping, codes: Ints, slopes: tuple[Floats, ...], plain: 
     return Factor(grouping.name, codes, count, slopes, tuple(columns[1:]), transform)
 
 
+def fitted_by_slopes(design: Design, kept: Mask, copies: Floats | None) -> Mask:
+    """The kept rows that a level's intercept and slopes fit exactly, for want of more rows."""
+    exact = np.zeros(design.rows, bool)
+    for grouping, matrix in zip(design.absorbed, design.slopes, strict=False):
+        sizes = np.bincount(grouping.codes, kept if copies is None else kept * copies)
+        rows = np.flatnonzero(kept & (sizes <= 1 + len(matrix.columns))[grouping.codes])
+        if not len(rows):
+            continue
+        codes, slopes = grouping.codes[rows], tuple(column[rows] for column in matrix.columns)
+        columns = _factor(grouping, codes, slopes, False).columns
+        leverages = (1 + sum(column**2 for column in columns)) / np.bincount(codes)[codes]
+        exact[rows[leverages > 1 - 1e-9]] = True
+    return exact if copies is None else exact & (copies <= 1)
+
+
 class Projection:
     """It is not changed once made. With `plain`, slopes keep the columns that were given."""
 
@@ -84,6 +99,10 @@ class Projection:
         first, *others = sorted(design.absorbed, key=lambda g: -g.count * (1 + len(slopes(g.name))))
         self.design, self.plain, self.others = design, plain, others[::-1]
         self.groups, self.asked_threads = arrange(first, fits), threads
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Kernels do not pickle, and are made again."""
+        return {name: own for name, own in vars(self).items() if name != "kernels"}
 
     @property
     def threads(self) -> int:
