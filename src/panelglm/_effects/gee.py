@@ -1,5 +1,6 @@
 """Generalised estimating equations: a population-averaged GLM with a working correlation."""
 
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -40,7 +41,7 @@ class Equations(NamedTuple):
 class GeeLikelihood(PooledLikelihood):
     """Its objective is that of independent rows, and its scores are the estimating equations'."""
 
-    latest: Equations | None = None  # which is a function of its params alone
+    latest: Equations | None = None
 
     @cached_property
     def correlation(self) -> Correlation:
@@ -49,19 +50,26 @@ class GeeLikelihood(PooledLikelihood):
         return CORRELATIONS[term.structure](self.rows, self.columns, self.layout.bases[MAIN])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: own for k, own in vars(self).items() if k not in ("correlation", "latest")}
+        return {k: own for k, own in vars(self).items() if k != "correlation"}
+
+    def _blank_sums(self) -> tuple[Floats, Floats]:
+        """For the units' scores, and the cross-products."""
+        width = self.correlation.kernel.width
+        return np.empty((len(self.correlation.starts) - 1, width)), np.zeros((width, width))
 
     def _runs(
-        self, correlation: Floats, roots: Floats, residuals: Floats, scores: Floats
+        self, correlation: Floats, roots: Floats, residuals: Floats, scores: Floats, products: Floats
     ) -> Iterator[Floats]:
         """The whitened rows of a few units at a time, each in the memory of the last."""
         kernel, starts = self.correlation.kernel, self.correlation.starts
         cuts = starts.searchsorted(np.arange(0, starts[-1], max(RUN // kernel.width, 256)))
         cuts = np.unique(np.append(cuts, len(starts) - 1))
-        buffer = np.empty((np.diff(starts[cuts]).max(), kernel.width))
+        memory = np.empty(np.diff(starts[cuts]).max() * kernel.width + 8)
+        skipped = -memory.ctypes.data % 64 // 8  # so that no vector straddles two cache lines
+        buffer = memory[skipped : skipped - 8].reshape(-1, kernel.width)
         for first, last in pairwise(cuts.tolist()):
             run = buffer[: starts[last] - starts[first]]
-            if not kernel.whiten(correlation, roots, residuals, first, last, run, scores):
+            if not kernel.whiten(correlation, roots, residuals, first, last, run, scores, products):
                 raise self.correlation.not_definite(correlation)
             yield run
 
@@ -76,11 +84,10 @@ class GeeLikelihood(PooledLikelihood):
         if not np.isfinite(value + dispersion):
             return None
         correlation = working.estimate(residuals * (dispersion**-0.5 if dispersion > exact else 0))
-        scores = np.empty((len(working.starts) - 1, working.kernel.width))
-        products = np.zeros((size + 1, size + 1))
-        for run in self._runs(correlation, roots, residuals, scores):
-            products += run[:, : size + 1].T @ run[:, : size + 1]
-        sums = scores[:, :size], products[-1, :-1], products[:-1, :-1].copy()
+        scores, products = self._blank_sums()
+        deque(self._runs(correlation, roots, residuals, scores, products), maxlen=0)
+        lower = np.tril(products[:size, :size])
+        sums = scores[:, :size], products[size, :size], lower + np.tril(lower, -1).T
         self.latest = latest = Equations(params, value, dispersion, correlation, *sums)
         return latest
 
@@ -95,8 +102,7 @@ class GeeLikelihood(PooledLikelihood):
     def whitened(self, params: Floats) -> tuple[Floats, Ints | None]:
         working = self.correlation
         roots, residuals = map(working.sorted, self.standardised_rows(params)[1:])
-        scores = np.empty((len(working.starts) - 1, working.kernel.width))
-        runs = self._runs(self.solved(params).correlation, roots, residuals, scores)
+        runs = self._runs(self.solved(params).correlation, roots, residuals, *self._blank_sums())
         return np.concatenate([run[:, : len(params) + 1].copy() for run in runs]), working.order
 
 
@@ -194,11 +200,19 @@ def _refuse_separation(found: Found) -> None:
 
 
 def _score(model: Model, pooled: Solution, at: Equations) -> Solution:
-    status, length, before = STALLED, 1.0, None
+    status, length, before, decrement = STALLED, 1.0, None, 0.0
     for steps in range(MOST_STEPS + 1):
         inverse = core.invert(at.information)
         step = inverse @ at.gradient
-        if step @ at.gradient <= SETTLED * at.dispersion + TIGHT * model.unit:
+        earlier, decrement = decrement, abs(float(step @ at.gradient))
+        tolerance = SETTLED * at.dispersion + TIGHT * model.unit
+        if decrement <= tolerance:
+            status = CONVERGED
+        elif model.data.large and decrement < min(
+(10 * tolerance * earlier) ** 0.5, tolerance * model.outcome.nobs):
+            # At this rate the step is the last, and it moves the residuals by under 1e-5 of their
+            # size, so the sums need no further pass.
+            model.likelihood.latest = at = at._replace(params=at.params + step)
             status = CONVERGED
         if status == CONVERGED or steps == MOST_STEPS:
             break

@@ -6,6 +6,9 @@
 cpdef enum Structure:
     INDEPENDENCE, EXCHANGEABLE, AR1, UNSTRUCTURED
 
+cdef enum:
+    READ_AHEAD = 64  # rows
+
 
 cdef inline void combine_rows(
     double* row, double own, const double* other, double share, Py_ssize_t width
@@ -13,6 +16,39 @@ cdef inline void combine_rows(
     cdef Py_ssize_t j
     for j in range(width // LANES):
         store(row + j * LANES, own * load(row + j * LANES) + share * load(other + j * LANES))
+
+
+cdef inline void sum_rows(
+    double* out, const double* z, Py_ssize_t n, Py_ssize_t width, const double* weight, Py_ssize_t stride
+) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef vec running
+    for j in range(width // LANES):
+        running = 0.0
+        for i in range(n):
+            running = running + weight[i * stride] * load(z + i * width + j * LANES)
+        store(out + j * LANES, running)
+
+
+cdef void add_row_products(
+    double* out, const double* z, Py_ssize_t n, Py_ssize_t size, Py_ssize_t width
+) noexcept nogil:
+    """The lower triangle of z' z, four rows of it at a time."""
+    cdef Py_ssize_t a, i, j, k
+    cdef const double* row
+    cdef vec[4] tile
+    cdef vec v
+    for a in range(0, size, 4):
+        for j in range(min(a + 3, size - 1) // LANES + 1):
+            for k in range(4):
+                tile[k] = load(out + (a + k) * width + j * LANES)
+            for i in range(n):
+                row = z + i * width
+                v = load(row + j * LANES)
+                for k in range(4):
+                    tile[k] = tile[k] + row[a + k] * v
+            for k in range(4):
+                store(out + (a + k) * width + j * LANES, tile[k])
 
 
 cdef inline double whole_power(double base, Py_ssize_t exponent) noexcept nogil:
@@ -39,31 +75,38 @@ cdef class CorrelatedRows(Arena):
         self.rows, self.units, self.columns = len(waves), len(starts) - 1, len(columns)
         if starts[0] != 0 or starts[self.units] != self.rows or (np.diff(starts) < 0).any():
             raise IndexError("the units must cover the rows in order")
-        self.width = (self.intercept + self.columns + LANES) // LANES * LANES
+        j = max(LANES, 4)
+        self.width = (self.intercept + self.columns + j) // j * j
         self.data = <const double**>self.take((self.columns + 1) * sizeof(double*))
         for j in range(self.columns):
             self.data[j] = <double*>self.hold(columns[j], cnp.NPY_DOUBLE, self.rows)
-        self.centre = <double*>self.hold(centre, cnp.NPY_DOUBLE, self.columns)
-        self.scale = <double*>self.hold(scale, cnp.NPY_DOUBLE, self.columns)
+        padded = np.zeros((2, self.width))
+        padded[:, self.intercept : self.intercept + self.columns] = centre, scale
+        self.centre = <double*>self.hold(padded, cnp.NPY_DOUBLE, 2 * self.width)
+        self.scale = self.centre + self.width
         self.loading = <double*>self.hold(loadings, cnp.NPY_DOUBLE, self.rows)
         self.start = <Py_ssize_t*>self.hold(starts, cnp.NPY_INTP, self.units + 1)
         self.wave = <Py_ssize_t*>self.hold(waves, cnp.NPY_INTP, self.rows)
 
-    def whiten(self, correlation, roots, residuals, Py_ssize_t first, Py_ssize_t last, result, scores):
+    def whiten(
+        self, correlation, roots, residuals, Py_ssize_t first, Py_ssize_t last, result, scores, products
+    ):
         """Fill `result` with the rows of units `first` to `last`, and their rows of `scores`.
 
+        Their cross-products are added to the lower triangle of `products`.
         A row is its standardised columns times its root, and then its residual. `correlation` is
         one by one, or the whole matrix. Returns whether each unit's is positive definite.
         """
         if not 0 <= first <= last <= self.units:
             raise IndexError("the units are out of range")
         cdef Py_ssize_t g, i, j, n, count = len(correlation), width = self.width
-        cdef Py_ssize_t size = self.intercept + self.columns, base = self.start[first]
+        cdef Py_ssize_t size = self.intercept + self.columns, base = self.start[first], ready = base, added = base
         cdef const double* given = floats(correlation, count * count)
         cdef const double* root = floats(roots, self.rows)
         cdef const double* residual = floats(residuals, self.rows)
         cdef double* out = floats(result, (self.start[last] - base) * width)
         cdef double* score = floats(scores, self.units * width)
+        cdef double* product = floats(products, width * width)
         scratch = np.zeros(width + count * count)
         cdef double* spare = floats(scratch, width + count * count)
         cdef double* z
@@ -72,7 +115,11 @@ cdef class CorrelatedRows(Arena):
             for g in range(first, last):
                 i, n = self.start[g], self.start[g + 1] - self.start[g]
                 z = out + (i - base) * width
-                self.read(i, n, root, residual, z)
+                # Reading ahead lets the scalar stores retire before they are loaded as vectors.
+                while ready < min(i + n + READ_AHEAD, self.start[last]):
+                    j = min(READ_AHEAD, self.start[last] - ready)
+                    self.read(ready, j, root, residual, out + (ready - base) * width)
+                    ready += j
                 if self.structure == EXCHANGEABLE:
                     definite &= self.exchangeable(given[0], i, n, z, spare)
                 elif self.structure == AR1:
@@ -86,9 +133,10 @@ cdef class CorrelatedRows(Arena):
                     if not definite:
                         break
                     self.substitute(spare + width, n, z)
-                clear(score + g * width, width)
-                for j in range(n):
-                    combine_rows(score + g * width, 1.0, z + j * width, z[j * width + size], width)
+                sum_rows(score + g * width, z, n, width, z + size, width)
+                if i + n - added >= READ_AHEAD or g == last - 1:
+                    add_row_products(product, out + (added - base) * width, i + n - added, size + 1, width)
+                    added = i + n
         return definite
 
     cdef inline void read(
@@ -96,15 +144,23 @@ cdef class CorrelatedRows(Arena):
     ) noexcept nogil:
         cdef Py_ssize_t i, j, width = self.width, size = self.intercept + self.columns
         cdef const double* column
-        cdef double centre, scale
-        for i in range(n):
-            store(z + (i + 1) * width - LANES, 0.0)
-            z[i * width] = root[first + i]
-            z[i * width + size] = residual[first + i]
+        cdef double* cell
+        cdef vec centre, scale
         for j in range(self.columns):
-            column, centre, scale = self.data[j] + first, self.centre[j], self.scale[j]
+            column, cell = self.data[j] + first, z + self.intercept + j
+            for i in range(0, n, 8):
+                prefetch(column + READ_AHEAD + i)
             for i in range(n):
-                z[i * width + self.intercept + j] = (column[i] - centre) * scale * root[first + i]
+                cell[i * width] = column[i]
+        for j in range(width // LANES):
+            centre, scale = load(self.centre + j * LANES), load(self.scale + j * LANES)
+            for i in range(n):
+                cell = z + i * width + j * LANES
+                store(cell, where(equal(scale, 0.0), 0.0, (load(cell) - centre) * scale * root[first + i]))
+        for i in range(n):
+            if self.intercept:
+                z[i * width] = root[first + i]
+            z[i * width + size] = residual[first + i]
 
     cdef inline bint exchangeable(
         self, double alpha, Py_ssize_t first, Py_ssize_t n, double* z, double* total
@@ -116,9 +172,7 @@ cdef class CorrelatedRows(Arena):
         if not (along > 1e-8 and alpha < 1.0 - 1e-8):
             return False
         cdef double across = 1.0 / sqrt(1.0 - alpha), share = (1.0 / sqrt(along) - across) / copies
-        clear(total, width)
-        for i in range(n):
-            combine_rows(total, 1.0, z + i * width, loading[i], width)
+        sum_rows(total, z, n, width, loading, 1)
         for i in range(n):
             combine_rows(z + i * width, across, total, share * loading[i], width)
         return True
