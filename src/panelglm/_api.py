@@ -50,10 +50,11 @@ def fit(
         What they are. By default precisions in families with a dispersion, and the trials of
         binomial shares; else frequencies if they are whole and no sandwich is asked for; else
         sampling weights, which get a sandwich.
-    vcov : {"model", "HC0", "HC1", "HC2", "HC3"}, optional
+    vcov : {"model", "HC0", "HC1", "HC2", "HC3", "CR2", "NW(lags)", "DK(lags)"}, optional
         A robust covariance, or the model's own where a robust one is the default.
-    cluster : str or two of them, optional
-        The columns to cluster the covariance by.
+    cluster : str or up to three of them, optional
+        The columns to cluster the covariance by; ``"a:b"`` for their pairs. With few clusters, add
+        ``vcov="CR2"``.
     panel : (str, str), optional
         The unit and time columns that ``lag()``, ``lead()`` and ``diff()`` follow.
     quadrature : "auto" or int

@@ -183,6 +183,7 @@ class Design:
     traces: tuple[Trace, ...] = ()  # of the columns that it was made from
     response_name: str = ""
     panel: Grouping | None = None  # the units of panel=, unless there is a random term
+    periods: Grouping | None = None  # and its times
     lagged_response: bool = False  # among the predictors
     correlated: Correlated | None = None
 
@@ -212,7 +213,12 @@ class Design:
 
     @property
     def every_grouping(self) -> tuple[Grouping, ...]:
-        return (*self.groupings, *([self.panel] if self.panel else []), *self.clusters)
+        return (
+            *self.groupings,
+            *([self.panel] if self.panel else []),
+            *self.clusters,
+            *([self.periods] if self.periods else []),
+        )
 
     def slope_columns(self, factor: str) -> tuple[Floats, ...]:
         """Those in which each level of an absorbed factor has a slope."""
@@ -240,6 +246,7 @@ class Design:
             random=tuple(replace(term, group=change(term.group)) for term in self.random),
             clusters=tuple(map(change, self.clusters)),
             panel=self.panel and change(self.panel),
+            periods=self.periods and change(self.periods),
             correlated=self.correlated
             and replace(self.correlated, units=change(self.correlated.units)),
         )

@@ -86,6 +86,7 @@ def _rebuild(
         weights=array(d.weights for d in designs),
         clusters=tuple(map(regroup, across("clusters"))),
         panel=first.panel and regroup([d.panel for d in designs if d.panel]),
+        periods=first.periods and regroup([d.periods for d in designs if d.periods]),
         lagged_response=first.lagged_response,
         correlated=first.correlated and correlated([d.correlated for d in designs]),
     )

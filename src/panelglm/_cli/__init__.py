@@ -79,9 +79,13 @@ def _fit(arguments: argparse.Namespace) -> str:
             "encoding; set LC_ALL=C.UTF-8 or PYTHONUTF8=1."
         )
     options = flags.given(arguments, flags.MODEL)
+    # Only the file can say whether a:b is one column or two.
+    clusters = [own for own in options.get("cluster", ()) if ":" in own]
+    either = (*clusters, *(name for own in clusters for name in plan.cluster_columns(own)))
+    columns = _columns(arguments, options)
     reading = FileOptions(
-        columns=_columns(arguments, options),
-        optional=tuple(BUILT_IN),
+        columns=columns and (*columns, *clusters),
+        optional=(*BUILT_IN, *either),
         **flags.given(arguments, flags.FILE),
     )
     data = read_with(arguments.file, reading)

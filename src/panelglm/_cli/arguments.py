@@ -32,8 +32,12 @@ MODEL: Flags = {
     "link": {"help": "such as probit or log; by default R's for the family"},
     "weights": {"metavar": "COL", "help": "the column of weights"},
     "weight_type": {"metavar": "TYPE", "help": "precision, frequency or sampling"},
-    "vcov": {"help": "a robust covariance, HC0 to HC3; or model"},
-    "cluster": {"metavar": "COL", "action": "append", "help": "cluster by it; twice for two-way"},
+    "vcov": {"help": "a robust covariance, HC0 to HC3, CR2, NW(lags) or DK(lags); or model"},
+    "cluster": {
+        "metavar": "COL",
+        "action": "append",
+        "help": "cluster by it, or a:b; up to 3 ways",
+    },
     "panel": {"metavar": ("UNIT", "TIME"), "nargs": 2, "help": "the index that lag() follows"},
     "quadrature": {"metavar": "NODES", "type": _nodes, "help": "auto, or a count; 1 is Laplace"},
     "reml": {

@@ -43,7 +43,7 @@ def read_partitions(
     if not isinstance(meta, pd.DataFrame):
         raise DataError(f"data must be a Dask DataFrame, not a Dask {type(frame).__name__}.")
     asked: Any = get_family(family).formula_options | {"panel": options.panel}
-    asked["clusters"] = () if options.cluster is None else options.cluster
+    asked["clusters"] = () if options.cluster is None else plan.quote_columns(options.cluster, meta)
     asked["dispformula"] = options.dispformula
     given = plan.PlanOptions(**asked, nominal=options.nominal, weights=options.weights)
     planned = plan_for(formula, open_table(meta), given)

@@ -26,7 +26,7 @@ MOST_STEPS = 200
 SETTLED = 1e-10  # of the dispersion: a step of 1e-5 standard errors
 
 
-class Equations(NamedTuple):
+class EstimatingEquations(NamedTuple):
     """At some params, with the correlation that their residuals give."""
 
     params: Floats
@@ -41,7 +41,7 @@ class Equations(NamedTuple):
 class GeeLikelihood(PooledLikelihood):
     """Its objective is that of independent rows, and its scores are the estimating equations'."""
 
-    latest: Equations | None = None
+    latest: EstimatingEquations | None = None
 
     @cached_property
     def correlation(self) -> Correlation:
@@ -52,13 +52,13 @@ class GeeLikelihood(PooledLikelihood):
     def __getstate__(self) -> dict[str, Any]:
         return {k: own for k, own in vars(self).items() if k != "correlation"}
 
-    def _blank_sums(self) -> tuple[Floats, Floats]:
-        """For the units' scores, and the cross-products."""
+    def _blank_sums(self) -> Floats:
+        """For the units' scores, and below them the cross-products."""
         width = self.correlation.kernel.width
-        return np.empty((len(self.correlation.starts) - 1, width)), np.zeros((width, width))
+        return np.zeros((len(self.correlation.starts) - 1 + width, width))
 
     def _runs(
-        self, correlation: Floats, roots: Floats, residuals: Floats, scores: Floats, products: Floats
+        self, correlation: Floats, roots: Floats, residuals: Floats, sums: Floats
     ) -> Iterator[Floats]:
         """The whitened rows of a few units at a time, each in the memory of the last."""
         kernel, starts = self.correlation.kernel, self.correlation.starts
@@ -69,11 +69,11 @@ class GeeLikelihood(PooledLikelihood):
         buffer = memory[skipped : skipped - 8].reshape(-1, kernel.width)
         for first, last in pairwise(cuts.tolist()):
             run = buffer[: starts[last] - starts[first]]
-            if not kernel.whiten(correlation, roots, residuals, first, last, run, scores, products):
+            if not kernel.whiten(correlation, roots, residuals, first, last, run, sums):
                 raise self.correlation.not_definite(correlation)
             yield run
 
-    def equations(self, params: Floats, exact: float = 0.0) -> Equations | None:
+    def equations(self, params: Floats, exact: float = 0.0) -> EstimatingEquations | None:
         """None where a mean is out of range. Up to a dispersion of `exact` they are rounding."""
         if (latest := self.latest) is not None and np.array_equal(latest.params, params):
             return latest
@@ -84,14 +84,15 @@ class GeeLikelihood(PooledLikelihood):
         if not np.isfinite(value + dispersion):
             return None
         correlation = working.estimate(residuals * (dispersion**-0.5 if dispersion > exact else 0))
-        scores, products = self._blank_sums()
-        deque(self._runs(correlation, roots, residuals, scores, products), maxlen=0)
+        filled = self._blank_sums()
+        deque(self._runs(correlation, roots, residuals, filled), maxlen=0)
+        scores, products = np.split(filled, [len(working.starts) - 1])
         lower = np.tril(products[:size, :size])
         sums = scores[:, :size], products[size, :size], lower + np.tril(lower, -1).T
-        self.latest = latest = Equations(params, value, dispersion, correlation, *sums)
+        self.latest = latest = EstimatingEquations(params, value, dispersion, correlation, *sums)
         return latest
 
-    def solved(self, params: Floats) -> Equations:
+    def solved(self, params: Floats) -> EstimatingEquations:
         found = self.equations(params)
         assert found is not None
         return found
@@ -102,13 +103,14 @@ class GeeLikelihood(PooledLikelihood):
     def whitened(self, params: Floats) -> tuple[Floats, Ints | None]:
         working = self.correlation
         roots, residuals = map(working.sorted, self.standardised_rows(params)[1:])
-        runs = self._runs(self.solved(params).correlation, roots, residuals, *self._blank_sums())
+        runs = self._runs(self.solved(params).correlation, roots, residuals, self._blank_sums())
         return np.concatenate([run[:, : len(params) + 1].copy() for run in runs]), working.order
 
 
 class Gee(Pooled):
     name, title, short_title = "gee", "population-averaged (GEE)", "GEE"
     independent_rows = has_leverages = has_likelihood = False
+    has_hat_matrix = True
     stall_advice = 'Try a simpler working correlation, such as corstr = "independence".'
 
     def check_design(self, family: Family, design: Design, options: Options) -> None:
@@ -199,7 +201,7 @@ def _refuse_separation(found: Found) -> None:
         )
 
 
-def _score(model: Model, pooled: Solution, at: Equations) -> Solution:
+def _score(model: Model, pooled: Solution, at: EstimatingEquations) -> Solution:
     status, length, before, decrement = STALLED, 1.0, None, 0.0
     for steps in range(MOST_STEPS + 1):
         inverse = core.invert(at.information)
@@ -209,7 +211,8 @@ def _score(model: Model, pooled: Solution, at: Equations) -> Solution:
         if decrement <= tolerance:
             status = CONVERGED
         elif model.data.large and decrement < min(
-(10 * tolerance * earlier) ** 0.5, tolerance * model.outcome.nobs):
+            (10 * tolerance * earlier) ** 0.5, tolerance * model.outcome.nobs
+        ):
             # At this rate the step is the last, and it moves the residuals by under 1e-5 of their
             # size, so the sums need no further pass.
             model.likelihood.latest = at = at._replace(params=at.params + step)

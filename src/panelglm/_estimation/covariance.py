@@ -18,9 +18,10 @@ class Covariance(NamedTuple):
     matrix: Floats  # finite where a variance is `unknown`, so that other contrasts keep theirs
     df: ByFit  # of Student's t, unless the effects have a `Reference` of their own
     clusters: dict[str, int]
-    name: str = ""  # of a sandwich without clusters
+    name: str = ""  # of a sandwich without clusters, or of an adjustment to one with them
     by_default: bool = False  # a sandwich that was not asked for, which forbids no likelihood test
     unknown: Floats | None = None  # parameters by directions: a root of what the sandwich misses
+    reference: "Reference | None" = None  # of its own; a saved fit holds it apart
 
     @property
     def is_sandwich(self) -> bool:
@@ -31,7 +32,7 @@ class Covariance(NamedTuple):
         if not self.clusters:
             return self.name or None
         named = (name + f" ({n:,} clusters)" * counted for name, n in self.clusters.items())
-        return f"clustered by {' and '.join(named)}"
+        return f"clustered by {' and '.join(named)}" + f", {self.name}" * bool(self.name)
 
     def variances(self, contrasts: Floats) -> Floats:
         width = contrasts.shape[1]
@@ -64,6 +65,10 @@ class Reference(ABC):
     @abstractmethod
     def joint(self, contrasts: Floats) -> float:
         """Of the test that they are all zero. They are linearly independent."""
+
+    def shrinkage(self, df: float, count: int) -> float:
+        """What Wald's statistic for `count` contrasts is multiplied by, on those `joint` df."""
+        return 1.0
 
     def sharpened(self, matrix: Floats) -> Floats:
         """The parameters' covariance, with any part that this had to find more exactly."""

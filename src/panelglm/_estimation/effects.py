@@ -218,6 +218,11 @@ class Effects(ABC):
         """The clusters that the formula asks for, however few, unless the options name others."""
         return ()
 
+    @property
+    def has_hat_matrix(self) -> bool:
+        """Whether a GLM's estimates are weighted least squares on `Likelihood.whitened` rows."""
+        return self.independent_rows and self.maximises
+
     def stacks_scores(self, family: Family, design: Design, clusters: tuple[Grouping, ...]) -> bool:
         """Whether stacked fits have scores for these clusters, or for the model's own units."""
         return not (design.groupings or design.has_codes)

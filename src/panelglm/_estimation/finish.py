@@ -22,7 +22,8 @@ from panelglm._estimation.carried import carried_along
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.effects import Found
 from panelglm._estimation.model import Model
-from panelglm._estimation.sandwich import check_request, choose_covariance
+from panelglm._estimation.requests import check_request
+from panelglm._estimation.sandwich import choose_covariance
 from panelglm._estimation.separation import Separation, find_separation, predicts_perfectly
 from panelglm._estimation.solve import Collinear, Solution, least
 from panelglm._families.base import Boundary, Notice

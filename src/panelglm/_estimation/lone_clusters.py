@@ -38,9 +38,9 @@ def lone_directions(
             if model.design.rows > 4 * SAMPLE and _halves_suffice(model, part, clusters, by_row):
                 continue
             x = _columns(model.likelihood, part)
-            shares = _largest_shares(model.likelihood, x, _whitener(x @ x.T), clusters, by_row)
+            shares = _largest_shares(model.likelihood, x, whitener_of(x @ x.T), clusters, by_row)
         else:
-            whitener = _whitener(model.total("apply", _products, part))
+            whitener = whitener_of(model.total("apply", _products, part))
             if clusters is None or is_whole(model.design, clusters):
                 arguments = part, whitener, clusters, by_row
                 shares = model.total("apply", _shares, *arguments, merge=_joined)
@@ -112,7 +112,7 @@ def _has_full_rank(model: Model, part: str, removed: tuple[Grouping, ...], rows:
         both = np.vstack([x, *dummies])
         both -= np.array([np.bincount(codes, own) / sizes for own in both])[:, codes]
         x, others = both[: len(x)], both[len(x) :]
-        others = _whitener(others @ others.T) @ others
+        others = whitener_of(others @ others.T) @ others
         x = x - x @ others.T @ others
     return bool(np.linalg.eigvalsh(x @ x.T).min() > 1e-6)
 
@@ -132,7 +132,7 @@ def _products(likelihood: Likelihood, part: str) -> Floats:
     return x @ x.T
 
 
-def _whitener(products: Floats) -> Floats:
+def whitener_of(products: Floats) -> Floats:
     sizes, axes = np.linalg.eigh(products)
     kept = sizes > 1e-13 * sizes.max(initial=0.0)
     return (axes[:, kept] / np.sqrt(sizes[kept])).T
@@ -216,7 +216,7 @@ def _weightless(dropped: Ints, rows: Rows) -> Rows:
 def _lost_without(model: Model, rows: Ints) -> Floats:
     data = model.data.derived(dict, partial(_weightless, rows))
     rest = model.but(data=data, bases=model.layout.bases).likelihood
-    whitener = _whitener(_products(model.likelihood, MAIN))
+    whitener = whitener_of(_products(model.likelihood, MAIN))
     sizes, axes = np.linalg.eigh(whitener @ _products(rest, MAIN) @ whitener.T)
     return axes[:, sizes < 1 - WHOLE].T @ whitener
 

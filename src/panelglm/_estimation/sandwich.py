@@ -1,18 +1,31 @@
 """Which covariance a fit gets, and the sandwiches: by independent units, or by clusters."""
 
 import math
+from functools import reduce
 
 import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping
-from panelglm._errors import DataError, ModelError, PanelGLMWarning, choose, listed
+from panelglm._errors import DataError, ModelError, PanelGLMWarning, listed
 from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.data import Data, InMemory
 from panelglm._estimation.effects import Effects
+from panelglm._estimation.few_clusters import cr2
+from panelglm._estimation.layout import block_diagonal
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.lone_clusters import lone_directions
 from panelglm._estimation.model import ENOUGH_CLUSTERS, Model
-from panelglm._estimation.score_sums import Names, ScoreSums, count_informative, sum_scores
+from panelglm._estimation.requests import CR2, LEVERAGE_POWERS, needs_all_rows
+from panelglm._estimation.score_sums import (
+    Names,
+    ScoreSums,
+    Way,
+    combinations_of,
+    count_informative,
+    grouping_named,
+    sum_scores,
+)
+from panelglm._estimation.serial import serial_of
 from panelglm._estimation.solve import Solution, some
 from panelglm._families.base import Notice
 from panelglm._kernels import EXPECTED, core
@@ -20,25 +33,6 @@ from panelglm._options import SAMPLING, Options
 from panelglm._rows import ByFit, whole
 
 LARGER = 1.5  # the ratio of errors at which another factor takes the unit's place
-LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
-
-
-def check_request(model: Model) -> None:
-    """Raise for a covariance that the model does not have, before the work of fitting it."""
-    options, clusters = model.options, model.design.clusters
-    if options.cluster is not None:
-        if options.vcov is not None:
-            raise ModelError("cluster= gives a robust covariance already; leave out vcov=.")
-        names = [options.cluster] if isinstance(options.cluster, str) else list(options.cluster)
-        if not len(names) == len({grouping.name for grouping in clusters}) in (1, 2):
-            raise ModelError(f"cluster must name one column or two different ones, not {names!r}.")
-        return
-    vcov = choose("vcov", options.vcov, ("model", "HC0", "HC1", *LEVERAGE_POWERS))
-    if vcov in LEVERAGE_POWERS and not (model.effects.has_leverages and model.family.has_deviance):
-        raise ModelError(
-            f'vcov="{options.vcov}" needs the leverages of a pooled GLM; use "HC0", "HC1" or '
-            "cluster=."
-        )
 
 
 def choose_covariance(
@@ -50,7 +44,7 @@ def choose_covariance(
     composite = effects.own_clusters(family, model.design)
     sampled = model.outcome.weight_type == SAMPLING and (options.vcov is None or bool(composite))
     units = model.default_clusters()
-    implied = effects.always_clustered(model.design) if options.vcov is None else ()
+    implied = effects.always_clustered(model.design) if options.vcov in (None, CR2) else ()
     if not (options.robust or units or sampled or implied):
         covariance = _own(model, solution, df_resid, scale, composite)
         if not (composite and (lone := lone_directions(model.fork(), None, False, True))):
@@ -59,7 +53,8 @@ def choose_covariance(
         return covariance._replace(unknown=missed), notices
     names = tuple(own.name for own in model.design.clusters) or implied
     stacks = effects.stacks_scores(family, model.design, units or model.design.clusters)
-    if not (stacks and options.vcov not in LEVERAGE_POWERS or data.singles_out(True)):
+    stacks = stacks and options.vcov not in LEVERAGE_POWERS and not needs_all_rows(options.vcov)
+    if not (stacks or data.singles_out(True)):
         return _own(model, solution, df_resid, scale, composite), []  # each is made again, alone
     sandwich = Sandwich(model.fork(), solution, df_resid, scale)
     clustered, notices, chosen = sandwich.by_default(units) if units else (None, [], False)
@@ -114,7 +109,17 @@ class Sandwich:
                 'standard error would be zero; use finer clusters, or vcov="model" in place of '
                 "cluster=."
             )
+        if self.model.options.vcov == CR2:
+            covariance = self._for_few_clusters(covariance, names[0])
         return covariance, notices
+
+    def _for_few_clusters(self, plain: Covariance, name: str) -> Covariance:
+        """A shape keeps its plain sandwich. Predictions get the fewest degrees of freedom."""
+        block, reference = cr2(self.model, self.solution, grouping_named(self.model.design, name))
+        count, identity = len(block), np.eye(len(block))
+        matrix = block_diagonal([block, plain.matrix[count:, count:]])
+        df = reference.each(identity[~plain.lacks(identity)]).min(initial=plain.df)
+        return plain._replace(matrix=matrix, df=float(df), name=CR2, reference=reference)
 
     def by_default(
         self, units: tuple[Grouping, ...]
@@ -175,9 +180,11 @@ class Sandwich:
         if names:
             counts = {name: way.clusters for name, way in zip(names, sums.ways, strict=False)}
             notices = [n for own in counts.items() for n in _check_enough(model, *own, 0, chosen)]
-            fewest = np.minimum(*counts.values()) if len(names) == 2 else counts[names[0]]
+            fewest = reduce(np.minimum, counts.values())
             return Covariance(none, _plain(fewest - 1), counts), notices
         vcov, units = model.options.vcov, sums.ways[0].clusters
+        if (serial := serial_of(vcov)) is not None:
+            return Covariance(none, units - 1, {}, serial.describe(model.design)), []
         name = f"robust ({vcov if model.options.robust else 'sampling weights'})"
         if sums.group is None:
             return Covariance(
@@ -233,15 +240,16 @@ class Sandwich:
                 model, solution, dispersion, lone, "cluster" if names else "unit"
             )
             unknown, notices = [missed], notices + doubts
-        if len(names) == 2 and data.singles_out((negative := diagonal < 0).any(axis=-1)):
+        if len(names) > 1 and data.singles_out((negative := diagonal < 0).any(axis=-1)):
             sizes, axes = np.linalg.eigh(inner)
             root = transform @ axes * np.sqrt(sizes.clip(0))
             matrix = root @ root.T
             plain = np.abs(core.congruent(transform, bread).diagonal()) * dispersion
             unknown.append(np.diag(np.sqrt(plain + matrix.diagonal()))[:, negative])
             why = (
-                "two-way clustering gave a negative variance. For the other terms the covariance's "
-                "negative eigenvalues are set to zero; with few clusters, cluster by one column"
+                f"{'two' if len(names) == 2 else 'three'}-way clustering gave a negative variance. "
+                "For the other terms the covariance's negative eigenvalues are set to zero; with "
+                "few clusters, cluster by one column"
             )
             notices += _no_errors(model, unknown[-1], why)
         diagonal = np.einsum("...jj->...j", matrix)
@@ -293,6 +301,8 @@ def _score_sums(
     if options.vcov in LEVERAGE_POWERS:
         left = 1 - _leverages(likelihood, solution, options.vcov)
         scores = scores * (left ** -LEVERAGE_POWERS[options.vcov])[:, None]
+    if serial_of(options.vcov) is not None:
+        return [_serial_sums(likelihood, options, scores, units)]
     # The likelihood's scores do not sum to zero at REML's variances.
     return [
         sum_scores(
@@ -300,6 +310,25 @@ def _score_sums(
         )
         for own in choices
     ]
+
+
+def _serial_sums(
+    likelihood: Likelihood, options: Options, scores: Floats, units: Grouping | None
+) -> ScoreSums:
+    """The periods take the place of clusters in the small-sample factor."""
+    serial, design = serial_of(options.vcov), likelihood.rows.design
+    assert serial is not None
+    assert design.periods is not None
+    if units is not None:
+        raise ModelError(
+            f'vcov="{options.vcov}" needs a score for each row, but this model has one for each '
+            f"{units.name}; use cluster=, which allows any correlation within it."
+        )
+    periods = count_informative(likelihood, design.periods)
+    if periods < 2:
+        raise DataError(f'vcov="{options.vcov}" needs two periods or more; use "HC1".')
+    way = Way(serial.products(design, scores), periods)
+    return sum_scores(likelihood, scores, None, ())._replace(ways=(way,))
 
 
 def _merge_each(parts: list[list[ScoreSums]]) -> list[ScoreSums]:
@@ -317,13 +346,22 @@ def meat(
     model: Model, df_resid: int, scores: Floats, units: Grouping | None, names: Names
 ) -> Floats:
     """The covariance of the scores' total, by those clusters, with its small-sample factors."""
+    if serial_of(model.options.vcov) is not None:
+        return _meat(
+            model, df_resid, (), _serial_sums(model.likelihood, model.options, scores, units)
+        )
     return _meat(model, df_resid, names, sum_scores(model.likelihood, scores, units, names))
 
 
 def _meat(model: Model, df_resid: ByFit, names: Names, sums: ScoreSums) -> Floats:
     size, total = sums.observations, np.zeros(())
-    for sign, (products, count, *_) in zip((1, 1, -1), sums.ways, strict=False):
+    signs = [(-1) ** (len(own) - 1) for own in combinations_of(names)] or [1]
+    for sign, (products, count, *_) in zip(signs, sums.ways, strict=True):
+        if len(names) == 3:  # as in fixest; two ways have a factor each, as in sandwich
+            count = min(way.clusters for way in sums.ways)
         factor = count / (count - 1) if names or not model.options.robust else 1.0
+        if serial_of(model.options.vcov) is not None:
+            factor = count / (count - 1) * (size - 1) / df_resid
         if model.options.vcov == "HC1":
             factor = count / (count - size + df_resid)
         total = total + products.T * (sign * factor)

@@ -3,6 +3,9 @@
 Scores are units by params. Those of coded factors are a sparse matrix.
 """
 
+from collections.abc import Sequence
+from functools import reduce
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +17,7 @@ from panelglm._estimation.likelihood import Likelihood
 from panelglm._kernels import core
 from panelglm._rows import ByFit, Rows, whole
 
-Names = tuple[str, ...]  # of the clusters: one way or two, or none for the model's own units
+Names = tuple[str, ...]  # of the clusters: up to three ways, or none for the model's own units
 
 
 class Way(NamedTuple):
@@ -36,7 +39,7 @@ class Way(NamedTuple):
 
 
 class ScoreSums(NamedTuple):
-    ways: tuple[Way, ...]  # for two groupings, then their pairs
+    ways: tuple[Way, ...]  # in the order of `combinations_of`
     total: Floats  # of the scores, where they are to be centred; see `sum_scores`
     squares: ByFit  # of all the scores, before they were summed
     observations: ByFit  # in the informative rows
@@ -97,7 +100,7 @@ def _firsts(rows: Rows, grouping: Grouping | None) -> Ints | None:
     return np.append(rows.reduce(grouping.codes, np.minimum), grouping.count)
 
 
-def _by_code(scores: Any, codes: Ints, count: int) -> Any:
+def by_code(scores: Any, codes: Ints, count: int) -> Any:
     if isinstance(scores, np.ndarray):
         return core.sum_by_code(scores, codes, count)
     from scipy.sparse import csc_array
@@ -106,13 +109,13 @@ def _by_code(scores: Any, codes: Ints, count: int) -> Any:
     return csc_array(ones, (count, len(codes))).tocsr() @ scores
 
 
-def _dense(values: Any) -> Floats:
+def dense(values: Any) -> Floats:
     return values if isinstance(values, np.ndarray) else values.toarray()
 
 
 def _products(scores: Any, copies: Floats | None, firsts: Ints | None) -> Floats:
     each = scores if copies is None else scores * (1 / copies)[:, None]
-    return _dense(scores.T @ each) if firsts is None else core.products_by_run(scores, each, firsts)
+    return dense(scores.T @ each) if firsts is None else core.products_by_run(scores, each, firsts)
 
 
 def _way(
@@ -124,11 +127,11 @@ def _way(
     halved: bool = False,
 ) -> Way:
     if units is None:
-        scores = _by_code(scores, clusters.codes, clusters.count)
+        scores = by_code(scores, clusters.codes, clusters.count)
     elif units.name != clusters.name:
-        scores = _by_code(scores, units.owners(clusters.codes), clusters.count)
+        scores = by_code(scores, units.owners(clusters.codes), clusters.count)
     if parted:
-        sums = np.column_stack([_dense(scores), _present(likelihood, clusters)])
+        sums = np.column_stack([dense(scores), _present(likelihood, clusters)])
         return Way(np.empty(0), 0, pd.DataFrame(sums, clusters.labels))
     copies = copies_of(likelihood, clusters.name)
     firsts, count = (
@@ -148,6 +151,11 @@ def _pairs(a: Grouping, b: Grouping) -> Grouping:
         return pd.MultiIndex.from_arrays([a.labels[cells // b.count], b.labels[cells % b.count]])
 
     return Grouping("", codes, len(cells), labels)
+
+
+def combinations_of(ways: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Each alone, then the pairs, and so on."""
+    return [own for size in range(1, len(ways) + 1) for own in combinations(ways, size)]
 
 
 def check_nested(units: Grouping | None, clusters: Grouping) -> None:
@@ -187,11 +195,12 @@ def sum_scores(
             _way(likelihood, scores, units, *own, halved)
             for own in zip(clusters, loose, strict=True)
         ]
-        if len(clusters) == 2:
+        for crossed in combinations_of(clusters)[len(clusters) :]:
             # Groups that weights copy lie within the other clusters, and so are the pairs.
-            copied = [own for own in clusters if copies_of(likelihood, own.name) is not None]
-            pairs = copied[0] if copied else _pairs(*clusters)
-            ways.append(_way(likelihood, scores, units, pairs, all(loose)))
+            copied = [own for own in crossed if copies_of(likelihood, own.name) is not None]
+            cells = copied[0] if copied else reduce(_pairs, crossed)
+            across = parted and not any(is_whole(design, own.name) for own in crossed)
+            ways.append(_way(likelihood, scores, units, cells, across))
     elif units is not None:
         ways = [_way(likelihood, scores, units, units, False)]
     else:

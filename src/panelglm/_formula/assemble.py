@@ -263,6 +263,7 @@ def _design(
         random = [RandomTerm(grouping, NO_TERMS, (1,)) for grouping in groupings if plan.random]
     if plan.shape is not None and plan.options.categorical:
         parts[SHAPE] = replace(parts[SHAPE], intercept=False)  # the thresholds set the scale
+    panel = _panel_units(frame, groupings, used) if plan.options.panel else None
     return Design(
         rows=frame.rows,
         response=response,
@@ -273,7 +274,8 @@ def _design(
         random=tuple(random),
         weights=weights,
         clusters=clusters,
-        panel=_panel_units(frame, groupings, used) if plan.options.panel else None,
+        panel=panel,
+        periods=panel and frame.panel_index.periods(used),
         used=used,
         index=frame.table.index,
         traces=frame.table.traced(shared=used is None),

@@ -63,6 +63,15 @@ def _unit_labels(levels: Array, kept: Ints) -> pd.Index:
     return pd.Index(pd.Series(levels).reindex(kept))
 
 
+def _used_levels(name: str, factor: Factor, used: Mask | None) -> Grouping:
+    """A row without a level is one of its own."""
+    codes, levels = factor.codes if used is None else factor.codes[used], factor.levels
+    if factor.missing is not None:
+        codes = np.where(codes < 0, len(levels) + np.arange(len(codes)), codes)
+    codes, kept = rank(codes)
+    return Grouping(name, codes, len(kept), partial(_unit_labels, levels, kept))
+
+
 @dataclass(frozen=True)
 class PanelIndex:
     """The rows that have a unit and a time, sorted by both."""
@@ -73,6 +82,7 @@ class PanelIndex:
     cells: Ints  # unit * len(times) + time, ascending
     size: int
     unit: Factor  # of all the rows
+    time: Factor
 
     @classmethod
     def of(cls, names: Sequence[str], unit: Factor, time: Factor) -> "PanelIndex":
@@ -90,15 +100,13 @@ class PanelIndex:
                 f"panel needs one row for each unit and time, but there are {len(repeats):,} "
                 f"duplicate rows (first at {first}); drop or combine them."
             )
-        return cls(names[1], time.levels, rows, cells, len(unit.codes), unit)
+        return cls(names[1], time.levels, rows, cells, len(unit.codes), unit, time)
 
     def units(self, name: str, used: Mask | None) -> Grouping:
-        """Of the rows that are used. A row without a unit is one of its own."""
-        codes, levels = self.unit.codes if used is None else self.unit.codes[used], self.unit.levels
-        if self.unit.missing is not None:
-            codes = np.where(codes < 0, len(levels) + np.arange(len(codes)), codes)
-        codes, kept = rank(codes)
-        return Grouping(name, codes, len(kept), partial(_unit_labels, levels, kept))
+        return _used_levels(name, self.unit, used)
+
+    def periods(self, used: Mask | None) -> Grouping:
+        return _used_levels(self.time_name, self.time, used)
 
     def earlier(self, steps: int) -> Ints:
         """For each row, the row of its unit `steps` earlier in time, or -1."""

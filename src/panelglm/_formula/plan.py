@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import filterfalse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._design import MAIN, NOMINAL, SHAPE, ZERO
 from .._errors import FormulaError
@@ -23,6 +23,7 @@ from .syntax import (
     unwrap,
     walk,
 )
+from .table import open_table
 from .terms import Side, check_order, expand, is_bar, split_parts
 
 
@@ -146,7 +147,9 @@ class Plan:
 
     @cached_property
     def clusters(self) -> tuple[Group, ...]:
-        return tuple(Group((name_node(name),)) for name in self.options.clusters)
+        return tuple(
+            Group(tuple(map(name_node, cluster_columns(name)))) for name in self.options.clusters
+        )
 
     @cached_property
     def weights(self) -> Node | None:
@@ -226,6 +229,20 @@ class Plan:
         )
 
 
+def quote_columns(cluster: Any, data: Any) -> Any:
+    """The option, with backticks around a name such as a:b that is one column of the data."""
+    if isinstance(cluster, list | tuple):
+        return [quote_columns(own, data) for own in cluster]
+    whole = isinstance(cluster, str) and ":" in cluster and cluster in open_table(data)
+    return f"`{cluster}`" if whole else cluster
+
+
+def cluster_columns(cluster: str) -> list[str]:
+    """Of clusters written a:b. Backticks keep a name whole."""
+    quoted = len(cluster) > 2 and cluster[0] == cluster[-1] == "`"
+    return [cluster[1:-1]] if quoted else cluster.split(":")
+
+
 @lru_cache(maxsize=256)
 def make_plan(text: str, options: PlanOptions, columns: tuple[str, ...] = ()) -> Plan:
     """Plan a formula; `columns` are the data's, and needed only when it has a dot."""
@@ -237,7 +254,7 @@ def make_plan(text: str, options: PlanOptions, columns: tuple[str, ...] = ()) ->
         for node in (*roles, *plan.offsets, *filterfalse(is_dot, plan.predictors)):
             check_calls(formula, node)  # refuses a dot that is not a term
         taken = {*column_names(*plan.response, *roles), options.weights}
-        taken.update(options.clusters, options.panel or ())
+        taken.update(*map(cluster_columns, options.clusters), options.panel or ())
         plan = _read(expand_dot(formula, (name for name in columns if name not in taken)), options)
     _check(plan)
     if formula.has_dot:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from panelglm._results.coefficients import coefficients, wald_statistic
-from panelglm._results.distributions import joint_tail
+from panelglm._results.distributions import wald_tail
 from panelglm._results.fitted import Fitted
 
 
@@ -24,4 +24,4 @@ def extra_terms_test(small: Fitted, large: Fitted) -> tuple[float, int, float]:
         return math.nan, df, math.nan
     contrasts = np.eye(len(extra))[extra]
     statistic = wald_statistic(large, contrasts)
-    return statistic, df, float(joint_tail(statistic, df, large.reference.joint(contrasts)))
+    return statistic, df, float(wald_tail(statistic, large.reference, contrasts))

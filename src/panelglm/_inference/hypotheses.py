@@ -12,7 +12,7 @@ import pandas as pd
 from panelglm._design import Floats
 from panelglm._errors import ModelError
 from panelglm._results.coefficients import coefficients, quadratic_form
-from panelglm._results.distributions import joint_tail
+from panelglm._results.distributions import wald_tail
 from panelglm._results.fitted import Fitted
 
 MOST_CHARACTERS = 20_000
@@ -175,7 +175,11 @@ def wald(fitted: Fitted, hypotheses: str | Sequence[str]) -> pd.Series:
         )
     contrasts = np.zeros((rank, len(names)))
     contrasts[:, involved] = right
-    p_value = joint_tail(statistic, rank, fitted.reference.joint(contrasts))
+    p_value = wald_tail(statistic, fitted.reference, contrasts)
+    if np.isnan(p_value) and np.isnan(fitted.reference.joint(contrasts)):
+        raise ModelError(
+            f"Too few clusters bear on these {rank} restrictions; test fewer at a time."
+        )
     return single_test(statistic, rank, float(p_value))
 
 

@@ -59,11 +59,15 @@ class InterceptErrors:
         model, estimates = self.fitted.held, self.estimates
         assert model is not None
         clusters, through_slopes = tuple(estimates.covariance.clusters), self.influence
+        adjusted = estimates.covariance.variances(gradient)
         if len(gradient) == 1:
             through_slopes, gradient = through_slopes @ gradient.T, np.ones((1, 1))
         columns = np.hstack([through_slopes, own.T])
         products = meat(model, estimates.df_resid, columns, None, clusters)
         variances = _squares(np.hstack([gradient, mixture]), products)
+        if estimates.covariance.reference is not None:  # CR2 enlarges the slopes' part
+            slopes = np.s_[: gradient.shape[1]]
+            variances += (adjusted - _squares(gradient, products[slopes, slopes])).clip(0)
         if not (self.of_means and clusters):
             return variances
         # The residuals of a cluster that has its own intercept add up to zero, which hides that

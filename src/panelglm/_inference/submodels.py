@@ -46,6 +46,7 @@ class Test(NamedTuple):
     converged: bool
     denominator: float = math.nan  # the degrees of freedom that its F distribution has
     singular: bool = False  # the covariance of its coefficients
+    shrinkage: float = 1.0
 
 
 def _with_parts(fitted: Fitted, parts: Parts) -> Fitted:
@@ -99,7 +100,10 @@ def _wald(fitted: Fitted, contrasts: Floats) -> Test:
     statistic, denominator = wald_statistic(fitted, contrasts), fitted.reference.joint(contrasts)
     finite = np.isfinite(coefficients(fitted)[contrasts.any(axis=0)]).all()
     singular = bool(math.isnan(statistic) and finite)
-    return Test(len(contrasts), statistic, fitted.estimates.converged, denominator, singular)
+    shrinkage = fitted.reference.shrinkage(denominator, len(contrasts))
+    singular |= math.isnan(denominator)
+    converged = fitted.estimates.converged
+    return Test(len(contrasts), statistic, converged, denominator, singular, shrinkage)
 
 
 def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFrame:
@@ -110,7 +114,8 @@ def _table(fitted: Fitted, tests: dict[str, Test], by_wald: bool) -> pd.DataFram
         statistic = raw if by_wald else raw / value_scale(fitted)
         if linear and not by_wald:
             columns |= {"sum_sq": np.where(df > 0, raw, 0.0), "mean_sq": raw / df}
-        p_value = joint_tail(statistic, df, [test.denominator for test in tests.values()])
+        shrunk = statistic * [test.shrinkage for test in tests.values()]
+        p_value = joint_tail(shrunk, df, [test.denominator for test in tests.values()])
         statistic = statistic / df if linear else statistic
     table = pd.DataFrame(
         columns | {"statistic": statistic, "p_value": p_value},

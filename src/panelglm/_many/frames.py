@@ -15,6 +15,7 @@ from panelglm._design import Design, Grouping, Ints, Response
 from panelglm._errors import DataError, FormulaError, ModelError, PanelGLMError
 from panelglm._families import get_family
 from panelglm._formula import parse
+from panelglm._formula.plan import cluster_columns
 from panelglm._formula.snapshots import KeptData, select_columns, snapshot
 from panelglm._formula.syntax import column_names, name_node
 from panelglm._formula.table import LabelledColumns, Table, open_table
@@ -91,6 +92,7 @@ def _columns(table: Table, formula: str, options: Options, besides: Sequence[str
         excluded = set(besides)
         names = [name for name in table.names() if name not in excluded] + names
     names = [name for name in names if isinstance(name, str)]
+    names = [own for n in names for own in ([n] if n in table else cluster_columns(n))]
     if any(name not in table for name in names):  # the error may then suggest a near name
         names += [] if parsed.has_dot else table.names()
     return {name: table.array(name) for name in names if name in table}

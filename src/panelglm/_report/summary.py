@@ -258,12 +258,15 @@ def _linear_statistics(fitted: Fitted) -> Lines:
     if _has_tests(fitted):
         test = null.tests(fitted).loc["wald"]
         f = test["statistic"] / test["df"]
+        df, slopes = fitted.reference.joint(null.slope_contrasts(fitted)), int(test["df"])
+        df = fitted.df if math.isinf(df) else df
+        f *= fitted.reference.shrinkage(df, slopes)
         if math.isnan(f):
             yield "F-statistic: none, as the covariance of the slopes is singular"
             return
         yield (
-            f"F-statistic: {number(f)} on {test['df']:,.0f} and {fitted.df:,.0f} degrees of "
-            f"freedom,  p-value: {p_value(float(f_tail(f, test['df'], fitted.df)))}"
+            f"F-statistic: {number(f)} on {slopes:,} and {count(round(df, 1))} degrees of "
+            f"freedom,  p-value: {p_value(float(f_tail(f, slopes, df)))}"
         )
 
 

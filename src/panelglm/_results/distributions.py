@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from panelglm._design import Floats
 from panelglm._errors import ModelError
+from panelglm._estimation.covariance import Reference
 
 
 def two_sided_tail(statistic: ArrayLike, df: ArrayLike = np.inf) -> Floats:
@@ -58,3 +59,9 @@ def joint_tail(statistic: ArrayLike, df: ArrayLike, denominator: ArrayLike) -> F
     """Of a statistic in chi-squared form: by F, or by chi-squared where `denominator` is inf."""
     by_f = f_tail(np.divide(statistic, np.maximum(df, 1)), df, denominator)
     return np.where(np.isinf(denominator), chi_squared_tail(statistic, df), by_f)
+
+
+def wald_tail(statistic: ArrayLike, reference: Reference, contrasts: Floats) -> Floats:
+    """Of the test that these independent contrasts are all zero."""
+    df, count = reference.joint(contrasts), len(contrasts)
+    return joint_tail(np.multiply(statistic, reference.shrinkage(df, count)), count, df)

@@ -161,7 +161,7 @@ class Fitted(Specification):
         """The distribution of every test and interval of the coefficients."""
         covariance = self.estimates.covariance
         if covariance.is_sandwich:
-            return Uniform(covariance.df, covariance.df)
+            return covariance.reference or Uniform(covariance.df, covariance.df)
         return self.effects.reference(self.solved, covariance)
 
     @property

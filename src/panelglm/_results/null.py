@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from panelglm._design import NOMINAL, Parts
+from panelglm._design import NOMINAL, Floats, Parts
 from panelglm._errors import ModelError, PanelGLMWarning, collecting_warnings, warn
 from panelglm._estimation.model import Model
 from panelglm._families.base import Family
 from panelglm._kernels import EXPECTED, OBSERVED, core
 from panelglm._results.coefficients import redundant, wald_statistic
-from panelglm._results.distributions import joint_tail
+from panelglm._results.distributions import wald_tail
 from panelglm._results.fitted import Fitted, remembered
 from panelglm._results.pipeline import solve
 from panelglm._rows import Rows
@@ -97,13 +97,15 @@ def r_squared(fitted: Fitted) -> tuple[float, float] | None:
     return plain, 1 - (1 - plain) * df_null(fitted) / df_resid if df_resid else np.nan
 
 
+def slope_contrasts(fitted: Fitted) -> Floats:
+    return np.eye(fitted.parameters.count)[~fitted.parameters.baselines & ~redundant(fitted)]
+
+
 @remembered
 def tests(fitted: Fitted) -> pd.DataFrame:
-    slopes = ~fitted.parameters.baselines
-    tested = np.flatnonzero(slopes & ~redundant(fitted))
-    if not len(tested):
+    contrasts = slope_contrasts(fitted)
+    if not len(contrasts):
         raise ModelError("The model has no slopes to test; add a term.")
-    contrasts = np.eye(len(slopes))[tested]
     statistics = {"wald": wald_statistic(fitted, contrasts)}
     if not likelihood_objection(fitted):
         null = null_fit(fitted)
@@ -112,8 +114,10 @@ def tests(fitted: Fitted) -> pd.DataFrame:
             gain, score = np.divide([gain, score], value_scale(fitted))
         statistics = {"lr": gain, **statistics, "score": score}
     values = np.array(list(statistics.values()))
-    p_value = joint_tail(values, len(tested), fitted.reference.joint(contrasts))
-    return pd.DataFrame({"statistic": values, "df": len(tested), "p_value": p_value}, [*statistics])
+    p_value = wald_tail(values, fitted.reference, contrasts)
+    return pd.DataFrame(
+        {"statistic": values, "df": len(contrasts), "p_value": p_value}, [*statistics]
+    )
 
 
 def likelihood_objection(fitted: Fitted, asked: bool = False) -> str | None:

@@ -12,6 +12,7 @@ from panelglm._estimation.weights import weighed
 from panelglm._families import get_family, with_recipe
 from panelglm._families.base import Family
 from panelglm._formula import Recipe, build_design
+from panelglm._formula.plan import quote_columns
 from panelglm._formula.snapshots import snapshot
 from panelglm._options import Options, check_values
 from panelglm._results.fitted import Fitted
@@ -28,7 +29,7 @@ def read_design(
         nominal=options.nominal,
         dispformula=options.dispformula,
         weights=options.weights,
-        clusters=() if options.cluster is None else options.cluster,
+        clusters=() if options.cluster is None else quote_columns(options.cluster, data),
         panel=options.panel,
         subset=subset,
     )

@@ -30,7 +30,7 @@ cdef inline void sum_rows(
         store(out + j * LANES, running)
 
 
-cdef void add_row_products(
+cdef void add_lower_products(
     double* out, const double* z, Py_ssize_t n, Py_ssize_t size, Py_ssize_t width
 ) noexcept nogil:
     """The lower triangle of z' z, four rows of it at a time."""
@@ -88,25 +88,24 @@ cdef class CorrelatedRows(Arena):
         self.start = <Py_ssize_t*>self.hold(starts, cnp.NPY_INTP, self.units + 1)
         self.wave = <Py_ssize_t*>self.hold(waves, cnp.NPY_INTP, self.rows)
 
-    def whiten(
-        self, correlation, roots, residuals, Py_ssize_t first, Py_ssize_t last, result, scores, products
-    ):
+    def whiten(self, correlation, roots, residuals, Py_ssize_t first, Py_ssize_t last, result, scores):
         """Fill `result` with the rows of units `first` to `last`, and their rows of `scores`.
 
-        Their cross-products are added to the lower triangle of `products`.
+        Their cross-products are added to the lower triangle of a square that follows the scores.
         A row is its standardised columns times its root, and then its residual. `correlation` is
         one by one, or the whole matrix. Returns whether each unit's is positive definite.
         """
         if not 0 <= first <= last <= self.units:
             raise IndexError("the units are out of range")
         cdef Py_ssize_t g, i, j, n, count = len(correlation), width = self.width
-        cdef Py_ssize_t size = self.intercept + self.columns, base = self.start[first], ready = base, added = base
+        cdef Py_ssize_t size = self.intercept + self.columns, base = self.start[first]
+        cdef Py_ssize_t ready = base, added = base
         cdef const double* given = floats(correlation, count * count)
         cdef const double* root = floats(roots, self.rows)
         cdef const double* residual = floats(residuals, self.rows)
         cdef double* out = floats(result, (self.start[last] - base) * width)
-        cdef double* score = floats(scores, self.units * width)
-        cdef double* product = floats(products, width * width)
+        cdef double* score = floats(scores, (self.units + width) * width)
+        cdef double* product = score + self.units * width
         scratch = np.zeros(width + count * count)
         cdef double* spare = floats(scratch, width + count * count)
         cdef double* z
@@ -135,7 +134,8 @@ cdef class CorrelatedRows(Arena):
                     self.substitute(spare + width, n, z)
                 sum_rows(score + g * width, z, n, width, z + size, width)
                 if i + n - added >= READ_AHEAD or g == last - 1:
-                    add_row_products(product, out + (added - base) * width, i + n - added, size + 1, width)
+                    z = out + (added - base) * width
+                    add_lower_products(product, z, i + n - added, size + 1, width)
                     added = i + n
         return definite
 

@@ -1,0 +1,161 @@
+"""CR2, the covariance for few clusters, with its degrees of freedom (Bell and McCaffrey 2002).
+
+On rows whitened by the model's variance, with H their hat matrix, a cluster's residuals are
+multiplied by (I - H_gg)^(-1/2). The sandwich is then unbiased if the model's variance is right.
+The inverse is a generalised one, as clusters may have intercepts (Pustejovsky and Tipton 2018).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from panelglm._design import Design, Floats, Grouping, Ints
+from panelglm._errors import ModelError
+from panelglm._estimation.covariance import Reference
+from panelglm._estimation.lone_clusters import whitener_of
+from panelglm._estimation.model import Model
+from panelglm._estimation.solve import Solution
+from panelglm._kernels import core
+
+MOST_CELLS = 2**27  # of an array: 1 GB
+MOST_DUMMIES = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class BellMcCaffrey(Reference):
+    """Under the model, the estimates' covariance is a sum over clusters of products of normals.
+
+    Those of clusters g and h have the covariance (g == h) own[g] - shared[g]' shared[h]. The sum is
+    taken as the Wishart of the same mean and total variance, which for one contrast is a
+    chi-squared on Satterthwaite's degrees of freedom.
+    """
+
+    own: Floats  # clusters by coefficients by coefficients
+    shared: Floats  # clusters by columns by coefficients
+
+    name = "Bell and McCaffrey"
+
+    def _wishart(self, contrasts: Floats) -> float:
+        shared = self.shared @ contrasts.T
+        own, lost = contrasts @ self.own @ contrasts.T, shared.swapaxes(1, 2) @ shared
+        mean = (own - lost).sum(axis=0)
+        if not (np.isfinite(mean).all() and (mean.diagonal() > 0).all()):
+            return len(own) - 1.0  # as for a mean that only absorbed intercepts give
+        scale = mean.diagonal() ** -0.5
+        unit = whitener_of(mean * np.outer(scale, scale)) * scale
+        own, lost, count = unit @ own @ unit.T, unit @ lost @ unit.T, len(unit)
+        variance = _spread(own - lost) - _spread(lost) + _spread_of_pairs(shared @ unit.T)
+        return count * (count + 1) / variance
+
+    def each(self, contrasts: Floats) -> Floats:
+        return np.array([self._wishart(own[None]) for own in contrasts])
+
+    def joint(self, contrasts: Floats) -> float:
+        """Hotelling's. It is NaN where too few clusters bear on so many contrasts."""
+        df = self._wishart(contrasts) - len(contrasts) + 1
+        return df if df > 0 else np.nan
+
+    def shrinkage(self, df: float, count: int) -> float:
+        return df / (df + count - 1)
+
+
+def _spread(blocks: Floats) -> float:
+    """What these covariances of two clusters add to the total variance."""
+    return float(np.einsum("gst,gts", blocks, blocks) + (blocks.trace(0, 1, 2) ** 2).sum())
+
+
+def _spread_of_pairs(shared: Floats) -> float:
+    """That of shared[g]' shared[h] over all g and h, summed along whichever axis is shorter."""
+    clusters, columns, count = shared.shape
+    if clusters < columns or (columns * count) ** 2 > MOST_CELLS // 8:
+        return sum(_spread(own.T @ shared) for own in shared)
+    products = np.tensordot(shared, shared, (0, 0))
+    return float(np.einsum("asbt,atbs", products, products) + (products**2).sum())
+
+
+def cr2(model: Model, solution: Solution, clusters: Grouping) -> tuple[Floats, BellMcCaffrey]:
+    """The covariance of the coefficients, and their reference distribution."""
+    likelihood, size = model.likelihood, model.layout.coefficients
+    # A factor within the clusters adds to no other cluster's H, so it need only be projected out.
+    factors = sorted(model.design.absorbed, key=lambda own: -own.count)
+    inner = next((own for own in factors if own.lies_within(clusters)), None)
+    others = [own for own in factors if own is not inner]
+    _check_size(model, clusters, others)
+    rows, order = likelihood.whitened(solution.params)
+    if factors:
+        roots = likelihood.standardised_rows(solution.params)[1]
+        rows = _with_dummies(model.design, rows, roots, inner, others)
+    x = rows[:, :-1]
+    whitener = whitener_of(x.T @ x)
+    to_values = whitener[:, :size] @ model.layout.transform[: model.parameters.count, :size].T
+    rows = np.column_stack([x @ whitener.T, rows[:, -1]])
+    matrix, own, shared = np.zeros((to_values.shape[1],) * 2), [], []
+    for blocks in _by_cluster(rows, clusters.codes if order is None else clusters.codes[order]):
+        basis, residuals = blocks[..., :-1], blocks[..., -1]
+        leverages, axes = np.linalg.eigh(basis @ basis.swapaxes(1, 2))
+        powers = np.where(leverages < 1 - 1e-9, 1 - leverages, np.inf) ** -0.5
+        influence = axes @ (powers[..., None] * (axes.swapaxes(1, 2) @ basis @ to_values))
+        scores = np.einsum("gi,gij->gj", residuals, influence)
+        matrix += scores.T @ scores
+        own.append(influence.swapaxes(1, 2) @ influence)
+        shared.append(basis.swapaxes(1, 2) @ influence)
+    return matrix, BellMcCaffrey(np.concatenate(own), np.concatenate(shared))
+
+
+def _check_size(model: Model, clusters: Grouping, dummied: list[Grouping]) -> None:
+    levels = sum(own.count * (1 + len(model.design.slope_columns(own.name))) for own in dummied)
+    count = model.parameters.count
+    if levels > MOST_DUMMIES:
+        raise ModelError(
+            f'vcov="CR2" allows {MOST_DUMMIES:,} levels of fe() besides one factor that lies '
+            f"within the clusters, but {dummied[0].name!r} and any others have {levels:,}; "
+            "cluster by that factor, or leave out vcov=."
+        )
+    if max(model.design.rows, clusters.count * count) * (count + levels) > MOST_CELLS:
+        raise ModelError(
+            f'vcov="CR2" would need over 1 GB for {model.design.rows:,} rows in {clusters.count:,} '
+            f"clusters and {count + levels:,} columns; leave out vcov=, or absorb a factor by fe()."
+        )
+
+
+def _with_dummies(
+    design: Design, rows: Floats, roots: Floats, inner: Grouping | None, others: list[Grouping]
+) -> Floats:
+    """With the dummies of the `others` before the residual, and all less the `inner` effects."""
+    dummies = [
+        (own.codes[:, None] == np.arange(own.count)) * column[:, None]
+        for own in others
+        for column in _orthonormal(design, own, roots)
+    ]
+    rows = np.hstack([rows[:, :-1], *dummies, rows[:, -1:]])
+    if inner is not None:
+        for column in _orthonormal(design, inner, roots):
+            totals = core.sum_by_code(rows * column[:, None], inner.codes, inner.count)
+            rows -= totals[inner.codes] * column[:, None]
+    return rows
+
+
+def _orthonormal(design: Design, factor: Grouping, roots: Floats) -> list[Floats]:
+    """A factor's whitened intercept and slopes, within each level; zero where one adds nothing."""
+
+    def products(a: Floats, b: Floats) -> Floats:
+        return np.bincount(factor.codes, a * b).astype(float)[factor.codes]
+
+    found: list[Floats] = []
+    for column in (roots, *(own * roots for own in design.slope_columns(factor.name))):
+        whole = products(column, column)
+        for earlier in found:
+            column = column - products(column, earlier) * earlier
+        left = products(column, column)
+        found.append(column / np.sqrt(np.where(left > 1e-22 * whole + 1e-20, left, np.inf)))
+    return found
+
+
+def _by_cluster(rows: Floats, codes: Ints) -> Iterator[Floats]:
+    """The clusters of each size, with their rows rotated into no more than there are columns."""
+    order, sizes = codes.argsort(kind="stable"), np.bincount(codes)
+    firsts = sizes.cumsum() - sizes
+    for size in np.unique(sizes[sizes > 0]):
+        blocks = rows[order[firsts[sizes == size, None] + np.arange(size)]]
+        yield blocks if size <= rows.shape[1] else np.asarray(np.linalg.qr(blocks, "r"))
