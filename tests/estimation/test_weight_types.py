@@ -277,7 +277,7 @@ def test_the_summary_states_overdispersion(data, effects):
     wide = data.assign(n=data.n * np.random.default_rng(0).integers(0, 8, 180))
     fit = pg.fit(f"n ~ x {effects}", wide, "poisson", vcov="model")
     assert "Pearson dispersion" in fit.summary() and "plainly above 1" in fit.summary()
-    if "|" not in effects and "strata" not in effects:
+    if "|" not in effects:
         quasi = pg.fit(f"n ~ x {effects.replace('strata', 'fe')}", wide, "quasipoisson")
         assert f"Pearson dispersion: {quasi.dispersion:.4g}" in fit.summary()
     assert not effects or "plainly" not in fit.update(data=data).summary()

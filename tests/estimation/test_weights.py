@@ -168,7 +168,7 @@ def test_rows_of_weight_zero_may_hold_anything(cell, weight_type):
 )
 @pytest.mark.parametrize(
     "cell",
-    [cell for cell in filter(is_main, GRID) if cell.effects == "strata"],
+    [cell for cell in filter(is_main, GRID) if cell.effects in ("strata", "fe", "fe2")],
     ids=str,
 )
 def test_uninformative_units_change_no_error(cell, options):

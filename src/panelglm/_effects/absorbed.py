@@ -1,13 +1,12 @@
 """fe(): an intercept for each level of one or more factors."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats
-from panelglm._effects.ascent import Optimum, least_pivot, limited_inverse
+from panelglm._effects.ascent import COLLINEAR, Optimum, least_pivot, limited_inverse
 from panelglm._effects.conditional import check_varies_within
 from panelglm._effects.intercepts import PERFECT, AbsorbedLikelihood, is_perfect
 from panelglm._effects.projection import Projection, effects_in
@@ -17,7 +16,7 @@ from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercep
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
 from panelglm._estimation.separation import Separation
-from panelglm._estimation.solve import Solution
+from panelglm._estimation.solve import Collinear, Solution
 from panelglm._families.base import Family, Notice, Predictors, pushed
 from panelglm._kernels import CONVERGED, STALLED, core
 from panelglm._options import Options
@@ -61,6 +60,8 @@ class Absorbed(Effects):
     def search(self, model: Model) -> Found:
         design, whole = model.design, isinstance(model.bound, AbsorbedLikelihood)
         grouped = len(design.absorbed) == 1 and not design.slopes
+        if whole and not grouped and (found := self._with_dummies(model)) is not None:
+            return found
         # Two passes over the caller's columns cost less than regrouping them once.
         if whole and (not grouped or (model.family.linear and model.settings.large)):
             return self._ascend(model)
@@ -72,6 +73,31 @@ class Absorbed(Effects):
         if on_edge and model.data.singles_out(solution.iterations >= SUSPECT_ITERATIONS):
             return self._ascend(model)  # which finds the very rows that are separated
         return Found(model, objective, solution, model.total("rank"))
+
+    def _with_dummies(self, model: Model) -> Found | None:
+        """The grouped kernel is quicker if the other factors are tiny, and nothing that follows
+        needs the effects. None if it is not, or meets aliasing or separation.
+        """
+        family, likelihood = model.family, model.likelihood
+        later = family.dispersed or family.shaped or family.biased_by_intercepts
+        if later or model.options.vcov != "model" or model.layout.aliased is not None:
+            return None
+        if (objective := likelihood.with_dummies()) is None:
+            return None
+        try:
+            solution = model.solve(objective, np.zeros(objective.size), screen=objective.size)
+            check_varies_within(model, solution)
+        except Collinear:
+            return None
+        if solution.status != CONVERGED or 2 * solution.iterations > SUSPECT_ITERATIONS:
+            return None
+        if not solution.least_pivot > COLLINEAR:  # as with levels that no group links to the rest
+            return None
+        size = model.layout.size
+        params, inverse = solution.params[:size].copy(), solution.inverse[:size, :size].copy()
+        own = solution._replace(params=params, inverse=inverse, information=core.invert(inverse))
+        rank = likelihood.dummies_found(objective.size - size)
+        return Found(model, _lazy(model), own, rank)
 
     def _ascend(self, model: Model) -> Found:
         likelihood: AbsorbedLikelihood = model.likelihood
@@ -187,8 +213,14 @@ def _most_rank(design: Design) -> int:
 
 def _lazy(model: Model) -> core.Objective:
     """An objective that is seldom needed, and whose rows would be costly to regroup."""
-    objective = cache(model.fork().objective)
-    return core.Callback(lambda *at: objective().evaluate(*at), model.layout.size)
+    made: list[core.Objective] = []
+
+    def evaluate(params: Floats, order: int) -> tuple[float, Floats, Floats]:
+        if not made:
+            made.append(model.fork().objective())
+        return made[0].evaluate(params, order)
+
+    return core.Callback(evaluate, model.layout.size)
 
 
 def _notices(model: Model, optimum: Optimum) -> tuple[Notice, ...]:

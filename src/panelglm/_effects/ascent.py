@@ -276,7 +276,14 @@ class Ascent:
                 ), CONVERGED if near else STALLED
             (sums, share), settled = taken, taken[0].longest < 1e-4 * self.scale
             if last and share == 1 and (settled or quiet > 25):
-                return sums, CONVERGED
+                # Among separated rows, one may have been carried so far out that no step moves it.
+                doubtful = (
+                    self.searched > 1 or self.flat is not None or (held and self.certificates)
+                )
+                if not (doubtful and self._separates(step, held, True)):
+                    return sums, CONVERGED
+                sums, moved, forcing = self._look(), np.inf, FORCING
+                continue
             moved += sums.longest / self.scale
             forcing = (
                 0.0 if small else min(max(decrement / (abs(left[0, 0]) + unit), 1e-4), FORCING)

@@ -12,7 +12,7 @@ import numpy as np
 from panelglm._design import MAIN, Floats, Grouping, Mask, Matrix, copied
 from panelglm._effects.ascent import Ascent, Optimum, Problem
 from panelglm._effects.groups import INTERCEPT_EFFECT
-from panelglm._effects.projection import Projection, fitted_by_slopes
+from panelglm._effects.projection import MOST_DENSE, Projection, fitted_by_slopes
 from panelglm._effects.separated import Move
 from panelglm._errors import DataError
 from panelglm._estimation.layout import Layout
@@ -34,6 +34,7 @@ def is_perfect(intercepts: Floats) -> Mask:
 
 class AbsorbedLikelihood(Likelihood):
     optimum: Optimum | None = None  # of the last search by `Ascent`
+    independent_dummies: int | None = None  # of the other factors, where that is known
 
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         super().__init__(rows, family, layout, threads)
@@ -43,7 +44,8 @@ class AbsorbedLikelihood(Likelihood):
         self.infinite: dict[str, Floats] = {}  # by factor, if it has perfectly predicted levels
         self.totals = None if family.linear else self._set_aside_perfect_levels()
         self.peeled = self.weights
-        self.live: Mask = self.groups.weight(self.weights) > 0
+        self.group_weight = self.groups.weight(self.weights)
+        self.live: Mask = self.group_weight > 0
 
     def fork(self) -> Self:
         other = copied(self)
@@ -150,8 +152,13 @@ class AbsorbedLikelihood(Likelihood):
         return kept
 
     def _rank(self, weights: Floats | None) -> tuple[ByFit, bool]:
-        if self.grouped:
-            return self.groups.total(self.groups.weight(weights) > 0), True
+        if self.grouped or self.independent_dummies is not None:
+            if weights is None and self.groups.firsts is None:
+                count = len(self.live)
+            else:
+                present = self.live if weights is self.peeled else self.groups.weight(weights) > 0
+                count = self.groups.total(present)
+            return count + (self.independent_dummies or 0), True
         found = self.projection.rank(self.projection.in_order(weights))
         return found.rank, found.exact
 
@@ -193,7 +200,7 @@ class AbsorbedLikelihood(Likelihood):
 
     def _starts(self, fixed: Floats | None) -> Floats:
         """The groups' intercepts, beside that part of the predictor."""
-        groups, weight = self.groups, self.groups.weight(self.peeled)
+        groups, weight = self.groups, self.group_weight
         totals = groups.summarise(self.y, self.peeled)[0] if self.totals is None else self.totals
         overall = groups.total(totals * self.live) / (groups.total(weight) + 1e-300)
         if groups.firsts is not None:
@@ -283,6 +290,23 @@ class AbsorbedLikelihood(Likelihood):
             return found.value, found.gradient, found.information
 
         return core.Callback(evaluate, self.layout.size)
+
+    def with_dummies(self) -> core.Objective | None:
+        """Of the params and then the other factors' dummies, if those are few and all finite."""
+        others, groups = self.projection.others, self.groups
+        finite = not any(own.name in self.infinite for own in others)
+        if self.rows.design.slopes or not finite or sum(g.count for g in others) > MOST_DENSE:
+            return None
+        dummies = [(0, -2 - k, level) for k, g in enumerate(others) for level in range(1, g.count)]
+        entries, keys = (*self.layout.entries, *dummies), [g.codes.astype(float) for g in others]
+        source = self.source(None, entries, INTERCEPT_EFFECT, tuple(keys))
+        bundles = groups.bundles(source, groups.by_size(self.live), len(entries), True)
+        return self.assemble(lambda: core.GroupedSum(bundles, self.modes))
+
+    def dummies_found(self, count: int) -> int:
+        """The rank, given that so many dummies have all been estimated."""
+        self.independent_dummies = count
+        return self.rank()
 
     def _bundles(self) -> core.Bundles:
         source, groups = self.source(None, None, INTERCEPT_EFFECT), self.groups

@@ -5,12 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._design import Floats
-from panelglm._effects.system import Cholesky, ConjugateGradients
+from panelglm._effects.system import Cholesky
 from panelglm._families.base import Family
 from panelglm._kernels import OBSERVED, core
 
-# Absorbed factors share their constant, so their equations are singular without it.
-SINGULAR_RIDGE = 1e-11
 REACH = 4.0  # on the scale of logs or logits, longer steps overshoot
 
 
@@ -24,7 +22,7 @@ class Mode(NamedTuple):
 
 
 class JointMode:
-    """Newton's method for u in eta[0] + Z u, with a standard normal prior or with none."""
+    """Newton's method for u in eta[0] + Z u, with a standard normal prior."""
 
     def __init__(
         self,
@@ -32,19 +30,17 @@ class JointMode:
         y: Floats,
         weights: Floats | None,
         effects: core.EffectIndex,
-        system: Cholesky | ConjugateGradients,
-        prior: bool,
+        system: Cholesky,
     ) -> None:
         self.family, self.y, self.weights = family, y, weights
-        self.effects, self.system, self.prior = effects, system, float(prior)
+        self.effects, self.system = effects, system
         self.factored = False
         # Kept between searches, since fresh pages cost as much as the arithmetic does.
         self.fixed = np.empty(len(y))
         self.derivatives: Floats | None = None
 
     def factor(self, z: Floats, d2: Floats) -> bool:
-        ridge, share = (1.0, 0.0) if self.prior else (1e-200, SINGULAR_RIDGE)
-        self.factored = self.system.factor(z, d2, ridge, share)
+        self.factored = self.system.factor(z, d2, 1.0)
         return self.factored
 
     def add_move(self, d1: Floats, d2: Floats, z: Floats, move: Floats) -> None:
@@ -66,7 +62,7 @@ class JointMode:
         before = longest = np.inf
         widest = max(map(abs, z[:, 0].tolist()))
         for attempt in range(200):
-            if attempt == 30 and self.prior:  # the last modes were no guide: start afresh
+            if attempt == 30:  # the last modes were no guide: start afresh
                 u, best = np.zeros_like(u), -np.inf
             self.effects.expand(z, u, fixed, eta[0])
             rows, d1, d2, d3 = core.family_derivatives(
@@ -75,18 +71,18 @@ class JointMode:
                 self.weights,
                 eta,
                 OBSERVED,
-                bool(self.prior),
+                True,
                 self.derivatives,
             )
             self.derivatives = rows.base
-            value = float(rows.sum()) - 0.5 * self.prior * float(u.dot(u))
+            value = float(rows.sum()) - 0.5 * float(u.dot(u))
             if not (value >= best - 1e-12 * abs(best) or (longest < 1e-4 and np.isfinite(value))):
                 if attempt > 40 and best == -np.inf:
                     break
                 step = 0.5 * step
                 u = anchor + step
                 continue
-            gradient = self.effects.collect(z, d1[0]) - self.prior * u
+            gradient = self.effects.collect(z, d1[0]) - u
             concave = True
             # A linear model's curvature is the same at every u.
             if not (reuse or (self.family.linear and best > -np.inf)):

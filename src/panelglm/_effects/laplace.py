@@ -113,9 +113,7 @@ class _JointLaplace:
         self.size, design, layout = self.rows.size, owner.rows.design, owner.layout
         self.entry_predictors = [predictor for predictor, _, _ in layout.entries]
         self.effects, self.system = owner.equations()
-        self.finder = JointMode(
-            owner.family, owner.y, owner.weights, self.effects, self.system, True
-        )
+        self.finder = JointMode(owner.family, owner.y, owner.weights, self.effects, self.system)
         # For each cell (a, b) of L: its parameter, column a (None for ones), and b's row in z.
         self.cells: list[tuple[int, Floats | None, int]] = []
         depth = 0

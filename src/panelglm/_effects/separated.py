@@ -16,6 +16,7 @@ from panelglm._effects.projection import Factor, Projection
 SUSPECT = 0.1  # a row's outward move in a Newton step, once little is left to gain
 MOST_ATTEMPTS = 12
 FLAT = 1e-13  # of the squares that a direction had, before rows were set aside
+LONGEST_PATH = 1e9
 FAR = 40.0  # a predictor at which a mean is on its edge to the last digit
 
 
@@ -141,4 +142,6 @@ def path_of(certificates: list[Certificate], eta: Floats, sides: Floats) -> Move
     for rows, move in reversed(certificates):
         reached = np.minimum(sides * eta, 0.0)[rows] + (sides * path.eta)[rows]
         path = path.plus(max(((FAR - reached) / (sides * move.eta)[rows]).max(), 0.0), move)
-    return path
+    # Past this length, rounding in the path would show in the predictors of the other rows.
+    shrink = min(1.0, LONGEST_PATH / np.abs(path.eta).max(initial=1.0))
+    return Move(*(own * shrink for own in path))
