@@ -247,8 +247,8 @@ class Equations:
     def __init__(self, projection: Projection, source: core.Source) -> None:
         (factors, spells), threads = projection.kernels, projection.threads
         self.size, self.sweep = factors.size, core.Sweep(source, factors, threads, run_side_by_side)
-        # With so few spells, a factor of the movers' graph costs less than a pass over the rows.
-        sparse = 0 < 6 * spells.count < factors.rows
+        # A graph with so few links a level is cheap to factor. Others try the diagonal first.
+        sparse = 0 < spells.count < 4 * factors.size
         self.reduced = core.Reduced(self.sweep, spells, sparse, threads)
 
     def solve(
