@@ -11,7 +11,13 @@ import numpy as np
 
 from panelglm._design import Floats, Mask
 from panelglm._effects import separated
-from panelglm._effects.projection import MOST_REFINEMENTS, ROUNDING, Equations, Projection, Sums
+from panelglm._effects.projection import (
+    MOST_REFINEMENTS,
+    ROUNDING,
+    LevelEquations,
+    Projection,
+    Sums,
+)
 from panelglm._effects.separated import Certificate, Move
 from panelglm._estimation.basis import Basis
 from panelglm._estimation.solve import Collinear
@@ -62,7 +68,7 @@ class Optimum(NamedTuple):
     flat: Floats | None  # params by the directions that only separated rows depend on
 
 
-class Ascent:
+class JointAscent:
     """From a point without effects but the groups', or from an optimum. A missing eta is zero."""
 
     def __init__(
@@ -75,7 +81,7 @@ class Ascent:
     ) -> None:
         self.problem, self.family, self.rows = problem, problem.family, len(problem.y)
         self.unit, self.given_weights = unit, weights  # see `Family.unit`
-        self.equations = Equations(problem.projection, problem.source)
+        self.equations = LevelEquations(problem.projection, problem.source)
         self.params, self.unknowns = params, np.zeros(self.equations.size)
         self.eta, self.trial, self.weights = eta, np.empty(self.rows), weights
         self.effect_weights, self.certificates = weights, list[Certificate]()
@@ -90,7 +96,7 @@ class Ascent:
         self.close = unit * min(1e-15 * (self.rows + 100) ** 2, 1e-4)
 
     @classmethod
-    def at(cls, problem: Problem, optimum: Optimum) -> "Ascent":
+    def at(cls, problem: Problem, optimum: Optimum) -> "JointAscent":
         """For searches at other params, which are held."""
         params, unknowns, eta = optimum.point
         own = cls(problem, optimum.unit, params, eta, optimum.effect_weights)

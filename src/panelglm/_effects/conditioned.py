@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask, copied
-from panelglm._effects.ascent import Ascent, least_pivot
+from panelglm._effects.ascent import JointAscent, least_pivot
 from panelglm._effects.conditional import Conditional
 from panelglm._effects.corrections import (
     Corrected,
@@ -267,7 +267,7 @@ class SeveralFactorsConditioned(Conditioning):
         plain, size = self.plain, self.layout.size
         order = plain.projection
         eta, weights = plain.start(self.offsets[0]), order.in_order(plain.informative_weights())
-        ascent = Ascent(plain.problem, unit, np.zeros(size), eta, weights)
+        ascent = JointAscent(plain.problem, unit, np.zeros(size), eta, weights)
         ascent.equations.sweep.condition()
         try:
             found = ascent.climb(False, screen)

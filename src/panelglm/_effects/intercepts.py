@@ -1,7 +1,7 @@
 """The likelihood with effects for each level of one or more factors, maximised out.
 
 With one intercept a group nothing is left to solve for once the groups are eliminated, so the
-grouped kernel that quadrature uses does the search, for stacked fits too. Otherwise `Ascent` does.
+grouped kernel that quadrature uses does the search, for stacked fits too. Otherwise it is joint.
 """
 
 from functools import cached_property
@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping, Mask, Matrix, copied
-from panelglm._effects.ascent import Ascent, Optimum, Problem
+from panelglm._effects.ascent import JointAscent, Optimum, Problem
 from panelglm._effects.groups import INTERCEPT_EFFECT
 from panelglm._effects.projection import MOST_DENSE, Projection, fitted_by_slopes
 from panelglm._effects.separated import Move
@@ -33,7 +33,7 @@ def is_perfect(intercepts: Floats) -> Mask:
 
 
 class AbsorbedLikelihood(Likelihood):
-    optimum: Optimum | None = None  # of the last search by `Ascent`
+    optimum: Optimum | None = None  # of the last search by `JointAscent`
     independent_dummies: int | None = None  # of the other factors, where that is known
 
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
@@ -237,7 +237,9 @@ class AbsorbedLikelihood(Likelihood):
         """To the maximum, which is then kept. The first `screen` columns may be `Collinear`."""
         vars(self).pop("_informative_rows", None)
         eta, params = self.start(self.rows.design.main.offset), np.zeros(self.layout.size)
-        ascent = Ascent(self.problem, unit, params, eta, self.projection.in_order(self.weights))
+        ascent = JointAscent(
+            self.problem, unit, params, eta, self.projection.in_order(self.weights)
+        )
         try:
             self.optimum = ascent.climb(False, screen, True)
         except Collinear:
@@ -250,17 +252,17 @@ class AbsorbedLikelihood(Likelihood):
         return self.optimum
 
     def _held(
-        self, ascent: Ascent | None, params: Floats, expected: bool
-    ) -> tuple[Ascent, Optimum]:
+        self, ascent: JointAscent | None, params: Floats, expected: bool
+    ) -> tuple[JointAscent, Optimum]:
         """The effects at these params, from where the last search ended."""
         if ascent is None and self.optimum is not None:
-            ascent = Ascent.at(self.problem, self.optimum)
+            ascent = JointAscent.at(self.problem, self.optimum)
         if ascent is not None and ascent.shift(params):
             found = ascent.climb(True, 0, expected)
             if found.status == CONVERGED:
                 return ascent, found
         eta = self.start(super().predictors(params)[0])
-        ascent = Ascent(
+        ascent = JointAscent(
             self.problem, self._unit, params, eta, self.projection.in_order(self.weights)
         )
         return ascent, ascent.climb(True, 0, expected)

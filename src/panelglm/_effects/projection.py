@@ -25,7 +25,7 @@ ROUNDING = 1e-27  # of a column's sum of squares
 MOST_REFINEMENTS = 5
 
 
-class Factor(NamedTuple):
+class AbsorbedFactor(NamedTuple):
     """On the sorted rows."""
 
     name: str
@@ -50,11 +50,13 @@ class Sums(NamedTuple):
     overshoot: float
 
 
-def _factor(grouping: Grouping, codes: Ints, slopes: tuple[Floats, ...], plain: bool) -> Factor:
+def _factor(
+    grouping: Grouping, codes: Ints, slopes: tuple[Floats, ...], plain: bool
+) -> AbsorbedFactor:
     """Gram-Schmidt in every level at once, so that dates and years need no rescaling."""
     count, size = grouping.count, 1 + len(slopes)
     if plain or not slopes:
-        return Factor(grouping.name, codes, count, slopes, slopes, None)
+        return AbsorbedFactor(grouping.name, codes, count, slopes, slopes, None)
     transform, columns = np.zeros((count, size, size)), [np.ones(len(codes))]
     transform[:, 0, 0], sizes = 1.0, np.bincount(codes, None, count).clip(1)
     for a, slope in enumerate(slopes, 1):
@@ -71,7 +73,7 @@ def _factor(grouping: Grouping, codes: Ints, slopes: tuple[Floats, ...], plain: 
         scale = np.sqrt(sizes / np.where(after > 1e-20 * before, after, np.inf))
         own *= scale[:, None]
         columns.append(column * scale[codes])
-    return Factor(grouping.name, codes, count, slopes, tuple(columns[1:]), transform)
+    return AbsorbedFactor(grouping.name, codes, count, slopes, tuple(columns[1:]), transform)
 
 
 def fitted_by_slopes(design: Design, kept: Mask, copies: Floats | None) -> Mask:
@@ -122,16 +124,16 @@ class Projection:
         places[self.groups.order] = np.arange(self.design.rows)
         return places
 
-    def _factor(self, grouping: Grouping) -> Factor:
+    def _factor(self, grouping: Grouping) -> AbsorbedFactor:
         slopes = tuple(map(self.in_order, self.design.slope_columns(grouping.name)))
         return _factor(grouping, self.in_order(grouping.codes), slopes, self.plain)
 
     @cached_property
-    def first(self) -> Factor:
+    def first(self) -> AbsorbedFactor:
         return self._factor(self.groups.grouping)
 
     @cached_property
-    def factors(self) -> list[Factor]:
+    def factors(self) -> list[AbsorbedFactor]:
         """The others, smallest first. Their unknowns are in this order, and then term by term."""
         return list(map(self._factor, self.others))
 
@@ -154,7 +156,7 @@ class Projection:
         factors = self._kernel(False, sum(1 + len(f.slopes) for f in self.factors[:few]))
         return factors, core.Spells(factors, merge)
 
-    def _moves(self, factors: Sequence[Factor]) -> float:
+    def _moves(self, factors: Sequence[AbsorbedFactor]) -> float:
         """In a sample of the groups, how often a row differs from the next."""
         step = len(self.groups.sizes) // 500 + 1
         firsts, sizes = self.groups.starts[:-1:step], self.groups.sizes[::step]
@@ -177,7 +179,7 @@ class Projection:
         columns = [np.ascontiguousarray(column) for column in columns]
         centre, scale = core.standardise(columns, True)
         source = core.Source(LEAST_SQUARES.kernel, columns[0], None, columns, centre, scale, (), ())
-        equations = Equations(self, source)
+        equations = LevelEquations(self, source)
         request = weights, None, None, None, None, 0.0, False, False, 0.0, 0.0
         equations.settle(request, 1e-22)
         equations.sweep.evaluate(*request, False, None, False, left)
@@ -241,7 +243,7 @@ def effects_in(design: Design, effects: Mapping[str, Floats], skip: int = 0) -> 
     return total
 
 
-class Equations:
+class LevelEquations:
     """The kernels for one search, with their scratch and the projections found so far."""
 
     def __init__(self, projection: Projection, source: core.Source) -> None:

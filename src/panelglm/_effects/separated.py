@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._design import Floats, Ints, Mask
-from panelglm._effects.projection import Factor, Projection
+from panelglm._effects.projection import AbsorbedFactor, Projection
 
 SUSPECT = 0.1  # a row's outward move in a Newton step, once little is left to gain
 MOST_ATTEMPTS = 12
@@ -52,7 +52,7 @@ def by_pairs(projection: Projection, sides: Floats, live: Mask, size: int) -> Ce
     return None
 
 
-def _depths(a: Factor, b: Factor, sides: Floats, live: Mask) -> Floats | None:
+def _depths(a: AbsorbedFactor, b: AbsorbedFactor, sides: Floats, live: Mask) -> Floats | None:
     """For a's levels and then b's: numbers whose differences separate every row that any can.
 
     A row asks that one of its levels be no deeper than the other, or both ways if it is not on an

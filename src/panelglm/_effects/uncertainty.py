@@ -7,7 +7,7 @@ import numpy as np
 
 from panelglm._design import Design, Floats, Ints
 from panelglm._effects.intercepts import AbsorbedLikelihood
-from panelglm._effects.projection import Equations, Projection, effects_in
+from panelglm._effects.projection import LevelEquations, Projection, effects_in
 from panelglm._estimation.effects import Intercepts
 from panelglm._families.continuous import LEAST_SQUARES
 from panelglm._kernels import EXPECTED, core
@@ -114,7 +114,7 @@ def _inverse_columns(projection: Projection, weights: Floats) -> Callable[[Ints]
     """Of S, on the slopes as given, with the redundant unknowns at zero."""
     plain = Projection(projection.design, projection.asked_threads, plain=True)
     weights, none = np.ascontiguousarray(weights), np.empty(0)
-    equations = Equations(
+    equations = LevelEquations(
         plain, core.Source(LEAST_SQUARES.kernel, weights, None, (), none, none, (), ())
     )
     equations.sweep.evaluate(weights, None, None, None, None, 0.0, False, False, 0.0, 0.0, True)
