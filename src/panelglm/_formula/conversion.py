@@ -61,14 +61,8 @@ def from_narwhals(name: str, series: Any) -> Any:
 
 def convert(name: str, array: Any) -> Numbers | Factor | Floats:
     """A column of any type as a value, or as floats that are yet to be searched for NaN."""
-    if isinstance(array, pd.arrays.NumpyExtensionArray) and not isinstance(
-        array.dtype, pd.StringDtype
-    ):
-        array = np.asarray(array)
-    if isinstance(array.dtype, pd.ArrowDtype) and hasattr(array.dtype.pyarrow_dtype, "ordered"):
-        array = array.__arrow_array__().to_pandas().array
-    if str(getattr(array.dtype, "pyarrow_dtype", "")) == "string_view":  # Arrow cannot sort these
-        array = array.astype("large_string[pyarrow]")
+    if not isinstance(array, np.ndarray):
+        array = _unwrapped(array)
     if isinstance(array, pd.Categorical):
         codes, categories = array.codes.astype(np.intp), array.categories
         levels = categories.to_numpy(None if categories.dtype.kind in "if" else object)
@@ -93,7 +87,22 @@ def convert(name: str, array: Any) -> Numbers | Factor | Floats:
         return np.asarray(array, dtype=np.float64)
     if kind == "b":
         return logical(array, missing)
-    return Numbers(array.astype(array.dtype.newbyteorder("="), copy=False), missing, True)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return Numbers(array, missing, True)
+
+
+def _unwrapped(array: Any) -> Any:
+    """A pandas array in its plainest form."""
+    if isinstance(array, pd.arrays.NumpyExtensionArray) and not isinstance(
+        array.dtype, pd.StringDtype
+    ):
+        return np.asarray(array)
+    if isinstance(array.dtype, pd.ArrowDtype) and hasattr(array.dtype.pyarrow_dtype, "ordered"):
+        array = array.__arrow_array__().to_pandas().array
+    if str(getattr(array.dtype, "pyarrow_dtype", "")) == "string_view":  # Arrow cannot sort these
+        return array.astype("large_string[pyarrow]")
+    return array
 
 
 def _convert_objects(name: str, array: Any) -> Numbers | Factor | Floats:
