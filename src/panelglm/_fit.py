@@ -67,7 +67,7 @@ class Fit:
         return self._fitted.estimates.method
 
     def _by_term(self, values: np.ndarray) -> pd.Series:
-        return pd.Series(values, coefficients.term_index(self._fitted.parameters.names), copy=False)
+        return coefficients.by_term(values, self._fitted.parameters.names)
 
     @cached_property
     def coef(self) -> pd.Series:

@@ -79,7 +79,7 @@ def check_values(options: Options) -> None:
             f'quadrature must be "auto" or a number of nodes, not {options.quadrature!r}.'
         )
     for name in ("reml", "bias_correction"):
-        if getattr(options, name) not in (True, False, Options._field_defaults[name]):
+        if getattr(options, name) not in (None, True, False):
             raise ModelError(f"{name} must be True or False, not {getattr(options, name)!r}.")
     if options.weight_type is not None:
         choose("weight_type", options.weight_type, WEIGHT_TYPES)

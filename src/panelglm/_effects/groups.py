@@ -49,8 +49,8 @@ class Groups(NamedTuple):
 
     def by_size(self, kept: Mask | None = None) -> Ints:
         """Groups of like size go side by side, so that few lanes are padding."""
-        units = np.arange(len(self.sizes)) if kept is None else np.flatnonzero(kept)
-        if self.sizes.min() == self.sizes.max():
+        units = np.arange(len(self.sizes)) if kept is None else kept.nonzero()[0]
+        if not np.count_nonzero(self.sizes != self.sizes[0]):
             return units
         # Sixteen-bit keys get NumPy's radix sort; longer groups never share a vector.
         return units[np.minimum(self.sizes[units], 60_000).astype(np.uint16).argsort(kind="stable")]

@@ -162,14 +162,15 @@ class Mixed(Effects):
     def layout(
         self, family: Family, data: Data, parameters: Parameters, bases: Bases, scale: float
     ) -> Layout:
-        slopes = tuple(_effect_basis(data, k, term) for k, term in enumerate(data.design.random))
-        covariances = tuple(
-            own._replace(
-                transform=(basis.transform if len(basis.centre) else own.transform) * scale
+        slopes = tuple([_effect_basis(data, k, term) for k, term in enumerate(data.design.random)])
+        if scale != 1.0 or any(len(basis.centre) for basis in slopes):
+            covariances = tuple(
+                own._replace(
+                    transform=(basis.transform if len(basis.centre) else own.transform) * scale
+                )
+                for own, basis in zip(parameters.covariances, slopes, strict=True)
             )
-            for own, basis in zip(parameters.covariances, slopes, strict=True)
-        )
-        parameters = parameters._replace(covariances=covariances)
+            parameters = parameters._replace(covariances=covariances)
         return make_layout(parameters, bases, family.predictor_count, slopes, scale)
 
     def check(self, model: Model) -> None:

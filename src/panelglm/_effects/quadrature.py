@@ -15,7 +15,7 @@ from panelglm._estimation.effects import Found
 from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
-from panelglm._estimation.solve import TIGHT, Solution, some
+from panelglm._estimation.solve import TIGHT, Solution, greatest, negated, some
 from panelglm._families.base import Family
 from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED, core
 from panelglm._options import Options
@@ -35,7 +35,7 @@ class GroupedLikelihood(MixedLikelihood):
     def informative_groups(self) -> ByFit:
         """Those with several levels of the response, or shares of successes."""
         _, low, high = self.groups.summarise(self.y, self.weights)
-        return self.groups.total((low < high) | (low > np.floor(low)))
+        return self.groups.total(np.floor(low) < high)
 
     @cached_property
     def bundles(self) -> core.Bundles:
@@ -117,11 +117,11 @@ class Settling:
 
     def has_settled(self, before: Floats, solution: Solution) -> ByFit:
         move = solution.params - before
-        longest = np.abs(move).max(axis=-1)
-        self.in_errors = np.sqrt(abs(solution.square(move)) / self.unit)
+        longest = greatest(np.abs(move))
+        self.in_errors = (abs(solution.square(move)) / self.unit) ** 0.5
         self.flat |= self.in_errors < 0.1 * longest
         # From the fourth rule on the moves are the rules' own, and shrink at least geometrically.
-        shrinking = len(self.moves) >= 3 and longest**2 < 0.5 * SETTLED * self.moves[-1]
+        shrinking = len(self.moves) >= 3 and longest * longest < 0.5 * SETTLED * self.moves[-1]
         still = (longest < SETTLED) | (self.in_errors < 1e-4) | shrinking
         level = abs(solution.value - self.value) < 1e-3 * self.unit + 1e-6 * abs(solution.value)
         self.moves.append(longest)
@@ -205,15 +205,15 @@ class Quadrature(Mixed):
             iterations += solution.iterations * climbing
             if data.singles_out(solution.status == INVALID):
                 break
-            climbing = climbing & ~settling.has_settled(params, solution) & data.pending
+            climbing = climbing & negated(settling.has_settled(params, solution)) & data.pending
             if not some(climbing):
                 break
             params = solution.params
-            if nodes >= 7 and data.singles_out(np.abs(params[..., fixed:]).max(-1) > HUGE_SD):
+            if nodes >= 7 and data.singles_out(greatest(np.abs(params[..., fixed:])) > HUGE_SD):
                 solution = solution._replace(status=STALLED)
                 break
         else:
-            if data.singles_out(climbing & ~(settling.in_errors < 1e-2)):
+            if data.singles_out(climbing & negated(settling.in_errors < 1e-2)):
                 notices.append(
                     ConvergenceWarning(
                         f"The integral over {model.design.groupings[0].name!r} had not settled at "

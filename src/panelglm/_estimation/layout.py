@@ -110,15 +110,17 @@ def make_layout(
     transform = np.zeros((*main.transform.shape[:-2], parameters.count + rest, count + rest))
     aliased = None if main.aliased is None else np.zeros(parameters.count, bool)
     for user, own in zip(parameters.blocks, blocks, strict=True):
-        basis, unit = bases[own.part], 1.0 if own.part == SHAPE else scale
+        basis = bases[own.part]
         first = basis.intercept - own.intercept
-        transform[..., user.indices, own.indices] = unit * basis.transform[..., first:, first:]
-        if own.shift:  # the thresholds undo the centring of the main columns
-            moved = -own.shift * main.transform[..., 0, 1:]
-            slopes = next(block for block in blocks if block.part == MAIN)
-            transform[..., user.positions.start, slopes.indices] = moved
+        transform[..., user.indices, own.indices] = basis.transform[..., first:, first:]
+        if scale != 1.0 and own.part != SHAPE:
+            transform[..., user.indices, own.indices] *= scale
         if aliased is not None and basis.aliased is not None:
             aliased[user.indices] = basis.aliased[first:]
+    # The thresholds, which come first, undo the centring of the main columns.
+    if undone := [[-own.shift] for own in blocks if own.shift is not None]:
+        slopes = next(block for block in blocks if block.part == MAIN)
+        transform[..., : len(undone), slopes.indices] = main.transform[..., :1, 1:] * undone
     for k in range(1, rest + 1):
         transform[..., -k, -k] = 1.0
     return Layout(parameters, bases, *wiring, transform, aliased, effect_bases, scale)

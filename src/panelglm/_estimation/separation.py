@@ -11,7 +11,7 @@ import numpy as np
 from panelglm._design import Floats, Mask
 from panelglm._estimation.layout import block_diagonal
 from panelglm._estimation.model import Model
-from panelglm._estimation.solve import Solution, least
+from panelglm._estimation.solve import Solution, greatest
 from panelglm._kernels import EXPECTED, GRADIENT, core
 from panelglm._rows import Rows
 
@@ -43,7 +43,7 @@ def find_separation(
     count, perfect = model.layout.fixed, predicts_perfectly(model, solution)
     if not count:
         return None
-    widest = -least(-solution.inverse.diagonal(0, -2, -1))
+    widest = greatest(solution.inverse.diagonal(0, -2, -1))
     vague = (widest * model.unit > 10) | (widest * solution.value < -1e5)
     if not (model.data.singles_out(vague | (solution.least_pivot <= 1e-10)) or perfect):
         return None

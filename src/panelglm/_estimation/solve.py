@@ -61,6 +61,18 @@ def some(condition: ByFit) -> bool:
     return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
 
 
+def negated(condition: ByFit) -> ByFit:
+    """np.logical_not, without its cost for one fit."""
+    return ~condition if isinstance(condition, np.ndarray) else not condition
+
+
+def greatest(values: Floats) -> ByFit:
+    """Along the last axis, without NumPy's cost for one fit."""
+    if values.ndim == 1:
+        return max(values.tolist(), default=-np.inf)
+    return values.max(-1, initial=-np.inf)
+
+
 def least(values: Floats) -> ByFit:
     """Along the last axis, without NumPy's cost for one fit."""
     if values.ndim == 1:

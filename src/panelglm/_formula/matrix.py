@@ -24,6 +24,7 @@ MAX_LEVELS = MAX_COLUMNS  # what bounds them is their information matrix, which 
 MAX_BYTES = MOST_BYTES
 MANY_DUMMIES = 32  # in a matrix; from here they are quicker as codes
 FEW_CELLS = 3  # in a term, which is then quicker written out
+_OF_FACTORS = Factor, Contrasts, Indicators
 
 
 class Coding(NamedTuple):
@@ -100,24 +101,28 @@ def _width(codings: list[Coding]) -> int:
 
 def _kept_as_codes(frame: Frame, coded: TermCodings) -> list[str]:
     """The terms whose dummies are not written out. The kernels for groups need them all."""
+    if frame.plan.groups:
+        return []
     wide = [
         label
         for label, term in coded.items()
         if _width([own for own in term if isinstance(own.value, Factor)]) > FEW_CELLS
     ]
     many = sum([_width(coded[label]) for label in wide]) >= MANY_DUMMIES
-    return wide if many and not frame.plan.groups else []
+    return wide if many else []
 
 
 def check_codings(frame: Frame, sides: Sequence[TermCodings]) -> None:
-    widths = [{label: _width(term) for label, term in coded.items()} for coded in sides]
-    if any(widths):
-        every = {label: width for part in widths for label, width in part.items()}
-        columns = sum([sum(part.values()) for part in widths])
-        as_codes = sum(
-            [_width(own[label]) for own in sides for label in _kept_as_codes(frame, own)]
-        )
-        check_size(frame.rows, columns, max(every, key=every.__getitem__), as_codes)
+    widths: dict[str, int] = {}
+    columns = as_codes = 0
+    for coded in sides:
+        for label, term in coded.items():
+            widths[label] = _width(term)
+            columns += widths[label]
+        for label in _kept_as_codes(frame, coded):
+            as_codes += widths[label]
+    if widths:
+        check_size(frame.rows, columns, max(widths, key=widths.__getitem__), as_codes)
 
 
 def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Floats | None) -> Matrix:
@@ -132,9 +137,7 @@ def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Float
         else:
             names += _names(codings)
             columns += (_dummies if label in as_codes else _products)(frame, label, codings)
-        factors += [label] * any(
-            isinstance(c.value, Factor | Contrasts | Indicators) for c in codings
-        )
+        factors += [label] * any(isinstance(own.value, _OF_FACTORS) for own in codings)
         terms[label] = range(start, len(columns))
     if len(set(names)) < len(names):
         raise DataError(
