@@ -1,5 +1,15 @@
 # Rising factorials whose base differs from row to row.
 
+cdef inline Jet log_rising_series(vec y, vec v) noexcept nogil:
+    """In powers of v = 1 / a. Stirling's terms cancel there, and a search would follow their rounding."""
+    cdef vec first = 0.5 * y * (y - 1.0) * v
+    cdef vec second = first * (1.0 - 2.0 * y) * v / 6.0, third = first * first * v / 3.0
+    return Jet(
+        first + second + third, -(first + 2.0 * second + 3.0 * third),
+        first + 4.0 * second + 9.0 * third, -(first + 8.0 * second + 27.0 * third),
+    )
+
+
 cdef inline Jet log_rising_by_row(vec y, vec log_a) noexcept nogil:
     """lgamma(y + a) - lgamma(a) - y log(a), with three derivatives in log(a).
 
@@ -30,4 +40,6 @@ cdef inline Jet log_rising_by_row(vec y, vec log_a) noexcept nogil:
             both(small, less(0.0, y)), Jet(vlog(y + a) - log_a, -p, bend, bend * (2.0 * p - 1.0)), first
         )
     g = chain(g, Jet(a, a, a, a))
-    return Jet(g.v - first.v, g.d1 - y - first.d1, g.d2 - first.d2, g.d3 - first.d3)
+    g = Jet(g.v - first.v, g.d1 - y - first.d1, g.d2 - first.d2, g.d3 - first.d3)
+    cdef lanemask vast = less(1e4 * (y + 1.0), a)
+    return choose(vast, log_rising_series(y, v), g) if any_lane(vast) else g
