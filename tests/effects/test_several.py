@@ -9,7 +9,8 @@ from panels import CELLS, Cell, model, panel
 from scipy import special
 
 import panelglm as pg
-from panelglm._kernels import GRADIENT
+from panelglm._effects import ladders
+from panelglm._kernels import GRADIENT, INVALID
 
 pytestmark = pytest.mark.usefixtures("quiet")
 NESTED = [c for c in CELLS if c.effects == "nested" and c[:2] != ("gaussian", "identity")]
@@ -129,6 +130,15 @@ def test_the_factor_that_laplace_serves_worst_need_not_have_most_levels():
     assert fit.method.endswith("nodes for b, Laplace approximation for a")
 
 
+def test_another_factor_is_integrated_only_if_that_leaves_less_bias():
+    rng, row = np.random.default_rng(1), np.arange(360)
+    data = binary(rng, 360, a=(row // 12, 3.0), b=(row // 3, 3.0)).assign(t=row % 2)
+    exact = pg.fit("y ~ x + (1 | a) + (1 | b)", data, "binomial")
+    fit = exact.update(". ~ . + (1 | t)")
+    assert "nodes for b" in fit.method and sds(fit)["t"] == 0
+    assert sds(fit)["b"] == pytest.approx(sds(exact)["b"], rel=0.03)
+
+
 def test_two_factors_that_laplace_serves_badly_are_refused():
     rng, row = np.random.default_rng(1), np.arange(3000)
     data = binary(rng, 900, a=(row[:900] // 3, 2.5), b=(rng.permutation(900) // 3, 2.5))
@@ -136,6 +146,38 @@ def test_two_factors_that_laplace_serves_badly_are_refused():
     with pytest.raises(pg.PanelGLMError, match=r"No rule can be trusted.*quadrature=1"):
         pg.fit(formula, data, "binomial")
     assert pg.fit(formula, data, "binomial", quadrature=1).converged
+
+
+def test_a_finer_rule_without_a_value_is_refused_as_such(monkeypatch):
+    rng, row, search = np.random.default_rng(1), np.arange(120), ladders.maximised
+    data = binary(rng, 120, a=(row // 4, 1.5), b=(row % 4, 0.5))
+    monkeypatch.setattr(ladders, "maximised", lambda *own: search(*own)._replace(status=INVALID))
+    with pytest.raises(pg.PanelGLMError, match=r"does not settle.*quadrature=1"):
+        pg.fit("y ~ x + (1 | a) + (1 | b)", data, "binomial")
+
+
+def test_a_crossed_negative_binomial_without_overdispersion_is_poisson():
+    rng, row = np.random.default_rng(19), np.arange(48)
+    x = rng.normal(size=48)
+    y = rng.poisson(np.exp(1 + 0.5 * x + 0.6 * rng.normal(size=12)[row // 4]))
+    data = {"y": y, "x": x, "a": row // 16, "b": row // 4}
+    fit, limit = (pg.fit("y ~ x + (x | a) + (1 | b)", data, own) for own in ("negbin", "poisson"))
+    assert fit.converged and fit.theta == np.inf
+    assert_allclose([*fit.coef, *fit.se], [*limit.coef, *limit.se], atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", [9, 44])
+def test_a_shape_on_its_boundary_beside_a_singular_covariance(seed):
+    rng, row = np.random.default_rng(seed), np.arange(48)
+    x = rng.normal(size=48)
+    y = rng.binomial(10, special.expit(0.5 * x + 0.6 * rng.normal(size=12)[row // 4]))
+    data = {"y": y, "x": x, "a": row // 16, "b": row // 4}
+    formula = "cbind(y, 10 - y) ~ x + (x | a) + (1 | b)"
+    fit, limit = (pg.fit(formula, data, family) for family in ("betabinomial", "binomial"))
+    assert fit.converged and fit.theta == np.inf
+    assert_allclose(
+        [*fit.coef, *fit.se, fit.loglik], [*limit.coef, *limit.se, limit.loglik], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("terms", ["(1 | top/id)", "(1 | id) + (1 | t)"])

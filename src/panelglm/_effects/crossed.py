@@ -14,6 +14,7 @@ from panelglm._effects.system import Cholesky
 from panelglm._kernels import GRADIENT, core
 
 NEARBY = 1e-5  # params this near the last ones are for differences
+FARTHEST = 1.0  # that a coefficient or shape may move under one `curvature`
 
 
 class OuterMode(NamedTuple):
@@ -122,9 +123,10 @@ class CrossedIntegral:
         count = self.kernel.outer_count
         if self.curvature is not None:
             before, rows = self.curvature
-            if (
-                np.abs(params - before)[:count] < self.drift * (np.abs(before[:count]) + 0.1)
-            ).all():
+            # Old rows would outweigh the vanishing information of a parameter that is running off.
+            allowed = np.full(len(params), FARTHEST)
+            allowed[:count] = self.drift * (np.abs(before[:count]) + 0.1)
+            if (np.abs(params - before) < allowed).all():
                 return rows
         steps = 0.1 * NEARBY * (1 + np.abs(params[:count]))
         slopes = [

@@ -16,6 +16,7 @@ from panelglm._kernels import CONVERGED, GRADIENT, INVALID, STALLED, core
 
 MOST_RUNGS = 2  # climbed on one ladder before the estimates are found again
 TOLERATED = 0.05  # standard errors, for the last move of a ladder that has run out
+UNSETTLED = "The integral over the random effects does not settle with more nodes"
 WAY_OUT = "or use quadrature=1 for R's Laplace approximation, which may be far off"
 
 
@@ -52,7 +53,8 @@ def maximised(model: Model, objective: core.Objective, start: Floats, tolerance:
     if solution.status != STALLED:
         return solution
     objective.rough = max(objective.rough, 0)
-    return model.maximise(objective, solution.params, subsample=False, tolerance=tolerance)
+    again = model.maximise(objective, solution.params, subsample=False, tolerance=tolerance)
+    return solution if again.status == INVALID else again
 
 
 class Ladders:
@@ -121,12 +123,14 @@ class Ladders:
                 if predicts_perfectly(model, solution):  # separation, which is reported as such
                     break
                 self._refuse("A variance of the random effects has no finite estimate")
+            if solution.status == INVALID and any(self.rungs):  # the first rule had a value there
+                self._refuse(UNSETTLED)
             near = solution.status == CONVERGED and np.abs(params - before).max() < 0.02
             if solution.status == INVALID or (enough and near):
                 break
             was_enough, (gradient, enough) = enough, self._refine(solution)
             if enough and not max(self.last_moves) < TOLERATED:  # some ladder has run out
-                self._refuse("The integral over the random effects does not settle with more nodes")
+                self._refuse(UNSETTLED)
             if was_enough and rungs == self.rungs:
                 break
             # Two rules can agree by chance, so a small fit takes the finer, which it can afford.

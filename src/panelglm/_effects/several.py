@@ -110,8 +110,9 @@ class SeveralFactors(Mixed):
         if worst in candidates and biases[worst][0] > NEGLIGIBLE:
             own = _laplace_biases(found, True)[candidates[0]]
             if biases[worst][0] > own[0]:
+                better = _bias_left(model, start, worst) < biases[worst][0]
                 model.total("forget_modes")
-                found = self._integrating(model, start, worst)
+                found = self._integrating(model, start, worst if better else candidates[0])
                 biases = _laplace_biases(found, False)
         if model.options.quadrature == "auto":
             _check_biases(found, biases)
@@ -200,6 +201,21 @@ def _laplace_biases(found: Found, integrated: bool) -> dict[int, tuple[float, fl
         size = np.abs(solution.params[cells]).max() + 0.1
         biases[k] = math.sqrt(abs(move @ error) / model.unit), np.abs(move).max() / size
     return biases
+
+
+def _bias_left(model: Model, start: Floats, k: int) -> float:
+    """The largest, in standard errors, if term k were integrated instead; from a rough fit.
+
+    Seen from the first fit it can look far too small, since the other effects' modes are held.
+    """
+    model.total("forget_modes")
+    nodes = LADDERS[len(model.parameters.covariances[k].labels)][1]
+    model = model.evaluated(integrated=k, nodes=nodes, settled=False)
+    objective = model.objective()
+    rough = model.maximise(objective, start, subsample=False, tolerance=1e-3, most=12)
+    if rough.status == INVALID:
+        return math.inf
+    return max(own[0] for own in _laplace_biases(Found(model, objective, rough), False).values())
 
 
 def _check_biases(found: Found, biases: dict[int, tuple[float, float]]) -> None:
