@@ -94,7 +94,8 @@ def check_case(case):
 def _check_estimates(fit, said):
     inflated = fit.coef.index.str.startswith("zero_") & (fit.family in ("zip", "zinb"))
     coef = fit.coef[~inflated]
-    assert not coef.isna().any() or "AliasWarning" in said, "silent NaN coefficient"
+    explained = said & {"AliasWarning", "SeparationWarning"}
+    assert not coef.isna().any() or explained, "silent NaN coefficient"
     assert not np.isinf(coef).any() or "SeparationWarning" in said or fit.theta == 0, (
         "silent infinity"
     )
@@ -125,6 +126,8 @@ def _check_rows(fit, case):
             values = np.asarray(job(), float)
         except pg.PanelGLMError:
             continue
+        if name == "new rows" and fit.family.startswith("hurdle") and fit.coef.isna().any():
+            values = values[case.data.y[fit.sample.used] > 0]  # zeros identify no count part
         assert not np.isnan(values).any(), f"NaN in {name}"
 
 

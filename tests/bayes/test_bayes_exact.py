@@ -152,7 +152,7 @@ def test_correlated_effects_given_the_parameters(family):
     posterior = pg.sample(formula, data, family, **RUN | {"draws": 10, "tune": 50})
     run, q = posterior._run, posterior.draws.iloc[0].to_numpy()
     run = dataclasses.replace(run, params_drawn=np.tile(run.params_drawn[0], (4000, 1)))
-    drawn = np.array([effects[5] for effects in run.effects(np.arange(4000))])
+    drawn = np.array([effects["id"][5] for effects in run.effects(np.arange(4000))])
     u = np.column_stack(grid((-6, 6, 301), (-6, 6, 301)))
     b = u @ np.linalg.cholesky([[1, q[-1]], [q[-1], 1]]).T * q[-3:-1]
     rows = data[data.id == 5]

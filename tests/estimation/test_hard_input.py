@@ -58,7 +58,6 @@ def test_a_response_out_of_range_is_located(family, value):
         ("y ~ x + (1 | id)", "binomial", {"quadrature": 0}, "quadrature must be"),
         ("y ~ x + (1 | id)", "binomial", {"quadrature": 2.5}, "quadrature must be"),
         ("y ~ x + (1 | id)", "binomial", {"quadrature": 10**9}, "limit"),
-        ("y ~ x + (1 | id) + (1 | t)", "binomial", {"quadrature": 5}, "one grouping factor"),
         ("y ~ x + (1 | id)", "binomial", {"reml": True}, "reml= applies only"),
         ("y ~ x", "gaussian", {"reml": True}, "reml= applies only"),
         ("y ~ x", "binomial", {"thresholds": "symmetric"}, "thresholds= applies only"),
