@@ -3,6 +3,10 @@
 # Eliminating a vertex joins all its neighbours to one another. In place of that clique comes a
 # random tree on them with the same expectation, so the graph never grows. Paths and trees are exact.
 
+cdef enum:
+    LINKS_BETWEEN_SIGNALS = 131072
+
+
 cdef struct Link:
     double weight
     int to, next
@@ -111,7 +115,7 @@ cdef class Laplacian(Arena):
     cdef int eliminate(self) except -1 nogil:
         """The vertex with fewest links goes first."""
         cdef int done, v, at, least = 0
-        cdef size_t i
+        cdef size_t i, checked = 0
         cdef double total
         cdef Link link
         for i in range(self.links.size()):
@@ -121,7 +125,9 @@ cdef class Laplacian(Arena):
         for v in range(self.size):
             self.enlist(v)
         for done in range(self.size):
-            if done % 65536 == 65535:
+            # By the work done, since the last vertices have far more links than the first.
+            if self.factor.size() > checked + LINKS_BETWEEN_SIGNALS:
+                checked = self.factor.size()
                 with gil:
                     PyErr_CheckSignals()
             while self.bucket[least] < 0:
