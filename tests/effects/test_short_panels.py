@@ -206,3 +206,19 @@ def test_batches_and_partitions_have_the_same_defaults(response, family, options
     frame = pytest.importorskip("dask.dataframe").from_pandas(parts[0], npartitions=2)
     parted = pg.fit(formula, frame, family, **options)
     assert_allclose(parted.tidy(), alone[0].tidy(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("link", ["logit", "probit"])
+def test_complete_separation_is_not_taken_for_a_short_panel(link):
+    data = panel(60, 8).assign(b=lambda own: 1 * (own.x > 0))
+    with pytest.warns(pg.PanelGLMWarning, match="Separation"):
+        fit = pg.fit("b ~ x + fe(id) + fe(t)", data, "binomial", link=link)
+    assert fit.coef["x"] == np.inf
+
+
+def test_an_adjusted_fit_has_the_errors_of_its_own_theta():
+    data = panel()
+    absorbed, dummies = (
+        pg.fit(f"n ~ x + fe(id) + {f}(firm)", data, "negbin") for f in ("fe", "factor")
+    )
+    assert absorbed.se["x"] == pytest.approx(dummies.se["x"], rel=0.02)

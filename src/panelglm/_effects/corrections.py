@@ -211,6 +211,8 @@ class Corrected(Debiased):
         data, asked = model.data, model.options.bias_correction
         if not model.layout.coefficients or data.singles_out(solution.status != CONVERGED):
             return found
+        if data.singles_out(model.total("apply", _observations) == 0):
+            return found  # every row is separated, which leaves no finite slope to correct
         dispersion = self._dispersion(model, solution)
         self._check_length(model, dispersion)
         separation = found.separation or find_separation(model.fork(), objective, solution)
