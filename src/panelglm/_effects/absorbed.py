@@ -10,6 +10,7 @@ from panelglm._effects.ascent import COLLINEAR, Optimum, least_pivot, limited_in
 from panelglm._effects.conditional import check_varies_within
 from panelglm._effects.intercepts import PERFECT, AbsorbedLikelihood, is_perfect
 from panelglm._effects.projection import Projection, effects_in
+from panelglm._effects.rank import rank_of
 from panelglm._effects.uncertainty import AbsorbedIntercepts
 from panelglm._errors import DataError, ModelError, SeparationWarning
 from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercepts, Known
@@ -141,7 +142,7 @@ class Absorbed(Effects):
         """Random effects, less those that fit their sum. Separated rows link their levels too."""
         design, likelihood = model.design, model.likelihood
         projection = Projection(design, model.options.threads)
-        if values is None and projection.rank(None).rank == _most_rank(design):
+        if values is None and rank_of(projection, None)[0] == _most_rank(design):
             return {}
         rng, start = np.random.default_rng(0), {}
         for grouping in design.absorbed:

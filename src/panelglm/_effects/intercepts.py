@@ -13,6 +13,7 @@ from panelglm._design import MAIN, Floats, Grouping, Mask, Matrix, copied
 from panelglm._effects.ascent import JointAscent, Optimum, Problem
 from panelglm._effects.groups import INTERCEPT_EFFECT
 from panelglm._effects.projection import MOST_DENSE, Projection, fitted_by_slopes
+from panelglm._effects.rank import rank_of
 from panelglm._effects.separated import Move
 from panelglm._errors import DataError
 from panelglm._estimation.layout import Layout
@@ -159,8 +160,7 @@ class AbsorbedLikelihood(Likelihood):
                 present = self.live if weights is self.peeled else self.groups.weight(weights) > 0
                 count = self.groups.total(present)
             return count + (self.independent_dummies or 0), True
-        found = self.projection.rank(self.projection.in_order(weights))
-        return found.rank, found.exact
+        return rank_of(self.projection, self.projection.in_order(weights))
 
     @cached_property
     def _whole_rank(self) -> tuple[ByFit, bool]:

@@ -6,6 +6,7 @@ eliminate those, and solve for the unknowns of the other factors' terms by conju
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,11 @@ class AbsorbedFactor(NamedTuple):
     slopes: tuple[Floats, ...]  # as given
     columns: tuple[Floats, ...]  # the same, centred and orthonormal within each level
     transform: Floats | None  # by level, the effects as given from those of the columns
+    origins: tuple[Floats, ...] = ()  # by slope, a value that it has in each level
+
+    def from_origins(self, codes: Ints, slopes: Sequence[Floats]) -> tuple[Floats, ...]:
+        """Of any rows. Whole numbers stay exact, and dates lose their leading digits."""
+        return tuple(z - own[codes] for z, own in zip(slopes, self.origins, strict=True))
 
 
 class Sums(NamedTuple):
@@ -55,12 +61,12 @@ def _factor(
 ) -> AbsorbedFactor:
     """Gram-Schmidt in every level at once, so that dates and years need no rescaling."""
     count, size = grouping.count, 1 + len(slopes)
-    if plain or not slopes:
+    if not slopes:
         return AbsorbedFactor(grouping.name, codes, count, slopes, slopes, None)
     transform, columns = np.zeros((count, size, size)), [np.ones(len(codes))]
     transform[:, 0, 0], sizes = 1.0, np.bincount(codes, None, count).clip(1)
-    for a, slope in enumerate(slopes, 1):
-        origin = np.zeros(count)
+    origins = tuple(np.zeros((len(slopes), count)))
+    for a, (slope, origin) in enumerate(zip(slopes, origins, strict=True), 1):
         origin[codes] = slope
         column, own = slope - origin[codes], transform[:, :, a]
         own[:, 0], own[:, a] = -origin, 1.0
@@ -70,10 +76,17 @@ def _factor(
             column -= share[codes] * earlier
             own -= share[:, None] * transform[:, :, b]
         after = np.bincount(codes, column * column, count)
-        scale = np.sqrt(sizes / np.where(after > 1e-20 * before, after, np.inf))
+        noise = 1e-20 * before + ROUNDING * sizes * origin**2
+        scale = np.sqrt(sizes / np.where(after > noise, after, np.inf))
         own *= scale[:, None]
         columns.append(column * scale[codes])
-    return AbsorbedFactor(grouping.name, codes, count, slopes, tuple(columns[1:]), transform)
+    factor = AbsorbedFactor(
+        grouping.name, codes, count, slopes, tuple(columns[1:]), transform, origins
+    )
+    if not plain:
+        return factor
+    factor = factor._replace(slopes=factor.from_origins(codes, slopes))
+    return factor._replace(columns=_varying_slopes(factor))
 
 
 def fitted_by_slopes(design: Design, kept: Mask, copies: Floats | None) -> Mask:
@@ -91,8 +104,16 @@ def fitted_by_slopes(design: Design, kept: Mask, copies: Floats | None) -> Mask:
     return exact if copies is None else exact & (copies <= 1)
 
 
+def _varying_slopes(factor: AbsorbedFactor) -> tuple[Floats, ...]:
+    """As given, but zero in the levels where one adds only rounding to those before it."""
+    if factor.transform is None:
+        return ()
+    varies = factor.transform.diagonal(0, 1, 2).T[1:] != 0
+    return tuple(z * own[factor.codes] for z, own in zip(factor.slopes, varies, strict=True))
+
+
 class Projection:
-    """It is not changed once made. With `plain`, slopes keep the columns that were given."""
+    """It is not changed once made. With `plain`, slopes are only measured from origins."""
 
     def __init__(
         self, design: Design, threads: int | None, fits: Ints | None = None, plain: bool = False
@@ -138,10 +159,10 @@ class Projection:
         return list(map(self._factor, self.others))
 
     def _kernel(self, given: bool, dense_terms: int) -> core.Factors:
-        field = "slopes" if given else "columns"
-        terms = [(f.codes, f.levels, z) for f in self.factors for z in (None, *getattr(f, field))]
+        columns = _varying_slopes if given else attrgetter("columns")
+        terms = [(f.codes, f.levels, z) for f in self.factors for z in (None, *columns(f))]
         sloped = self.design.slope_columns(self.groups.grouping.name)
-        own = getattr(self.first, field) if sloped else ()
+        own = columns(self.first) if sloped else ()
         return core.Factors(self.groups.starts, own, terms, dense_terms)
 
     @cached_property
@@ -171,7 +192,9 @@ class Projection:
         """On the sorted rows of positive weight."""
         return core.Rank(self._kernel(True, 0), weights)
 
-    def regress(self, columns: Sequence[Floats], weights: Floats | None) -> tuple[Floats, Floats]:
+    def regress(
+        self, columns: Sequence[Floats], weights: Floats | None, pinned: Mask | None = None
+    ) -> tuple[Floats, Floats]:
         """On sorted rows: each column's residuals, and its coefficients on the unknowns."""
         left = np.empty((len(columns), self.design.rows))
         if not len(columns):
@@ -181,7 +204,7 @@ class Projection:
         source = core.Source(LEAST_SQUARES.kernel, columns[0], None, columns, centre, scale, (), ())
         equations = LevelEquations(self, source)
         request = weights, None, None, None, None, 0.0, False, False, 0.0, 0.0
-        equations.settle(request, 1e-22)
+        equations.settle(request, 1e-22, pinned)
         equations.sweep.evaluate(*request, False, None, False, left)
         units = 1 / np.where(scale > 0, scale, np.inf)[:, None]
         left *= units
@@ -265,7 +288,9 @@ class LevelEquations:
         self.reduced.prepare(afresh, pinned)
         return self.reduced.solve(goals, forcing)
 
-    def settle(self, request: tuple[Any, ...], tolerance: float) -> bool:
+    def settle(
+        self, request: tuple[Any, ...], tolerance: float, pinned: Mask | None = None
+    ) -> bool:
         """Project all columns but the first, to that share of the squares that are left of them.
 
         A column that the effects nearly explain loses digits, so what is left is projected again.
@@ -278,7 +303,7 @@ class LevelEquations:
             floors = floors if k else ROUNDING * (squares + abs(sums.weight))
             goals = 0.1 * tolerance * squares + floors
             goals[0] = np.inf
-            explained, errors = self.solve(sums, goals, 0.0, not k)
+            explained, errors = self.solve(sums, goals, 0.0, not k, pinned)
             left = squares - explained.diagonal()
             if ((errors <= tolerance * left + floors) & (left > 1e-4 * squares - floors))[1:].all():
                 return True

@@ -8,6 +8,7 @@ import numpy as np
 from panelglm._design import Design, Floats, Ints
 from panelglm._effects.intercepts import AbsorbedLikelihood
 from panelglm._effects.projection import LevelEquations, Projection, effects_in
+from panelglm._effects.rank import redundant_unknowns
 from panelglm._estimation.effects import Intercepts
 from panelglm._families.continuous import LEAST_SQUARES
 from panelglm._kernels import EXPECTED, core
@@ -61,13 +62,17 @@ def _own_variances(projection: Projection, weights: Floats, design: Design) -> F
     if not projection.factors:
         return np.asarray(own)
     fitted = _dummies(
-        [(f.codes, f.levels, z) for f in projection.factors for z in (1.0, *f.slopes)]
+        [
+            (f.codes, f.levels, z)
+            for f in projection.factors
+            for z in (1.0, *f.from_origins(f.codes, f.slopes))
+        ]
     )
     wanted = _dummies(
         [
             (codes[f.name], f.levels, z)
             for f in projection.factors
-            for z in (1.0, *design.slope_columns(f.name))
+            for z in (1.0, *f.from_origins(codes[f.name], design.slope_columns(f.name)))
         ]
     )
     present, places = np.unique(groups, return_inverse=True)
@@ -111,14 +116,14 @@ def _dummies(terms: list[tuple[Ints, int, Any]]) -> Any:
 
 
 def _inverse_columns(projection: Projection, weights: Floats) -> Callable[[Ints], Floats]:
-    """Of S, on the slopes as given, with the redundant unknowns at zero."""
+    """Of S, on the slopes less their origins, with the redundant unknowns at zero."""
     plain = Projection(projection.design, projection.asked_threads, plain=True)
     weights, none = np.ascontiguousarray(weights), np.empty(0)
     equations = LevelEquations(
         plain, core.Source(LEAST_SQUARES.kernel, weights, None, (), none, none, (), ())
     )
     equations.sweep.evaluate(weights, None, None, None, None, 0.0, False, False, 0.0, 0.0, True)
-    equations.reduced.prepare(True, plain.rank(weights).redundant)
+    equations.reduced.prepare(True, redundant_unknowns(plain, weights))
     return equations.reduced.inverse_columns
 
 
