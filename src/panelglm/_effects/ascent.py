@@ -4,6 +4,7 @@ A step is one pass over the rows, and a rough solve that corrects the last step'
 that turn out to be predicted perfectly get weight zero, and the search goes on to the limiting fit.
 """
 
+import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -66,6 +67,10 @@ class Optimum(NamedTuple):
     effect_weights: Floats | None  # the same, but only where the effects alone do that
     path: Move | None  # along which the point has been sent to its limit
     flat: Floats | None  # params by the directions that only separated rows depend on
+
+
+def _is_finite(sums: Sums) -> bool:
+    return math.isfinite(sums.value + sum(sums.products.diagonal().tolist()))
 
 
 class JointAscent:
@@ -137,8 +142,9 @@ class JointAscent:
         return not sums.convex_groups and min(squares, default=0.0) >= 0
 
     def _advance(self, step: Move, share: float = 1.0) -> None:
-        self.params = self.params + share * step.params
-        self.unknowns = self.unknowns + share * step.unknowns
+        if share != 1.0:
+            step = Move(share * step.params, share * step.unknowns, step.eta)
+        self.params, self.unknowns = self.params + step.params, self.unknowns + step.unknowns
         spare = np.empty(self.rows) if self.eta is None or self.eta is self.origin.eta else self.eta
         self.eta, self.trial = self.trial, spare
 
@@ -152,7 +158,7 @@ class JointAscent:
             wild = self.family.link.unbounded and sums.overshoot > OVERSHOOT
             # Rounding can hide the gain of a very short step.
             gains = sums.value >= before.value - noise or sums.longest < 1e-7 * self.scale
-            if gains and not wild and np.isfinite(sums.value + sums.products.trace()):
+            if gains and not wild and _is_finite(sums):
                 self._advance(step, share)
                 return sums, share
             shrink = min(0.5, 0.6 * OVERSHOOT / sums.overshoot) if wild else 0.5
@@ -180,7 +186,7 @@ class JointAscent:
         count = len(gradient) - self.family.shaped
         own = information[:count, :count]
         inverse = limited_inverse(own, None if self.flat is None else self.flat[:count])
-        step = inverse @ gradient[:count]
+        step = inverse.dot(gradient[:count])
         if count == len(gradient):
             return step
         # The shape's curvature may be small or of the wrong sign, so its step is bounded.
@@ -197,7 +203,7 @@ class JointAscent:
 
     def _goals(self, sums: Sums, tolerance: float) -> Floats:
         goals = np.abs(sums.products.diagonal()) * tolerance + ROUNDING * abs(sums.weight)
-        goals[0] = abs(sums.products[0, 0]) * tolerance + 1e-23 * self.unit * self.rows
+        goals[0] = abs(sums.products.item(0)) * tolerance + 1e-23 * self.unit * self.rows
         return goals
 
     def least_squares(self, held: bool, screen: int) -> Optimum:
@@ -244,12 +250,12 @@ class JointAscent:
 
     def _newton(self, held: bool, screen: int) -> tuple[Sums, int]:
         sums, unit = self._look(), self.unit
-        if not np.isfinite(sums.value + sums.products.trace()):
+        if not _is_finite(sums):
             return sums, INVALID
         forcing, moved, quiet, tolerance = FORCING, np.inf, 0, self.close / unit / self.rows
         while self.iterations < MOST_STEPS:
             goals, longest = self._goals(sums, 0.03 * tolerance), sums.longest
-            goals[0] = min(goals[0], 0.01 * self.close) + 1e-24 * abs(sums.products[0, 0])
+            goals[0] = min(goals.item(0), 0.01 * self.close) + 1e-24 * abs(sums.products.item(0))
             explained, errors = self.equations.solve(sums, goals, forcing, moved > 0.5)
             left, moved = sums.products - explained, moved if moved <= 0.5 else 0.0
             gradient, information = self._system(sums, left)
@@ -261,7 +267,7 @@ class JointAscent:
                 if held
                 else self._params_step(gradient, information, shaping)
             )
-            decrement = sums.group_decrement + explained[0, 0] + params @ gradient
+            decrement = sums.group_decrement + explained.item(0) + float(params.dot(gradient))
             # On the way to a shape's boundary, rounding keeps the decrement from falling for ever.
             close = self.close if self.iterations < 30 else max(self.close, 1e-8 * unit)
             small = decrement <= close + 1e-22 * abs(sums.value) and (shaping or held)
@@ -420,7 +426,7 @@ class JointAscent:
     def shift(self, params: Floats) -> bool:
         """To other params, with the effects moved to first order. False if that is too far."""
         sums = self._look()
-        if not np.isfinite(sums.value + sums.products.trace()):
+        if not _is_finite(sums):
             return False
         self.equations.solve(sums, self._goals(sums, 1e-12), 1e-8)
         step = self._step(params - self.params)

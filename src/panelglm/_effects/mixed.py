@@ -105,6 +105,9 @@ def _confounded(cosines: Floats, own: EffectCovariance) -> ByFit:
 
     Columns of separate terms may be collinear without that, as an intercept and two dummies are.
     """
+    # Gershgorin's bound on the least eigenvalue usually settles it.
+    if not some(least(2 * cosines.diagonal(0, -2, -1) - np.abs(cosines).sum(axis=-1)) < 1e-6):
+        return False
     if not some(collinear := np.linalg.eigvalsh(cosines)[..., 0] < 1e-13):
         return collinear
     a, b = np.transpose(own.cells)

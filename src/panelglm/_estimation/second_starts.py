@@ -34,8 +34,9 @@ def higher_start(model: Model, start: Floats, found: Solution) -> Floats | None:
     for other in _other_starts(model, start, found):
         objective = objective or model.fork().objective()
         tried = model.maximise(objective, other, tolerance=1e-6, polish=False, most=30)
-        least = 1e-3 if _is_finite(model, tried) else CHANCE_GAIN
-        if tried.status != INVALID and tried.value > best.value + least * model.unit:
+        if tried.status == INVALID or not tried.value > best.value + 1e-3 * model.unit:
+            continue
+        if _is_finite(model, tried) or tried.value > best.value + CHANCE_GAIN * model.unit:
             best = tried
     return None if best is found else best.params
 
@@ -81,7 +82,7 @@ def _skewed_columns(model: Model, block: Block) -> list[tuple[int, float, float]
     for position, column in zip(block.slopes, sample, strict=True):
         for ordered in (column, column[::-1]):
             edge = ordered[len(ordered) // 10]
-            beyond = ordered[len(ordered) - np.argmax(ordered[::-1] == edge) :]
+            beyond = ordered[len(ordered) - int((ordered[::-1] == edge).argmax()) :]
             if len(beyond):
                 middle, far = beyond[len(beyond) * 4 // 9], beyond[len(beyond) * 99 // 100]
                 found.append(((far - middle) / (middle - edge), position, edge, middle - edge))
