@@ -151,7 +151,7 @@ def test_sampling_weights_have_no_scale(cell):
 
 
 @pytest.mark.parametrize("weight_type", [None, "sampling"])
-@pytest.mark.parametrize("cell", filter(is_main, GRID), ids=str)
+@pytest.mark.parametrize("cell", [*filter(is_main, GRID)], ids=str)
 def test_rows_of_weight_zero_may_hold_anything(cell, weight_type):
     data = weighted_panel(cell, lambda rng, n: rng.integers(1, 4, n))
     junk = data[:9].assign(w=0, y=-7.5, x=[np.inf, 1e30, np.nan] * 3, id=[1, 2, 99] * 3, t=77)
