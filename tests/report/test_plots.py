@@ -22,6 +22,7 @@ MIXED = ("y ~ lbase + (1 | subject)", EPIL, "poisson")
 
 @pytest.fixture(autouse=True)
 def close_figures():
+    pyplot.close("all")  # the examples of the docs leave theirs open
     yield
     pyplot.close("all")
 
