@@ -1,5 +1,7 @@
 """The engine behind fe(): large and awkward panels, separation, rank, slopes and intervals."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -156,3 +158,15 @@ def test_a_trend_in_dates_needs_no_rescaling():
         for time in ("day", "t")
     )
     assert_allclose([raw.coef, raw.se], [small.coef, small.se], rtol=1e-6)
+
+
+def test_a_projection_that_runs_off_gives_no_tiny_error(quiet):
+    """Panel 7490 of bench/validation/absorbed.py, in which 111 of 203 rows are separated."""
+    data = pd.read_csv(
+        Path(__file__).with_name("nearly_saturated.csv"), float_precision="round_trip"
+    )
+    formula = "y ~ x + rare + fe(f0[t]) + fe(f1) + fe(f2) + fe(f3)"
+    try:
+        assert pg.fit(formula, data, "poisson", vcov="model").se["x"] > 0.01
+    except pg.PanelGLMError as error:
+        assert "did not settle" in str(error)

@@ -343,3 +343,19 @@ def test_a_short_panel_warns_unless_corrected():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         cell.fit(sample(cell), bias_correction=True)
+
+
+@pytest.mark.parametrize("effects", ["", "+ fe(id)", "+ fe(id) + fe(t)"])
+@pytest.mark.parametrize("family", ["quasipoisson", "quasibinomial"])
+def test_rows_that_a_column_separates_do_not_lower_the_dispersion(family, effects, quiet):
+    rng, row = np.random.default_rng(0), np.arange(400)
+    data = pd.DataFrame({"id": row // 20, "t": row % 20, "x": rng.normal(size=400)})
+    data["shut"] = rng.random(400) < 0.4
+    data["y"] = rng.negative_binomial(2, 0.4, 400) * ~data.shut
+    if family == "quasibinomial":
+        data["y"] = data.y / (1 + data.y)
+    options = {"vcov": "model"} | ({"bias_correction": False} if effects else {})
+    whole = pg.fit(f"y ~ x + shut {effects}", data, family, **options)
+    rest = pg.fit(f"y ~ x {effects}", data[~data.shut], family, **options)
+    assert whole.df_resid == rest.df_resid
+    assert_allclose([whole.dispersion, whole.se["x"]], [rest.dispersion, rest.se["x"]], rtol=1e-5)

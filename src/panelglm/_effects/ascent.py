@@ -246,6 +246,10 @@ class JointAscent:
             request = self._request(None, self.params, True)
             status = status if self.equations.settle(request, 1e-16) else STALLED
             sums = self._pass(request, True)
+        # Standardised columns cannot hold this much: a projection has run off along a flat path.
+        most = 1e6 * self.rows * (abs(sums.weight) + self.unit)
+        if self.certificates and sums.products.diagonal()[1:].max(initial=0.0) > most:
+            status = STALLED if status == CONVERGED else status
         return self._optimum(sums, status)
 
     def _newton(self, held: bool, screen: int) -> tuple[Sums, int]:

@@ -175,17 +175,16 @@ class AbsorbedLikelihood(Likelihood):
 
     def idle_df(self) -> ByFit:
         """A singleton spends as much as it brings, so only rows of infinite predictor count."""
-        # With one factor, rows that regressors separate count, as they must on partitions.
-        weights = self.weights if self.grouped else self._limit_weights()
+        # With one factor, rows that regressors separate are left out only of a dispersion, as they
+        # are on partitions.
+        by_groups = self.grouped and not (self.family.profiled and self.optimum is not None)
+        weights = self.weights if by_groups else self._limit_weights()
         if weights is None or weights is self.rows.weights:
             return 0
-        idle, flat = (
-            weights == 0,
-            None if self.grouped or self.optimum is None else self.optimum.flat,
-        )
+        idle, flat = weights == 0, None if by_groups or self.optimum is None else self.optimum.flat
         if self.rows.weights is not None:
             idle &= self.rows.weights > 0
-        kept = self.informative_groups() if self.grouped else self._rank(weights)[0]
+        kept = self.informative_groups() if by_groups else self._rank(weights)[0]
         spent = self.rank() - kept + (0 if flat is None else flat.shape[1])
         return self.rows.observations(idle) - spent
 

@@ -88,6 +88,8 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
     df_resid = outcome.size - effects.spent_df(rank, parameter_count)
     if effects.has_unit_effects:
         df_resid = df_resid - model.total("idle_df")
+    if separation is not found.separation and family.profiled and family.discrete:
+        df_resid = df_resid - _separated_df(model, solution, separation)
     if outcome.weight_type == FREQUENCY and data.warns(
         outcome.size < np.minimum(rank, outcome.nobs)
     ):
@@ -168,6 +170,14 @@ def _is_level(found: Found) -> bool:
         return True
     gradient = found.objective.evaluate(found.solution.params, GRADIENT)[1]
     return bool(np.abs(gradient).max() < 1e-9 * found.model.unit)
+
+
+def _separated_df(model: Model, solution: Solution, separation: Separation | None) -> ByFit:
+    """Rows that are predicted perfectly would water down Pearson's dispersion."""
+    if separation is None or separation.direction is None:
+        return 0
+    path = separation.flat @ separation.distances
+    return model.total("moved_rows", solution.params, path) - len(separation.distances)
 
 
 def _dispersion(model: Model, solution: Solution, values: Floats, df_resid: ByFit) -> ByFit | None:

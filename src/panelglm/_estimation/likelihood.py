@@ -11,7 +11,7 @@ from panelglm._design import MAIN, Floats, Grouping, Ints, Mask
 from panelglm._estimation.basis import Basis, Products
 from panelglm._estimation.layout import Entry, Layout
 from panelglm._estimation.solve import MANY_ROWS, shared_among
-from panelglm._families.base import Family
+from panelglm._families.base import STILL, Family
 from panelglm._kernels import EXPECTED, core
 from panelglm._options import thread_count
 from panelglm._rows import ByFit, Rows
@@ -117,6 +117,12 @@ class Likelihood(ABC):
     def idle_df(self) -> ByFit:
         """The observations in the other rows, less the intercepts that are spent on them."""
         return 0
+
+    def moved_rows(self, params: Floats, path: Floats) -> ByFit:
+        """The observations that a path of separation takes to their limit."""
+        before, after = (self.predictors(params + k * path)[0].clip(-1e20, 1e20) for k in (0, 1))
+        moved, weights = np.abs(after - before) > STILL, self.informative_weights()
+        return self.rows.observations(moved if weights is None else moved & (weights > 0))
 
     def group_copies(self) -> Floats | None:
         """How many of each group there are, if frequencies count whole groups."""

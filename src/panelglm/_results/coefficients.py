@@ -14,7 +14,6 @@ from panelglm._results.fitted import Fitted
 # Most nonlinear functions depend a little on every coefficient. An interval still covers 92% of the
 # time if a sandwich misses this share of the variance.
 MISSED = 0.25
-_SERIES = pd.Series([0.0])
 
 
 @lru_cache(maxsize=256)
@@ -28,12 +27,7 @@ def term_index(names: tuple[str, ...]) -> pd.Index:
 
 
 def by_term(values: Floats, names: tuple[str, ...]) -> pd.Series:
-    """Without a copy. The checks in pandas' constructor would take a tenth of a small fit."""
-    index = term_index(names)
-    try:
-        return _SERIES._constructor_from_mgr(_SERIES._mgr.from_array(values, index), [index])
-    except (AttributeError, TypeError):  # those are not public, and may go
-        return pd.Series(values, index, copy=False)
+    return pd.Series(values, term_index(names), copy=False)
 
 
 def coefficients(fitted: Fitted) -> Floats:
