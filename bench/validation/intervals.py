@@ -85,6 +85,7 @@ PROBIT, MODEL, ML, LAPLACE = (
     {"reml": False},
     {"quadrature": 1},
 )
+CR2 = {"vcov": "CR2"}
 DUMMIES, LIMITS = {"bias_correction": False} | MODEL, "Known limits"
 
 # fmt: off
@@ -124,6 +125,20 @@ SECTIONS = {
         Case("Logit with survey weights", truths.survey, PLAIN, "binomial", WEIGHTED, MODEL),
         Case("The same, with a random intercept", truths.survey_of_units, RANDOM, "binomial",
              WEIGHTED, MODEL, thinning=2),
+    ],
+    "Estimating equations and other sandwiches": [
+        Case("Logit `gee()`, 200 units", partial(truths.shared_noise, 200), "y ~ x + gee(id)",
+             "binomial"),
+        Case("Poisson `gee()` with a wrong AR(1), overdispersed", partial(panel, "negbin", 150, 5),
+             "y ~ x + gee(id, 'ar1', t)", "poisson"),
+        Case("CR2, a trial in 6 groups", partial(trial, "normal", 6), PLAIN, given=BY_ID | CR2),
+        Case("CR2 after `gee()`, a trial in 8 groups", partial(trial, "normal", 8),
+             "y ~ x + gee(id)", given=CR2),
+        Case("CR2, reform in 4 of 8 units", partial(reform, 8, 12, 4), TWO_WAY, given=BY_ID | CR2),
+        Case("Newey-West, 20 units and 100 waves", partial(reform, 20, 100, 10), TWO_WAY,
+             given=PANEL | {"vcov": "NW(20)"}, thinning=2),
+        Case("Driscoll-Kraay, 20 units and 50 waves", partial(confounded, "normal", 20, 50), FE,
+             given=PANEL | {"vcov": "DK"}, thinning=2),
     ],
     "Clusters": [
         Case("Logit with `cluster=`, 200 units", partial(truths.shared_noise, 200), PLAIN,
