@@ -38,6 +38,8 @@ def panelglm(job: Job) -> Run:
     key = {"multinomial": "2:", "zinb": "count_"}.get(job.name, "") + job.terms[0]
     options = model.options | ({"weights": "w"} if job.weights() else {})
     options["reml"] = False  # as the peers are asked
+    if "fe(" in formula:  # and their estimator and errors
+        options |= {"bias_correction": False, "vcov": "model"}
 
     def run() -> float:
         fit = pg.fit(formula, job.data, model.family, threads=THREADS, **options)
