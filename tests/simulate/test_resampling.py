@@ -141,3 +141,10 @@ def test_power_keeps_its_level_under_each_type_of_weights(family, weights, truth
     )
     assert stats.binomtest(round(300 * result.table.power["x"]), 300, 0.05).pvalue > 1e-3
     assert_allclose(result.fits[5].coef, result.fits.coef.loc[5], atol=1e-6)
+
+
+def test_a_bootstrap_that_can_only_repeat_the_sample_has_no_error(quiet):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"site": np.arange(40) // 20, "y": rng.normal(size=40)})
+    boot = pg.fit("y ~ site", data).bootstrap(50, seed=1, cluster="site")
+    assert boot.failed and np.isnan(boot.se["site"]) and boot.confint().loc["site"].isna().all()

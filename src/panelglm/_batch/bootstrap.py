@@ -47,7 +47,10 @@ class Bootstrap:
         complete = finite.loc[:, np.isfinite(coef)].all(axis=1) & finite.any(axis=1)
         self.failed = int((~complete).sum())
         self.bias = (self.draws.where(finite).mean() - coef).where(np.isfinite(coef))
-        self.se = self.draws.where(finite).std().where(np.isfinite(coef))
+        spread = self.draws.where(finite).std()
+        # With very few units, the only replicates that can be fitted may be the sample itself.
+        self._stuck = (spread <= 1e-7 * coef.abs()) & (self.failed > 0)
+        self.se = spread.where(np.isfinite(coef) & ~self._stuck)
 
     @cached_property
     def _acceleration(self) -> Floats:
@@ -74,7 +77,7 @@ class Bootstrap:
         bounds = np.full((len(self.coef), 2), np.nan)
         for k, (estimate, draws) in enumerate(zip(self.coef, self.draws.to_numpy().T, strict=True)):
             draws, z = np.sort(draws[~np.isnan(draws)]), ends
-            if np.isnan(estimate) or not len(draws):
+            if np.isnan(estimate) or not len(draws) or self._stuck.iloc[k]:
                 continue
             if method == "bca":
                 share = ((draws < estimate).sum() + 0.5 * (draws == estimate).sum()) / len(draws)
