@@ -183,3 +183,19 @@ def test_bad_input_gets_one_line(run, line, message):
 def test_reml_is_the_default_and_has_a_way_out(run):
     line = "fit panel.csv 'y ~ x + (1 | id)'"
     assert "REML" in run(line) and "REML" not in run(f"{line} --no-reml")
+
+
+def test_repeated_by_groups_by_every_column(run):
+    PANEL.assign(a=PANEL["unit"] % 2, b=PANEL["unit"] % 3).to_csv("by.csv")
+    line = "fit by.csv 'y ~ x' --by a --by b --format"
+    found = pd.read_csv(io.StringIO(run(f"{line} csv")), index_col=["a", "b", "term"])
+    expected = pg.fit("y ~ x", PANEL[PANEL["unit"] % 6 == 5]).coef["x"]
+    assert len(found) == 12 and found.loc[(1, 2, "x"), "estimate"] == pytest.approx(expected)
+    assert strict(run(f"{line} json"))["coef"]["(1, 2)"]["x"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--weights w --weights x", "--family gaussian --family gamma", "--reml --no-reml"]
+)
+def test_a_flag_of_one_value_refuses_a_second(run, flags):
+    assert "given twice" in run(f"fit panel.csv 'y ~ x' {flags}", 2)

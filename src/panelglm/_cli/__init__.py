@@ -69,7 +69,7 @@ def _columns(arguments: argparse.Namespace, options: dict[str, Any]) -> tuple[st
         panel=options.get("panel"),
     )
     columns = plan_for(arguments.formula, open_table({}), given).columns
-    return columns if arguments.by is None else (*columns, arguments.by)
+    return columns if arguments.by is None else (*columns, *arguments.by)
 
 
 def _fit(arguments: argparse.Namespace) -> str:
@@ -91,7 +91,8 @@ def _fit(arguments: argparse.Namespace) -> str:
     data = read_with(arguments.file, reading)
     data.index += 1  # messages cite rows by their label, and people count from one
     if arguments.by is not None:
-        fits = pg.fit_many(arguments.formula, data, arguments.family, by=arguments.by, **options)
+        by = list(dict.fromkeys(arguments.by))
+        fits = pg.fit_many(arguments.formula, data, arguments.family, by=by, **options)
         return _report_many(fits, arguments.format)
     if arguments.save and os.path.realpath(arguments.save) == os.path.realpath(arguments.file):
         raise pg.PanelGLMError("--save would replace the data file; give the fit another name.")

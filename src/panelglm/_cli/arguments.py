@@ -41,7 +41,7 @@ MODEL: Flags = {
     "panel": {"metavar": ("UNIT", "TIME"), "nargs": 2, "help": "the index that lag() follows"},
     "quadrature": {"metavar": "NODES", "type": _nodes, "help": "auto, or a count; 1 is Laplace"},
     "reml": {
-        "action": argparse.BooleanOptionalAction,
+        "action": "switch",
         "help": "--no-reml: ML for linear mixed models",
     },
     "thresholds": {"help": "flexible, equidistant or symmetric"},
@@ -50,7 +50,7 @@ MODEL: Flags = {
     "reference": {"metavar": "LEVEL", "help": "the multinomial base level"},
     "variance": {"help": "the variance function of the quasi family"},
     "bias_correction": {
-        "action": argparse.BooleanOptionalAction,
+        "action": "switch",
         "help": "--no-bias-correction: plain ML under fe()",
     },
     "threads": {"metavar": "N", "type": int, "help": "by default, all the processors"},
@@ -60,7 +60,13 @@ PREDICTION: Flags = {
     "effects": {"help": "of random terms: estimated (the default), zero or average"},
     "threshold": {"metavar": "P", "type": float, "help": "for --type class; 0.5 by default"},
     "interval": {"metavar": "LEVEL", "type": float, "help": "add a confidence interval, as 0.95"},
-    "values": {"metavar": "N", "type": int, "nargs": "+", "help": "for --type probability"},
+    "values": {
+        "metavar": "N",
+        "type": int,
+        "nargs": "+",
+        "action": "extend",
+        "help": "for --type probability",
+    },
 }
 FILE: Flags = {
     "encoding": {"help": "utf-8 by default; Excel writes cp932 in Japan and cp1252 in the West"},
@@ -77,14 +83,30 @@ FILE: Flags = {
     "ignore_case": {"action": "store_true", "help": "merge levels that differ in letter case"},
     "sheet": {"help": "of a workbook, or the data frame in an R file"},
     "date_order": {"metavar": "ORDER", "help": "dmy, mdy or ymd, for dates such as 01/02/2024"},
-    "labels": {"action": argparse.BooleanOptionalAction, "help": "Stata's or SPSS's, not codes"},
+    "labels": {"action": "switch", "help": "Stata's or SPSS's, not codes"},
 }
+
+
+class _Once(argparse.Action):
+    """Refuses a second value, which argparse would put in the place of the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if vars(namespace).setdefault("typed", {}).setdefault(self.dest, values) != values:
+            parser.error(f"{_flag(self.dest)} is given twice, with different values; keep one")
+        setattr(namespace, self.dest, values)
+
+
+class _Switch(_Once, argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        super().__call__(parser, namespace, flag == _flag(self.dest))
 
 
 class _ArgumentParser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(formatter_class=formatter, allow_abbrev=False, **settings)
+        self.register("action", None, _Once)
+        self.register("action", "switch", _Switch)
 
     def error(self, message: str) -> NoReturn:
         raise PanelGLMError(f"{message}; see {self.prog} --help.")
@@ -123,7 +145,9 @@ def make_parser() -> argparse.ArgumentParser:
     fit.add_argument("--family", default="gaussian", help=", ".join(FAMILIES))
     fit.add_argument("--format", choices=("text", "json", "csv"), default="text")
     one_or_many = fit.add_mutually_exclusive_group()
-    one_or_many.add_argument("--by", metavar="COL", help="one fit for each level of this column")
+    one_or_many.add_argument(
+        "--by", metavar="COL", action="append", help="one fit for each level; may be repeated"
+    )
     one_or_many.add_argument("--save", metavar="MODEL", help="write the fit here, for predict")
     _add(fit, "model", MODEL)
     _add(fit, "file", FILE)
