@@ -293,3 +293,22 @@ def test_a_plain_batch_says_nothing(capsys):
         warnings.simplefilter("error")
         pg.fit_many("count ~ x", DATA, "poisson", by="site")
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("left", ["log(y)", "I(count > 0)", "cbind(count, wins)"])
+def test_responses_refuse_a_left_side_that_they_would_lose(left):
+    with pytest.raises(pg.PanelGLMError, match="would be lost"):
+        pg.fit_many(f"{left} ~ x", DATA, responses=["positive"])
+
+
+@pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
+@pytest.mark.parametrize("term", ["arm", "factor(arm)"])
+def test_a_column_means_the_same_for_every_response(term):
+    arm = np.tile(list("ABC"), 20)
+    y = 5.0 * (arm == "B") - (arm == "C") + np.random.default_rng(0).normal(size=60)
+    gaps = {f"no{level}": np.where(arm == level, np.nan, y) for level in "AB"}
+    fits = pg.fit_many(f"~ {term}", {"arm": arm, "y": y} | gaps, responses=[*gaps, "y"])
+    assert not fits.failed and fits.coef.loc["noA"].isna().all()
+    assert fits.coef.loc["noB", f"{term}C"] == pytest.approx(fits.coef.loc["y", f"{term}C"])
+    for name in fits:
+        np.testing.assert_allclose(fits[name].coef, fits.coef.loc[name])

@@ -15,9 +15,11 @@ from panelglm._design import Design, Grouping, Ints, Response
 from panelglm._errors import DataError, FormulaError, ModelError, PanelGLMError
 from panelglm._families import get_family
 from panelglm._formula import parse
+from panelglm._formula.assemble import RESPONSE
+from panelglm._formula.frame import Constants
 from panelglm._formula.plan import cluster_columns
 from panelglm._formula.snapshots import KeptData, select_columns, snapshot
-from panelglm._formula.syntax import column_names, name_node
+from panelglm._formula.syntax import Name, column_names, name_node
 from panelglm._formula.table import LabelledColumns, Table, open_table
 from panelglm._kernels import core
 from panelglm._many.fits import Fits
@@ -47,7 +49,8 @@ def fit_many(
         One fit for each level of this column, or each combination of these. Factor levels and the
         success level come from the whole data, and a contrast whose baseline is absent is NaN.
     responses : list of str, optional
-        One fit for each of these columns, in place of the formula's left side.
+        One fit for each of these columns, in place of the formula's left side, which is empty or
+        a plain name. The predictors' levels come from the whole data here too.
     executor : dask.distributed.Client or concurrent.futures.Executor, optional
         By default the work is shared among threads. The results are the same either way.
     **options
@@ -198,8 +201,21 @@ def _with_response(name: str, right: str) -> str:
     return f"{name_node(name).label} ~ {right}"
 
 
+def _on_all_levels(own: Spec, whole: Spec) -> Spec | None:
+    """None unless a response's missing rows take a predictor's level with them."""
+    levels = own.recipe.constants.levels
+    lost = {
+        label: every
+        for label, every in whole.recipe.constants.levels.items()
+        if label != RESPONSE and len(levels.get(label, every)) < len(every)
+    }
+    if not lost:
+        return None
+    return replace(own, recipe=replace(own.recipe, constants=Constants(levels | lost)))
+
+
 def _slab_of_responses(
-    right: str, columns: Columns, responses: Columns, family: str, options: Options
+    right: str, columns: Columns, responses: Columns, family: str, whole: Spec
 ) -> list[Piece]:
     """Responses that are plain, complete numbers share one design."""
     designs: list[Design | PanelGLMError] = []
@@ -213,7 +229,9 @@ def _slab_of_responses(
             continue
         try:
             data = {**columns, name: values}
-            design = Spec.learn(_with_response(name, right), data, family, options)[1]
+            own, design = Spec.learn(_with_response(name, right), data, family, whole.options)
+            if widened := _on_all_levels(own, whole):
+                design = widened.read(data)[0]
         except (DataError, FormulaError) as error:
             designs.append(error.with_traceback(None))
             continue
@@ -224,17 +242,27 @@ def _slab_of_responses(
 
 
 def _reopen_response(
-    right: str, kept: KeptData, family: str, options: Options, names: list[str], k: int
+    right: str, kept: KeptData, family: str, whole: Spec, names: list[str], k: int
 ) -> Fitted:
     table = open_table(kept.data)
     data = select_columns(table, dict.fromkeys([*table.names(), *kept.needed]))
-    return fit_formula(_with_response(names[k], right), data, family, options)
+    formula = _with_response(names[k], right)
+    if whole.recipe.constants.levels.keys() - {RESPONSE}:
+        own = Spec.learn(formula, data, family, whole.options)[0]
+        if widened := _on_all_levels(own, whole):
+            return widened.fit(data)
+    return fit_formula(formula, data, family, whole.options)
 
 
 def _by_response(
     formula: str, table: Table, family: str, options: Options, names: list[str], executor: Any
 ) -> Fits:
     parsed = parse(formula)
+    if not isinstance(parsed.left, Name | None):
+        raise ModelError(
+            f"responses= takes the place of the left side, so {parsed.left.label} would be lost; "
+            "store the transformed responses as columns, and leave the left side empty."
+        )
     right, left = parsed.right.label, column_names(parsed.left) if parsed.left else ()
     columns = _columns(table, f"~ {right}", options, [*names, *left])
     # A stand-in response, so that only the faults that every fit would share are raised here.
@@ -245,10 +273,10 @@ def _by_response(
     slabs = []
     for fits in cut(spec, design, np.full(len(names), table.rows)):
         responses = {name: table.array(name) for name in names[fits.start : fits.stop]}
-        make = partial(_slab_of_responses, right, columns, responses, family, options)
+        make = partial(_slab_of_responses, right, columns, responses, family, spec)
         slabs.append(Slab(len(fits), make))
     result = run(spec, slabs, None, executor)
     reopen = partial(
-        _reopen_response, right, KeptData(table, (*columns, *names)), family, options, names
+        _reopen_response, right, KeptData(table, (*columns, *names)), family, spec, names
     )
     return Fits(pd.Index(names, name="response"), result, reopen)._pass_on_warnings()
