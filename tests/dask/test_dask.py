@@ -211,3 +211,44 @@ def test_degrees_of_freedom_and_known_groups(formula, family):
     np.testing.assert_allclose(fit.tidy().df, expected.tidy().df, rtol=1e-3)
     bands = [own.predict(PANEL, interval=0.9) for own in (fit, expected)]
     np.testing.assert_allclose(*bands, atol=1e-4)
+
+
+def from_parts(*parts):
+    return dd.from_delayed(list(map(dask.delayed, parts)), parts[0][:0], verify_meta=False)
+
+
+def graded(*orders):
+    rng = np.random.default_rng(0)
+    return [
+        pd.DataFrame({"x": rng.normal(size=60), "r": pd.Categorical(rng.choice(o, 60), o, True)})
+        for o in orders
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "order"),
+    [("zxw", "zyx", "zyxw"), ([1, 3, 4], [1, 2, 4], [1, 2, 3, 4])],
+)
+def test_levels_keep_their_order_across_partitions(first, second, order):
+    parts = graded(list(first), list(second))
+    whole = pd.concat(parts).astype({"r": pd.CategoricalDtype(list(order), True)})
+    fit, expected = (pg.fit("r ~ x", own, "ordinal") for own in (from_parts(*parts), whole))
+    pd.testing.assert_series_equal(fit.coef, expected.coef, atol=1e-6)
+
+
+@pytest.mark.parametrize("second", ["cba", "adc"])
+def test_an_order_that_the_partitions_do_not_settle_is_refused(second):
+    with pytest.raises(pg.PanelGLMError, match="do not settle"):
+        pg.fit("r ~ x", from_parts(*graded(list("abc"), list(second))), "ordinal")
+
+
+@pytest.mark.parametrize(
+    "types", [("M8[ns]", "M8[us]"), ("m8[s]", "m8[ms]"), ("Int32", float), (object, "category")]
+)
+def test_equal_ids_of_different_types_stay_together(types):
+    frame = PANEL[["yes", "x"]].assign(unit=1000 * PANEL["unit"]).astype({"unit": types[0]})
+    parts = frame[::2], frame[1::2].astype({"unit": types[1]})
+    formula = "yes ~ x + strata(unit)"
+    with dask.config.set({"dataframe.convert-string": False}):
+        fit = pg.fit(formula, from_parts(*parts), "binomial")
+    assert fit.loglik == pytest.approx(pg.fit(formula, PANEL, "binomial").loglik)

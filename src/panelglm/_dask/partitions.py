@@ -34,6 +34,8 @@ from panelglm._formula.values import Factor, factor_of_numbers
 from panelglm._options import Options
 from panelglm._rows import Outcome
 
+UNIT_HASH = "`unit"
+
 
 def read_partitions(
     formula: str, frame: Any, family: str, options: Options
@@ -122,12 +124,32 @@ def _mixed_types(what: str) -> DataError:
     return DataError(f"{what} has different types in different partitions; set one with .astype().")
 
 
-def _span(name: str, frame: pd.DataFrame) -> tuple[Any, Any] | None:
-    ids = frame[name].dropna()
+def _comparable(ids: pd.Series) -> pd.Series:
+    """Equal ids in one type, whatever a partition holds them as. Close ones may become equal."""
     if isinstance(ids.dtype, pd.CategoricalDtype):
-        ids = pd.Series(np.asarray(ids.unique()))
-    if ids.dtype == object:
-        ids = ids.astype(str)
+        ids = pd.Series(np.asarray(ids))
+    content = pd.api.types.infer_dtype(ids)
+    if content in ("integer", "floating", "mixed-integer-float", "decimal", "boolean"):
+        return pd.Series(ids.to_numpy(float, na_value=np.nan) + 0.0)  # no negative zero
+    if content in ("datetime64", "datetime", "date"):
+        return pd.to_datetime(ids, utc=True).dt.tz_localize(None).dt.as_unit("us")
+    if content in ("timedelta64", "timedelta"):
+        return pd.to_timedelta(ids).dt.as_unit("us")
+    return ids.astype(str) if ids.dtype == object else ids
+
+
+def _with_unit_hash(frame: pd.DataFrame, unit: list[str]) -> pd.DataFrame:
+    """Dask's own hash depends on the type, so it would send equal ids to different partitions."""
+    hashes = np.zeros(len(frame), np.uint64)
+    for name in unit:
+        present = frame[name].notna().to_numpy()
+        own = pd.util.hash_array(_comparable(frame[name][present]).to_numpy())
+        hashes[present] = 31 * hashes[present] + own
+    return frame.assign(**{UNIT_HASH: hashes})
+
+
+def _span(name: str, frame: pd.DataFrame) -> tuple[Any, Any] | None:
+    ids = _comparable(frame[name].dropna())
     try:
         return (ids.min(), ids.max()) if len(ids) else None
     except TypeError:
@@ -139,12 +161,14 @@ def _whole_units(frame: Any, unit: list[str]) -> list[Any]:
     if unit and frame.npartitions > 1:
         frame = frame.persist()
         spans = list(filter(None, gather(partial(_span, unit[0]), frame.to_delayed())))
-        if len({isinstance(least, str) for least, _ in spans}) > 1:
+        if len({type(least) for least, _ in spans}) > 1:
             raise _mixed_types(repr(unit[0]))
         spans.sort()
         if any(before[1] >= after[0] for before, after in pairwise(spans)):
+            meta = _with_unit_hash(frame._meta, unit)
+            frame = frame.map_partitions(_with_unit_hash, unit, meta=meta)
             # This method keeps the order of the rows, and so the bits of the sums.
-            frame = frame.shuffle(on=unit, shuffle_method="tasks")
+            frame = frame.shuffle(on=UNIT_HASH, shuffle_method="tasks").drop(columns=UNIT_HASH)
     return list(frame.to_delayed())
 
 
@@ -158,6 +182,8 @@ def _read(read: Any, columns: list[Any]) -> tuple[list[Any], list[Report]]:
             return readings, replies
         try:
             answers += (_answer(questions, replies),)
+        except DataError:
+            raise
         except (TypeError, ValueError):
             raise _mixed_types("A column") from None
 

@@ -1,7 +1,5 @@
 """Read Parquet files, folders of them, and Feather files."""
 
-from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from panelglm._errors import DataError
 from panelglm._extras import require
 from panelglm._files._options import FileOptions
 from panelglm._files._stored import select, tidy
+from panelglm._formula.values import agreed_order
 
 
 def read_arrow(format: str, path: Path, options: FileOptions) -> pd.DataFrame:
@@ -39,7 +38,7 @@ def read_arrow(format: str, path: Path, options: FileOptions) -> pd.DataFrame:
             return column.to_pandas(integer_object_nulls=True)
         if all(chunk.dictionary.equals(column.chunk(0).dictionary) for chunk in column.chunks):
             return column.to_pandas()
-        levels = _merge_levels([c.dictionary.to_pylist() for c in column.chunks])
+        levels = agreed_order([c.dictionary.to_pylist() for c in column.chunks])
         if levels is None and column.type.ordered and not as_text:
             raise _no_order(name)
         factor = column.to_pandas()
@@ -58,19 +57,6 @@ def _index_ranges(files: list[Any]) -> dict[str, list[int]]:
                 found.setdefault(str(index["name"]), []).extend(values)
     rows = sum(file.count_rows() for file in files) if found else 0
     return {name: values for name, values in found.items() if len(values) == rows}
-
-
-def _merge_levels(orders: list[list[Any]]) -> list[Any] | None:
-    """The one order that agrees with that of every file, or None if there is no single one."""
-    sorter: TopologicalSorter[Any] = TopologicalSorter({v: () for each in orders for v in each})
-    steps = {step for each in orders for step in pairwise(each)}
-    for earlier, later in steps:
-        sorter.add(later, earlier)
-    try:
-        levels = list(sorter.static_order())
-    except CycleError:
-        return None
-    return levels if steps.issuperset(pairwise(levels)) else None
 
 
 def _no_order(name: str) -> DataError:

@@ -133,7 +133,8 @@ class Frame:
         if self.table.whole or factor.kind == "logical":
             return factor
         keep_order = factor is value and factor.kind == "factor"
-        levels = self.table.combine(factor.levels, partial(merge_levels, keep_order=keep_order))
+        merge = partial(merge_levels, keep_order=keep_order, ordered=keep_order and factor.ordered)
+        levels = self.table.combine(factor.levels, merge)
         return factor.recode(match(factor.levels, levels), levels)
 
     def compact(self, factor: Factor) -> Factor:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import datetime
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._design import Floats, Ints, Mask
+from .._errors import DataError
 from .syntax import number_label
 
 Array = NDArray[Any]
@@ -157,10 +160,37 @@ def _rank_small_range(codes: Ints, low: int, high: int, dtype: np.dtype[Any]) ->
     return codes, (steps + low).astype(dtype, copy=False)
 
 
-def merge_levels(parts: list[Array], keep_order: bool) -> Array:
-    """The partitions' levels together: sorted, or in the order in which they first come."""
+def agreed_order(orders: list[list[Any]]) -> list[Any] | None:
+    """The one order that agrees with each of these, or None if there is no single one."""
+    sorter: TopologicalSorter[Any] = TopologicalSorter({v: () for each in orders for v in each})
+    steps = {step for each in orders for step in pairwise(each)}
+    for earlier, later in steps:
+        sorter.add(later, earlier)
+    try:
+        levels = list(sorter.static_order())
+    except CycleError:
+        return None
+    return levels if steps.issuperset(pairwise(levels)) else None
+
+
+def merge_levels(parts: list[Array], keep_order: bool, ordered: bool) -> Array:
+    """The partitions' levels together: sorted, or in the order that the partitions give them."""
     levels = pd.unique(np.concatenate([part for part in parts if len(part)] or parts))
-    return levels if keep_order else np.sort(levels)
+    if not keep_order:
+        return np.sort(levels)
+    orders = [match(part, levels).tolist() for part in parts if len(part)]
+    if (agreed := agreed_order(orders)) is not None:
+        return levels[agreed]
+    # Categories that each partition found for itself are sorted; but text may be so by chance.
+    each_sorted = all(pd.Index(part).is_monotonic_increasing for part in parts)
+    if each_sorted and not (ordered and isinstance(levels[0], str)):
+        return np.sort(levels)
+    if ordered:
+        raise DataError(
+            f"The partitions do not settle the order of the levels {level_names(levels[:10])}; "
+            "give it with .astype(pd.CategoricalDtype([...], ordered=True))."
+        )
+    return levels
 
 
 def level_name(level: object) -> str:
