@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import RFE, SelectFromModel
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -92,3 +93,36 @@ def test_refusals(model, message):
 def test_odd_arguments_are_refused_in_our_own_words(kind, settings, weights):
     with pytest.raises(pg.PanelGLMError):
         kind(**settings).fit(np.arange(4.0)[:, None], [0, 1, 1, 0], weights)
+
+
+@pytest.mark.parametrize(
+    ("model", "classes"),
+    [(Regressor(), 0), (Classifier(), 2), (Classifier(), 3), (Classifier(family="ordinal"), 3)],
+)
+def test_selectors_keep_the_feature_that_matters(model, classes):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 3))
+    y = 5 + 2 * x[:, 1] + rng.logistic(size=300)
+    y = pd.qcut(y, classes, labels=False) if classes else y
+    for selector in (SelectFromModel(model, max_features=1), RFE(model, n_features_to_select=1)):
+        assert selector.fit(x, y).get_support().tolist() == [False, True, False]
+
+
+def test_coef_follows_the_columns_of_x():
+    x, y = MALES[["nr", "school", "exper"]], MALES["wage"]
+    model = Regressor("y ~ exper + school + (1 | nr)").fit(x, y)
+    intercept, exper, school = model.fit_.coef
+    assert model.coef_.tolist() == [0, school, exper] and model.intercept_ == intercept
+    assert not hasattr(Regressor("y ~ poly(exper, 2)").fit(x, y), "coef_")
+    x = x[["school", "exper"]]
+    model = Classifier().fit(x, pd.qcut(y, 3, ["low", "mid", "high"]))
+    odds = np.exp(x.to_numpy() @ model.coef_.T + model.intercept_)
+    np.testing.assert_allclose(odds / odds.sum(axis=1)[:, None], model.predict_proba(x))
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_no_prediction_depends_on_the_other_rows(kind):
+    x, y = MALES[["wage", "nr"]], pd.factorize(MALES["union"])[0]
+    model = kind("y ~ wage + strata(nr)", "binomial").fit(x, y)
+    with pytest.raises(pg.PanelGLMError, match="other rows"):
+        model.predict(x)

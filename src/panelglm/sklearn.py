@@ -1,19 +1,21 @@
 """panelglm's models as scikit-learn estimators."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from panelglm._api import fit
+from panelglm._design import MAIN
 from panelglm._errors import DataError, ModelError
 from panelglm._extras import require
 from panelglm._families import get_family
 from panelglm._formula import parse
-from panelglm._formula.syntax import Name
+from panelglm._formula.syntax import Name, name_node
 from panelglm._formula.table import open_table
 from panelglm._options import Options
+from panelglm._parameters import Block
 from panelglm._results.predict import predict
 
 require("sklearn", "sklearn")
@@ -36,6 +38,10 @@ def _numbers(name: str, values: Any) -> np.ndarray:
         return np.asarray(values, float)
     except (OverflowError, TypeError, ValueError) as error:
         raise DataError(f"{name} must hold real numbers: {error}.") from None
+
+
+class NoCoefficientsError(ModelError, AttributeError):
+    """scikit-learn asks with hasattr() whether an estimator has a coefficient for each feature."""
 
 
 class _Estimator(BaseEstimator):
@@ -98,11 +104,57 @@ class _Estimator(BaseEstimator):
                 raise DataError("Sample weights must contain at least one non-zero number.")
             columns[_WEIGHTS], options["weights"] = weights, _WEIGHTS
         self.fit_ = fit(self.formula, columns | {left.name: y}, family, link=self.link, **options)
-        self.coef_, self.n_iter_ = self.fit_.coef, self.fit_.iterations
+        self.n_iter_ = self.fit_.iterations
         return self
+
+    def _by_predictor(self, value_of: Callable[[Block], Any]) -> Any:
+        """One value, or one for each class, with zero for the base class."""
+        fitted = self.fit_._fitted
+        blocks = [block for block in fitted.parameters.of(MAIN) if block.shift is None]
+        if blocks[0].level is None:
+            return value_of(blocks[0])
+        values = {block.level: value_of(block) for block in blocks}
+        zero = np.zeros_like(values[blocks[0].level])
+        by_class = [values.get(level, zero) for level in fitted.family.levels]
+        rows = pd.DataFrame(by_class, fitted.target.classes)
+        return rows.reindex(self.classes_, fill_value=0.0).to_numpy().reshape(-1, *zero.shape)
+
+    @property
+    def coef_(self) -> Any:
+        check_is_fitted(self, "fit_")
+        names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(self.n_features_in_)])
+        features = {name_node(name).label: k for k, name in enumerate(names)}
+        parts = self.fit_._fitted.recipe.outline().parts
+        for part, matrix in parts.items():
+            for label, span in matrix.terms.items():
+                if part != MAIN or label not in features or len(span) != 1:
+                    raise NoCoefficientsError(
+                        f"coef_ has one slope for each column of X, which the term {label} does "
+                        "not give; read fit_.coef, or code the term in an earlier step."
+                    )
+        coef, places = self.fit_.coef.to_numpy(), [features[term] for term in parts[MAIN].terms]
+
+        def slopes(block: Block) -> Any:
+            values = np.zeros(len(names))
+            values[places] = coef[block.slopes]
+            return np.where(np.isnan(values), 0.0, values)
+
+        found = self._by_predictor(slopes)
+        return pd.Series(found, names) if found.ndim == 1 else found
+
+    @property
+    def intercept_(self) -> Any:
+        check_is_fitted(self, "fit_")
+        coef = self.fit_.coef.to_numpy()
+        return self._by_predictor(lambda own: coef[own.positions.start] if own.intercept else 0.0)
 
     def _predict(self, X: Any) -> Any:
         check_is_fitted(self, "fit_")
+        if self.fit_._fitted.recipe.plan.strata is not None:
+            raise ModelError(
+                "Under strata() a row's prediction depends on the other rows of its stratum, which "
+                "scikit-learn does not allow; use fe() or (1 | id), or call fit_.predict(X)."
+            )
         # scikit-learn needs a number for each row, even one that the fit does not identify.
         columns = self._columns(X, False)
         predicted = predict(self.fit_._fitted, columns, "response", self.effects, 0.5, blank=False)
@@ -135,7 +187,10 @@ class Regressor(RegressorMixin, _Estimator):
     ----------
     fit_ : Fit
     coef_ : pandas.Series
-        Under R's names, with the intercept.
+        A slope for each column of ``X``: zero for a group, or an unused or aliased column. It is
+        absent unless each term is one such column; ``fit_.coef`` has every coefficient.
+    intercept_ : float
+        Zero if the model has none.
 
     Examples
     --------
@@ -172,7 +227,8 @@ class Classifier(ClassifierMixin, _Estimator):
     Attributes
     ----------
     fit_ : Fit
-    coef_ : pandas.Series
+    coef_, intercept_
+        As for :class:`Regressor`; in a multinomial model, arrays with a row for each class.
     classes_ : ndarray
         Sorted, as scikit-learn's metrics expect, whatever the order of the model's levels.
 
