@@ -92,6 +92,16 @@ def test_files_of_format_1_still_load(name):
     assert loaded.formula.split()[0] in loaded.summary()
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_files_of_format_2_still_load(name):
+    loaded, fit = pg.load(SAVED / "2" / f"{name}.pglm"), fitted(name)
+    pd.testing.assert_frame_equal(loaded.tidy(), fit.tidy(), rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(
+        *(f.predict(PANEL, type="link").clip(-12, 12) for f in (loaded, fit)), atol=1e-3
+    )
+    assert loaded.method == fit.method
+
+
 def test_every_field_is_stored(tmp_path):
     fitted("slopes").save(tmp_path / "fit")
     content, state = container.read(tmp_path / "fit"), fitted("slopes")._fitted
