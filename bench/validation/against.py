@@ -43,7 +43,9 @@ class Case(NamedTuple):
         family, link, effects = self.cell
         right = " + ".join(filter(None, [self.terms, TERM[effects]]))
         formula, options = f"y ~ {right}" + " | z" * (family in TWO_PART), {"link": link}
-        options["reml"] = False
+        options |= {"reml": False, "bias_correction": False, "vcov": "model"}
+        if "weights" in self.options and family in ("gamma", "inverse_gaussian"):
+            options["weight_type"] = "frequency"  # as R's log-likelihood reads them
         if self.cell.random and effects != "exact":
             options["quadrature"] = 1
         with warnings.catch_warnings():

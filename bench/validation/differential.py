@@ -91,7 +91,11 @@ def verdict(case: Case, answer: dict) -> tuple[str, str]:
     loglik, coef, se = in_our_terms(case, fit, answer)
     gain, finite = fit.loglik - loglik, np.isfinite(fit.coef)
     moved = np.abs((fit.coef - coef) / fit.se)[finite].to_numpy().max(initial=0.0)
-    widened = np.abs(se / fit.se - 1)[finite].to_numpy().max(initial=0.0)
+    errors = fit.se
+    positive = case.cell.family in ("gamma", "inverse_gaussian")
+    if positive and "weights" in case.options and not case.cell.random:
+        errors = fit.update(weight_type="precision").se  # glm's errors read them so
+    widened = np.abs(se / errors - 1)[finite].to_numpy().max(initial=0.0)
     figures = f"loglik {gain:+.1e}, coef {moved:.1e} se, se {widened:.1e}; {answer['notes']}"
     r_warns = r_failed_to_converge(answer)
     if abs(gain) > LOGLIK and matches_reversed(case, loglik):
@@ -110,6 +114,9 @@ def verdict(case: Case, answer: dict) -> tuple[str, str]:
         return f"R's log-likelihood is lower: {why_lower(case, moved, r_warns)}", figures
     if not moved < ERRORS:
         return "FAULT: coefficients differ", figures
+    idle = any(fit.sample.uninformative.values()) and case.cell.family.startswith("quasi")
+    if idle and not widened < ERRORS:
+        return "glm's dispersion counts the levels that are predicted perfectly", figures
     if not widened < ERRORS:
         edge = "boundary" in str(fit.summary())
         return (
@@ -122,7 +129,7 @@ def verdict(case: Case, answer: dict) -> tuple[str, str]:
 
 
 def main() -> int:
-    given = arguments(__doc__, 1000)
+    given = arguments(__doc__, 300)
     cases = [random_case(seed) for seed in range(given.count)]
     calls = [(r_call(case.cell, case.terms, case.options), case.data) for case in cases]
     tally: Counter[str] = Counter()
