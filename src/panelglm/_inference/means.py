@@ -15,8 +15,9 @@ from panelglm._families.links import LOGIT
 from panelglm._formula.syntax import column_names
 from panelglm._formula.values import level_name
 from panelglm._inference import multiplicity
-from panelglm._inference.averages import AT_ONCE, Averager
+from panelglm._inference.averages import Averager
 from panelglm._inference.bands import through_link
+from panelglm._inference.chunks import AT_ONCE
 from panelglm._inference.intervals import exponentiated
 from panelglm._inference.populations import (
     Choices,
