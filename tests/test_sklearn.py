@@ -16,11 +16,13 @@ from sklearn.ensemble import (
     StackingClassifier,
     VotingClassifier,
 )
-from sklearn.feature_selection import RFE, SelectFromModel
+from sklearn.feature_selection import RFE, RFECV, SelectFromModel
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_predict
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.semi_supervised import SelfTrainingClassifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import panelglm as pg
@@ -233,9 +235,12 @@ def test_an_ensemble_that_is_not_recognised_raises(name, cloner_too, fitted_orde
     (x, grade), run = weakly_graded(), RENUMBERING[name]
     run(Classifier(family="ordinal", levels=GRADES), x, grade)
     assert fitted_orders
-    assert all(own in (GRADES, [3, 1, 2, 0]) for own in fitted_orders)
-    with pytest.raises(ValueError, match="give levels="):
+    if name == "bagging" and not cloner_too:  # which has the classes itself
         run(Classifier(family="ordinal"), x, grade)
+    else:
+        with pytest.raises(ValueError, match="give levels="):
+            run(Classifier(family="ordinal"), x, grade)
+    assert all(own in (GRADES, [3, 1, 2, 0]) for own in fitted_orders)
 
 
 @pytest.mark.parametrize("jobs", [None, 2])
@@ -256,16 +261,66 @@ def test_a_member_forgets_the_classes_once_its_ensemble_is_fitted(searched, jobs
         np.testing.assert_allclose(later.fit(x, codes).predict_proba(x), wanted)
 
 
-def test_bagging_in_processes_gives_the_true_order_or_raises():
+@pytest.mark.parametrize("in_voting", [False, True])
+def test_bagging_in_processes_gives_the_true_order_or_raises(in_voting):
     x, grade = weakly_graded()
     alone = Classifier(family="ordinal").fit(x, grade).predict_proba(x)
-    bag = BaggingClassifier(Classifier(family="ordinal"), 2, bootstrap=False, n_jobs=2)
-    numbered = bag.fit(x, grade.cat.codes).predict_proba(x)
+
+    def bagged(y, **options):
+        own = Classifier(family="ordinal", **options)
+        bag = BaggingClassifier(own, 2, bootstrap=False, n_jobs=2)
+        return (voting(bag) if in_voting else bag).fit(x, y).predict_proba(x)
+
+    np.testing.assert_allclose(bagged(grade), alone)
+    np.testing.assert_allclose(bagged(grade.cat.codes)[:, np.argsort(GRADES)], alone)
+    numbered = bagged(grade.cat.rename_categories([2, 1, 3, 4]))[:, [1, 0, 2, 3]]
     np.testing.assert_allclose(numbered[:, np.argsort(GRADES)], alone)
+    np.testing.assert_allclose(bagged(grade.astype(str), levels=GRADES), alone)
     with pytest.raises(ValueError, match="give levels="):
-        bag.fit(x, grade)
-    bag.set_params(estimator__levels=GRADES)
-    np.testing.assert_allclose(bag.fit(x, grade).predict_proba(x), alone)
+        bagged(grade.astype(str))
+
+
+STRIPPING = {
+    "elimination": lambda own, x, y: RFE(own, n_features_to_select=1).fit(x, y),
+    "validated elimination": lambda own, x, y: RFECV(own, cv=2, n_jobs=2).fit(x, y=y),
+    "self-training": lambda own, x, y: SelfTrainingClassifier(own).fit(x, y),
+    "outputs": lambda own, x, y: MultiOutputClassifier(own).fit(
+        x, pd.concat([y, y.cat.add_categories(5)], axis=1)
+    ),
+    "a frame of one column": lambda own, x, y: own.fit(x, y.to_frame()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:y contains no unlabeled", "ignore:A column-vector y")
+@pytest.mark.parametrize("name", STRIPPING)
+def test_a_categorical_that_is_made_an_array_keeps_its_order(name, fitted_orders):
+    x, grade = weakly_graded()
+    x, y = np.hstack([x, x**2]), grade.cat.rename_categories([2, 1, 3, 4])
+    STRIPPING[name](Classifier(family="ordinal"), x, y)
+    assert {tuple(order) for order in fitted_orders} == {(2, 1, 3, 4)}
+    Classifier(family="ordinal").fit(x, y.to_numpy())
+    assert fitted_orders[-1] == [1, 2, 3, 4]
+
+
+def test_elimination_in_processes_keeps_the_order():
+    x, grade = weakly_graded()
+    x, y = np.hstack([x, x**2]), grade.cat.rename_categories([2, 1, 3, 4])
+    scores = [
+        RFECV(Classifier(family="ordinal", levels=levels), cv=2, scoring="neg_log_loss", n_jobs=2)
+        .fit(x, y)
+        .cv_results_["mean_test_score"]
+        for levels in (None, [2, 1, 3, 4])
+    ]
+    np.testing.assert_allclose(*scores)
+
+
+def test_outputs_that_order_the_same_classes_in_two_ways_raise():
+    x, grade = weakly_graded()
+    y = pd.concat(
+        [grade.cat.rename_categories(own) for own in ([2, 1, 3, 4], [1, 2, 3, 4])], axis=1
+    )
+    with pytest.raises(ValueError, match="give levels="):
+        MultiOutputClassifier(Classifier(family="ordinal")).fit(x, y)
 
 
 def test_codes_keep_their_order_although_another_fits_far_better(fitted_orders):

@@ -1,4 +1,4 @@
-"""What the codes stand for, when scikit-learn renumbers the classes in alphabetical order.
+"""The user's classes, when scikit-learn renumbers them or strips a categorical of its order.
 
 Its ensembles hand a member 0, 1, 2 and nothing else, which no look at the data tells from a user's
 own 0, 1, 2. But they clone the member first, and the call that does so still holds the classes.
@@ -23,7 +23,6 @@ _CALLS = {
     "_BaseStacking": ("StackingClassifier.fit", None),
     "_parallel_build_estimators": ("BaseBagging.fit", 1),
     "cross_val_predict": ("cross_val_predict", 2),
-    "AdaBoostClassifier": ("BaseWeightBoosting.fit", 1),  # which loses only their order
 }
 _RENUMBERING = {"VotingClassifier", "StackingClassifier", "BaggingClassifier"}  # public names
 _CLONING = (__name__, "sklearn.base", "sklearn.ensemble._base")
@@ -37,6 +36,19 @@ def _outwards(frame: FrameType) -> Iterator[FrameType]:
 
 def _every_frame() -> Iterator[FrameType]:
     return (own for top in sys._current_frames().values() for own in _outwards(top))
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _callers() -> list[FrameType]:
+    """scikit-learn's running calls, which wait in a thread of their own if this one is joblib's."""
+    frames = list(_outwards(sys._getframe()))
+    packages = map(_package, reversed(frames))
+    if next((own for own in packages if own in ("joblib", "sklearn")), None) == "joblib":
+        frames = list(_every_frame())
+    return [own for own in frames if _package(own) == "sklearn"]
 
 
 class Fitting(NamedTuple):
@@ -60,7 +72,7 @@ class Labels:
     """An ensemble's sorted classes. They say nothing of data that a member meets after the call."""
 
     classes: pd.Index
-    renumbered: bool = True
+    orders: tuple[pd.CategoricalDtype, ...] = ()  # in place of those, if nothing was renumbered
     call: Fitting | None = None
     sent: bool = False  # by that call to another process, which cannot see whether it still runs
 
@@ -68,12 +80,12 @@ class Labels:
         return self if self.call is None or self.sent or self.call.is_running() else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self.classes, self.renumbered, self.call, self.if_current() is not None)
+        return _received, (self.classes, self.orders, self.call, self.if_current() is not None)
 
 
-def _received(classes: pd.Index, renumbered: bool, call: Fitting | None, current: bool) -> Labels:
+def _received(classes: pd.Index, orders: Any, call: Fitting | None, current: bool) -> Labels:
     away = call is not None and call.process != (_SESSION, os.getpid())
-    return Labels(classes, renumbered, call, current and away)
+    return Labels(classes, orders, call, current and away)
 
 
 UNSEEN = Labels(pd.Index([]))
@@ -87,9 +99,7 @@ def _is_cloning(frame: FrameType) -> bool:
 
 def _renumbers(frame: FrameType) -> bool:
     name = frame.f_code.co_name
-    if name == "__sklearn_clone__" or not frame.f_globals.get("__name__", "").startswith(
-        "sklearn."
-    ):
+    if name == "__sklearn_clone__":
         return False
     if name == "cross_val_predict":
         return frame.f_locals.get("method") != "predict"
@@ -100,11 +110,7 @@ def _current(held: Labels | None) -> Labels | None:
     """In an ensemble whose cloning was not recognised, codes must not pass for numbers."""
     if held is not None and held.if_current():
         return held
-    frames = list(_outwards(sys._getframe()))
-    callers = [own.f_globals.get("__name__", "").partition(".")[0] for own in reversed(frames)]
-    if next((own for own in callers if own in ("joblib", "sklearn")), None) == "joblib":
-        frames = list(_every_frame())  # this is joblib's thread, and the call waits in its own
-    return UNSEEN if any(map(_renumbers, frames)) else None
+    return UNSEEN if any(map(_renumbers, _callers())) else None
 
 
 def _call_named(name: str, cloner: FrameType) -> FrameType | None:
@@ -126,21 +132,46 @@ def _target_of(call: FrameType, place: int | None) -> Any:
     return next(iter(decorator.get("args", ())[place:]), decorator.get("kwargs", {}).get("y"))
 
 
+def _stripped() -> Labels | None:
+    """The orders of the categoricals that running calls were given and have made into arrays."""
+    calls = [own for own in _callers() if "y" in own.f_code.co_varnames + own.f_code.co_cellvars]
+    if not any(type(_target_of(own, None)) is np.ndarray for own in calls):
+        return None
+    found = {
+        dtype: own
+        for own in calls
+        for dtype in _orders(_target_of(own, 1 if own.f_code.co_name == "fit" else None))
+    }
+    if not found:
+        return None
+    return Labels(UNSEEN.classes, tuple(found), Fitting.of([*found.values()][-1]))
+
+
+def _orders(y: Any) -> list[pd.CategoricalDtype]:
+    dtypes = y.dtypes if isinstance(y, pd.DataFrame) else [getattr(y, "dtype", None)]
+    return [own for own in dtypes if isinstance(own, pd.CategoricalDtype) and own.ordered]
+
+
 def _named(classes: np.ndarray, y: Any, labels: Labels | None) -> pd.Index:
-    dtype = getattr(y, "dtype", None)
-    if labels is not None and type(y) is np.ndarray:
-        known = labels.classes
-        if labels.renumbered and y.dtype.kind == "i":
-            inside = classes.min() >= 0 and classes.max() < len(known)
-            return known[classes] if inside else UNSEEN.classes
-        if not labels.renumbered and pd.Index(classes).isin(known).all():
-            dtype = known.dtype
-    return pd.Index(classes, dtype if getattr(dtype, "ordered", False) else None)
+    orders = _orders(y)
+    if type(y) is np.ndarray and (labels := labels or _stripped()):
+        if not labels.orders and y.dtype.kind == "i":
+            inside = classes.min() >= 0 and classes.max() < len(labels.classes)
+            return labels.classes[classes] if inside else UNSEEN.classes
+        orders = [own for own in labels.orders if pd.Index(classes).isin(own.categories).all()]
+    if len({tuple(own.categories.get_indexer(classes).argsort()) for own in orders}) > 1:
+        return pd.Index(classes, object)  # which has no order
+    return pd.Index(classes, orders[0] if orders else None)
 
 
 def labels_of(classes: np.ndarray, y: Any, held: Labels | None) -> pd.Index:
     """The user's names for these classes of `y`: ordered if theirs are, and empty if unseen."""
     return _named(classes, y, _current(held))
+
+
+def labels_for_pickle(held: Labels | None) -> Labels | None:
+    """A worker process cannot see the call that sends it an estimator, so the orders go along."""
+    return held if held and held.if_current() else _stripped()
 
 
 def labels_for_clone(held: Labels | None) -> Labels | None:
@@ -157,12 +188,7 @@ def labels_for_clone(held: Labels | None) -> Labels | None:
         y = getattr(cloner.f_locals.get("ensemble"), "classes_", None)
     else:
         y = _target_of(call, place)
-    outer = held and held.if_current()
-    renumbered = owner != "AdaBoostClassifier"
-    if not renumbered and (y is None or type(y) is np.ndarray):
-        return _current(held)
     if y is None:
         return UNSEEN
-    return Labels(
-        _named(np.unique(np.asarray(y)), y, outer), renumbered, Fitting.of(call or cloner)
-    )
+    classes = _named(np.unique(np.asarray(y)), y, held and held.if_current())
+    return Labels(classes, (), Fitting.of(call or cloner))

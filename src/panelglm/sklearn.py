@@ -10,7 +10,7 @@ from pandas.api.types import is_list_like
 
 from panelglm._api import fit
 from panelglm._design import MAIN
-from panelglm._ensembles import Labels, labels_for_clone, labels_of
+from panelglm._ensembles import Labels, labels_for_clone, labels_for_pickle, labels_of
 from panelglm._errors import DataError, ModelError, inapplicable
 from panelglm._extras import require
 from panelglm._families import get_family
@@ -320,6 +320,11 @@ class Classifier(ClassifierMixin, _Estimator):
         if (labels := labels_for_clone(self._labels)) is not None:
             clone._labels = labels
         return clone
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        labels = labels_for_pickle(self._labels)
+        return state if labels is None else state | {"_labels": labels}
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the formula to the columns of ``X`` and the classes ``y``; return the estimator."""
