@@ -210,3 +210,33 @@ def test_a_variance_that_rounding_has_taken_is_nan(more):
             replace(fit._fitted, estimates=plain), None, "response", "estimated", 0.95
         )
     assert band.estimate.notna().all() and band.lower.isna().all()
+
+
+@pytest.mark.parametrize("family", ["gaussian", "gamma", "negbin"])
+def test_score_statistic_grows_steadily_with_the_slope(family):
+    """With the variances' observed information it had a pole near a slope of 0.9."""
+    rng = np.random.default_rng(0)
+    unit, x = np.repeat(np.arange(60), 8), rng.normal(size=480)
+    noise = rng.normal(size=60)[unit] + rng.normal(size=480)
+    options = {"reml": False} if family == "gaussian" else {"link": "log"}
+    found = []
+    for slope in (0.1, 0.5, 0.9, 1.5):
+        y = slope * x + noise
+        y = {"gaussian": y, "gamma": np.exp(y / 3), "negbin": np.floor(np.exp(y / 1.5 + 1))}[family]
+        fit = pg.fit("y ~ x + (1 | id)", {"y": y, "x": x, "id": unit}, family, **options)
+        found.append(fit.tests().statistic)
+    table = pd.DataFrame(found)
+    assert table.score.is_monotonic_increasing and (table.score < table.wald).all()
+    assert table.score.iloc[0] == pytest.approx(table.lr.iloc[0], rel=0.03)
+
+
+def test_score_statistic_of_a_linear_mixed_model_is_by_least_squares_at_the_null():
+    data = panel(Cell("gaussian", "identity", "exact"), [3, 6] * 10, seed=2)
+    null = pg.fit("y ~ 1 + (1 | id)", data, reml=False)
+    between, within = null.variances().estimate ** 2
+    unit = data["id"].to_numpy()
+    weight = np.linalg.inv(between * np.equal.outer(unit, unit) + within * np.eye(len(data)))
+    x = np.column_stack([np.ones(len(data)), data["x"], data["z"]])
+    score = x.T @ weight @ (data["y"].to_numpy() - null.coef.iloc[0])
+    found = pg.fit("y ~ x + z + (1 | id)", data, reml=False).tests().statistic["score"]
+    assert found == pytest.approx(score @ np.linalg.solve(x.T @ weight @ x, score), rel=1e-6)

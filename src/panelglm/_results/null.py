@@ -235,9 +235,9 @@ def _score(fitted: Fitted, null: Fitted) -> float:
     point -= layout.values(np.zeros(layout.size))
     present = layout.transform.any(axis=1)
     params = np.linalg.solve(layout.transform[present], point[present])
-    objective = model.objective()
-    _, gradient, information = objective.evaluate(params, EXPECTED if fitted.is_glm else OBSERVED)
-    if objective.rough >= 0:  # only a guide, but sound for the coefficients given the rest
-        size = layout.coefficients
-        gradient, information = gradient[:size], information[:size, :size]
-    return float(gradient @ core.invert(information) @ gradient)
+    order = EXPECTED if fitted.is_glm else OBSERVED
+    _, gradient, information = model.objective().evaluate(params, order)
+    # Variances and shapes are held. Their observed information with the slopes grows with the
+    # score itself, until the whole matrix is singular and the statistic has a pole.
+    size = layout.coefficients
+    return float(gradient[:size] @ core.invert(information[:size, :size].copy()) @ gradient[:size])
