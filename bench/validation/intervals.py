@@ -334,7 +334,7 @@ SECTIONS = {
         Case("`year * arm`, with calendar years", truths.calendar_trend, "y ~ year * arm",
              interval=partial(credible, term="year:arm"), estimate=sample, thinning=10),
         Case("Logit `strata()`, x nearly constant in a unit", truths.steady_trait, STRATA,
-             "binomial", interval=credible, estimate=sample, thinning=10),
+             "binomial", interval=credible, estimate=sample, thinning=2),
     ],
     LIMITS: [
         Case("Linear, the spread grows with x", truths.unequal_spread, PLAIN),
