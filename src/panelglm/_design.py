@@ -236,6 +236,12 @@ class Design:
         return tuple([term.group for term in self.random]) if self.random else self.absorbed
 
     @property
+    def absorbed_by_size(self) -> list[Grouping]:
+        """The one with most intercepts and slopes first."""
+        slopes = self.slope_columns
+        return sorted(self.absorbed, key=lambda own: -own.count * (1 + len(slopes(own.name))))
+
+    @property
     def has_codes(self) -> bool:
         """Whether any column is a `Dummy`."""
         for matrix in self.parts.values():  # noqa: SIM110 - a small fit would notice a generator

@@ -46,6 +46,7 @@ def panel(units=60, periods=12, levels=9):
     data["near"] = np.cos(data.g) + 1e-5 * rng.normal(size=rows)
     data["clumped"] = rng.negative_binomial(np.exp(eta) / 3, 1 / 4)  # some rows are not concave
     data["wins"] = rng.binomial(9, rng.beta(*(1.5 / (1 + np.exp([-eta, eta])))))
+    data["team"], data["plant"] = data.id // 10, rng.integers(units // 15, size=rows)
     return data.sample(frac=1, random_state=0, ignore_index=True)
 
 
@@ -96,6 +97,8 @@ CASES = [
     ("event ~ x + factor(g) + fe(id)", "binomial", {"link": "probit"}),
     ("event ~ x + factor(g) + factor(region) + fe(id)", "binomial", {}),
     ("event ~ x + factor(g) + fe(id) + fe(t)", "binomial", {}),
+    ("y ~ x + i(g, ref = 2):x + i(t, x, ref = 0):factor(third) + fe(id)", "gaussian", {}),
+    ("count ~ x * i(g) + i(t, keep = c(2, 5)):i(third):poly(x, 2) + fe(id)", "poisson", {}),
     ("event ~ factor(g) * x + fe(id)", "binomial", {"cluster": "t", "weights": "w"}),
     ("event ~ x + factor(g) + fe(id) + fe(firm)", "binomial", {"weights": "w"}),
     ("I(event * (g != 3)) ~ x + factor(g) + fe(id) + fe(t)", "binomial", {}),
@@ -167,7 +170,12 @@ def test_codes_without_fe(formula, family, options, keep_codes):
         assert_allclose(own, expected, rtol=2e-5, atol=2e-6)
 
 
-@pytest.mark.parametrize("case", [own for own in CASES[-5:] if own[0].count("fe(") > 1])
+MORE_THAN_UNITS = "event ~ x + factor(g) + fe(id) + fe(firm[w, t])", "binomial", {}
+
+
+@pytest.mark.parametrize(
+    "case", [*(own for own in CASES[-5:] if own[0].count("fe(") > 1), MORE_THAN_UNITS]
+)
 def test_codes_in_a_large_conditional_logit(case, monkeypatch, keep_codes):
     monkeypatch.setattr(conditioned_likelihoods, "EXACT_ROWS", 0)
 
@@ -175,6 +183,29 @@ def test_codes_in_a_large_conditional_logit(case, monkeypatch, keep_codes):
     keep_codes()
     for own, expected in zip(results(*case), dense, strict=True):
         assert_allclose(own, expected, rtol=2e-5, atol=2e-6)
+
+
+def test_the_unit_need_not_be_the_factor_that_sorts_the_rows(keep_codes):
+    """These have equally many effects, so the first in the formula does."""
+    keep_codes()
+    orders = "fe(id) + fe(firm[t])", "fe(firm[t]) + fe(id)"
+    one, other = (pg.fit(f"event ~ x + factor(g) + {own}", panel(), "binomial") for own in orders)
+    assert_allclose([one.coef, one.se], [other.coef, other.se], rtol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"vcov": "CR2"}, {"weights": "w"}])
+@pytest.mark.parametrize("corstr", ["exchangeable", "ar1", "independence"])
+def test_long_units_of_gee_stay_sparse(corstr, options, monkeypatch, keep_codes):
+    """Among short ones, and with gaps between their waves."""
+    data = panel().assign(unit=lambda d: d.id.where(d.id % 20 < 3, d.id // 20 * 20 + 10))
+    data = data.assign(wave=13 * data.id + data.t, w=1 + data.unit % 3)
+    formula = f"count ~ x + factor(g) + gee(unit, corstr = '{corstr}', waves = wave)"
+    dense = pg.fit(formula, data, "poisson", **options).tidy()
+    keep_codes()
+    monkeypatch.setattr(gee_equations, "LONG_UNIT", 50)
+    pd.testing.assert_frame_equal(
+        pg.fit(formula, data, "poisson", **options).tidy(), dense, rtol=1e-6
+    )
 
 
 def test_rows_of_negative_curvature_count_in_the_errors(keep_codes):
@@ -211,7 +242,11 @@ PANEL, FEW = {"panel": ("id", "t")}, {"cluster": "third", "vcov": "CR2"}
         ("cbind(wins, 9 - wins) ~ factor(g) + fe(id)", "betabinomial", {}),
         ("event ~ factor(g) + fe(id)", "binomial", {}),
         ("event ~ factor(g) + fe(id) + fe(t)", "binomial", {}),
+        ("event ~ factor(g) + fe(team) + fe(plant[x])", "binomial", {}),
         ("event ~ factor(g) + strata(id)", "binomial", {}),
+        ("count ~ factor(g) + gee(region)", "poisson", {}),
+        ("count ~ factor(g) + gee(region, corstr = 'ar1')", "poisson", {}),
+        ("y ~ i(g, ref = 0):x + fe(id)", "gaussian", {}),
     ],
 )
 def test_no_dummies_are_written_out(formula, family, options, monkeypatch):

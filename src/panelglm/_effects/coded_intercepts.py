@@ -58,12 +58,15 @@ class CodedIntercepts(AbsorbedLikelihood):
     best: tuple[Profile, ColumnsLeft] | None = None  # the highest, from which searches start
     left: ColumnsLeft | None = None  # under the last weights
 
-    @cached_property
-    def sparse(self) -> SparseColumns:
+    @property
+    def table(self) -> CodedColumns:
         basis = self.layout.bases[MAIN]
         entries = tuple((0, j, -1) for j in range(len(self.columns)))
-        table = CodedColumns(self.columns, basis.centre, basis.scale, entries)
-        return SparseColumns(self.projection, table)
+        return CodedColumns(self.columns, basis.centre, basis.scale, entries)
+
+    @cached_property
+    def sparse(self) -> SparseColumns:
+        return SparseColumns(self.projection, self.table)
 
     @property
     def _effects_alone(self) -> Problem:

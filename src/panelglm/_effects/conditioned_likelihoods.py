@@ -8,7 +8,7 @@ import numpy as np
 from panelglm._design import MAIN, Floats, Grouping, Mask, copied
 from panelglm._effects.absorbed import Absorbed
 from panelglm._effects.ascent import JointAscent, limited_inverse
-from panelglm._effects.coded_columns import CodesLeft
+from panelglm._effects.coded_columns import CodesLeft, SparseColumns
 from panelglm._effects.coded_intercepts import CodedIntercepts
 from panelglm._effects.conditioned import (
     Left,
@@ -23,6 +23,7 @@ from panelglm._effects.corrections import (
     bias_by_curvature,
     fitted_weights,
 )
+from panelglm._effects.projection import Projection
 from panelglm._effects.separated import by_pairs
 from panelglm._effects.strata import ConditionalLikelihood
 from panelglm._estimation.layout import Layout
@@ -88,9 +89,16 @@ class Conditioning(Likelihood):
 
     @property
     def coded(self) -> bool:
-        """Whether large factors stay codes, which needs the rows sorted by the unit."""
-        plain, design = self.plain, self.rows.design
-        return isinstance(plain, CodedIntercepts) and plain.groups.grouping is unit_of(design)
+        """Whether large factors stay codes."""
+        return isinstance(self.plain, CodedIntercepts)
+
+    @cached_property
+    def sparse(self) -> SparseColumns:
+        """Sorted by the unit, whose intercepts cancel, even if another factor has more effects."""
+        design, unit = self.rows.design, unit_of(self.rows.design)
+        if self.plain.groups.grouping is unit:
+            return self.plain.sparse
+        return SparseColumns(Projection(design, self.threads, first=unit), self.plain.table)
 
     def standardised(self) -> Floats:
         """The columns, unless they stay codes."""
@@ -104,7 +112,7 @@ class Conditioning(Likelihood):
 
     def columns_left(self, x: Floats, weights: Floats) -> Left:
         """From what is `left` of the `standardised` ones."""
-        return CodesLeft(self.plain.sparse, weights) if self.coded else WrittenLeft(x, weights)
+        return CodesLeft(self.sparse, weights) if self.coded else WrittenLeft(x, weights)
 
 
 class OneFactorLikelihood(Conditioning):

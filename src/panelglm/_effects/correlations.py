@@ -7,7 +7,7 @@ Each estimate fits the products of a unit's residuals by least squares, over all
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -80,6 +80,10 @@ class Correlation(ABC):
     def estimate(self, residuals: Floats) -> Floats:
         """From residuals whose mean square is one, times their `emphasis`."""
 
+    def unit_products(self, parameters: Floats, rows: slice, z: Any) -> Floats:
+        """z' R^-1 z for one long unit's sparse rows, which the kernel's whitening would fill in."""
+        return (z.T @ z).toarray()
+
     def not_definite(self, parameters: Floats) -> ModelError:
         value = f" ({parameters.item():.3g})" if parameters.size == 1 else ""
         return ModelError(
@@ -114,6 +118,14 @@ class Exchangeable(Correlation):
         paired = self._pairs > 1e-9 * self.size
         return np.full((1, 1), self._products(residuals) / self._pairs if paired else 0.0)
 
+    def unit_products(self, parameters: Floats, rows: slice, z: Any) -> Floats:
+        alpha, loadings = parameters.item(), self.loadings[rows]
+        along, total = 1 + (loadings @ loadings - 1) * alpha, loadings @ z
+        if not min(along, 1 - alpha) > 1e-8:
+            raise self.not_definite(parameters)
+        independent = super().unit_products(parameters, rows, z)
+        return (independent - np.outer(total, total * alpha / along)) / (1 - alpha)
+
 
 class Autoregressive(Correlation):
     structure, reads_waves = core.Structure.AR1, True
@@ -140,6 +152,14 @@ class Autoregressive(Correlation):
         if abs(alpha) > 1 - 1e-8:
             raise self.not_definite(np.array(alpha))
         return np.full((1, 1), alpha)
+
+    def unit_products(self, parameters: Floats, rows: slice, z: Any) -> Floats:
+        from scipy.sparse import diags
+
+        rho = parameters.item() ** np.diff(self.times[rows])
+        scale = np.append(1.0, (1 - rho * rho) ** -0.5)
+        whitener = diags([scale, -rho * scale[1:]], [0, -1], format="csr")
+        return super().unit_products(parameters, rows, whitener @ z)
 
     @staticmethod
     def by_wave(parameters: Floats, steps: Floats) -> Floats:

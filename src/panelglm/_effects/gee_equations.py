@@ -20,6 +20,7 @@ from panelglm._kernels import core
 RUN = 16_384  # numbers that are whitened at a time, and so stay in cache
 # A run of coded rows is short where that spares it most of the columns.
 SHORT_RUN, LONG_RUN, MANY_COLUMNS = 128, 2048, 200
+LONG_UNIT = 1024  # rows; more than an unstructured correlation may have
 
 
 class EstimatingEquations(NamedTuple):
@@ -155,7 +156,7 @@ class CodedRun(NamedTuple):
 
     rows: slice  # of the sorted ones
     places: Ints  # of those columns among all
-    whitened: Floats
+    whitened: Floats | None  # None for a long unit
     scores: Floats  # by unit, without the residual
     products: Floats  # the lower triangle
 
@@ -168,31 +169,53 @@ class CodedGee(GeeLikelihood, CodedLikelihood):
         places, values = table.entries_by_row(np.ones((1, len(self.y))), self.y)
         return order(places), order(values)
 
-    def _runs(self, at: WorkingRows) -> Iterator[CodedRun]:
-        working, size, (places, values) = self.correlation, self.layout.coefficients, self._entries
-        cuts = self._cuts(SHORT_RUN if size > MANY_COLUMNS else LONG_RUN)
-        for first, last in pairwise(cuts.tolist()):
-            starts, units = working.starts[first : last + 1], last - first
-            rows, length = slice(starts[0], starts[-1]), starts[-1] - starts[0]
-            touched, cells = np.unique(places[rows].ravel(), return_inverse=True)
-            count, cells = len(touched), cells * length + np.arange(length).repeat(places.shape[1])
-            columns = np.bincount(cells, values[rows].ravel(), count * length)
-            scaling = np.zeros(count), np.ones(count)
-            kernel = working.kernel(list(columns.reshape(count, length)), scaling, False, starts)
-            run, sums = (np.zeros((n, kernel.width)) for n in (length, units + kernel.width))
-            given = at.correlation, at.roots[rows], at.residuals[rows]
-            if not kernel.whiten(*given, 0, units, run, sums):
-                raise working.not_definite(at.correlation)
-            own = slice(count + 1)
-            found = run[:, own], sums[:units, :count], sums[units:][own, own]
-            yield CodedRun(rows, np.append(touched, size), *found)
+    def _runs(self, at: WorkingRows, longest: float) -> Iterator[CodedRun]:
+        """A unit of more rows than the `longest` is a run of its own, and stays sparse."""
+        starts, many = self.correlation.starts, self.layout.coefficients > MANY_COLUMNS
+        long = np.diff(starts) > longest
+        cuts = self._cuts(SHORT_RUN if many else LONG_RUN), long.nonzero()[0], long.nonzero()[0] + 1
+        for first, last in pairwise(np.unique(np.concatenate(cuts)).tolist()):
+            yield (self._sparse_run if long[first] else self._run)(at, starts[first : last + 1])
+
+    def _touched(self, rows: slice) -> tuple[Ints, Ints, Floats]:
+        """A run's `places`; and for its rows' entries, which of those they are, and the values."""
+        places, values = self._entries[0][rows], self._entries[1][rows]
+        touched, cells = np.unique(places.ravel(), return_inverse=True)
+        return np.append(touched, self.layout.coefficients), cells.reshape(places.shape), values
+
+    def _run(self, at: WorkingRows, starts: Ints) -> CodedRun:
+        rows, working, units = slice(starts[0], starts[-1]), self.correlation, len(starts) - 1
+        places, cells, values = self._touched(rows)
+        count, length = len(places) - 1, len(cells)
+        cells = cells * length + np.arange(length)[:, None]
+        columns = np.bincount(cells.ravel(), values.ravel(), count * length)
+        scaling = np.zeros(count), np.ones(count)
+        kernel = working.kernel(list(columns.reshape(count, length)), scaling, False, starts)
+        run, sums = (np.zeros((n, kernel.width)) for n in (length, units + kernel.width))
+        given = at.correlation, at.roots[rows], at.residuals[rows]
+        if not kernel.whiten(*given, 0, units, run, sums):
+            raise working.not_definite(at.correlation)
+        own = slice(count + 1)
+        return CodedRun(rows, places, run[:, own], sums[:units, :count], sums[units:][own, own])
+
+    def _sparse_run(self, at: WorkingRows, starts: Ints) -> CodedRun:
+        from scipy.sparse import csr_array
+
+        rows = slice(*starts)
+        places, cells, values = self._touched(rows)
+        values = np.column_stack([values * at.roots[rows, None], at.residuals[rows]])
+        cells = np.column_stack([cells, np.full(len(cells), len(places) - 1)])
+        firsts = np.arange(0, cells.size + 1, cells.shape[1])
+        z = csr_array((values.ravel(), cells.ravel(), firsts), (len(cells), len(places)))
+        products = self.correlation.unit_products(at.correlation, rows, z)
+        return CodedRun(rows, places, None, products[-1:, :-1], products)
 
     def _sums(self, at: WorkingRows) -> tuple[Any, Floats]:
         from scipy.sparse import csr_array
 
         size = self.layout.coefficients
         products, entries = np.zeros((size + 1, size + 1)), []
-        for run in self._runs(at):
+        for run in self._runs(at, LONG_UNIT):
             products[np.ix_(run.places, run.places)] += run.products
             present = run.scores != 0
             entries.append((run.scores[present], run.places[present.nonzero()[1]], present.sum(1)))
@@ -207,15 +230,16 @@ class CodedGee(GeeLikelihood, CodedLikelihood):
 
     def whitened(self, params: Floats) -> tuple[Floats, Ints | None]:
         whole = np.zeros((self.correlation.starts[-1], self.layout.coefficients + 1))
-        for run in self._runs(self._working_rows(params)):
+        for run in self._runs(self._working_rows(params), np.inf):
             whole[run.rows, run.places] = run.whitened
         return whole, self.correlation.order
 
     def whitened_products(self, params: Floats, clusters: Grouping) -> Floats | None:
         width, codes = self.layout.coefficients + 1, self.correlation.sorted(clusters.codes)
         products = np.zeros((clusters.count, width, width))
-        for run in self._runs(self._working_rows(params)):
+        for run in self._runs(self._working_rows(params), LONG_UNIT):
             for cluster in np.unique(codes[run.rows]):
-                own = run.whitened[codes[run.rows] == cluster]
-                products[cluster][np.ix_(run.places, run.places)] += own.T @ own
+                own = None if run.whitened is None else run.whitened[codes[run.rows] == cluster]
+                square = run.products if own is None else own.T @ own
+                products[cluster][np.ix_(run.places, run.places)] += square
         return products

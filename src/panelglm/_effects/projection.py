@@ -122,11 +122,17 @@ class Projection:
     """It is not changed once made. With `plain`, slopes are only measured from origins."""
 
     def __init__(
-        self, design: Design, threads: int | None, fits: Ints | None = None, plain: bool = False
+        self,
+        design: Design,
+        threads: int | None,
+        fits: Ints | None = None,
+        plain: bool = False,
+        first: Grouping | None = None,  # for the groups, if not the factor with most effects
     ) -> None:
-        slopes = design.slope_columns
-        first, *others = sorted(design.absorbed, key=lambda g: -g.count * (1 + len(slopes(g.name))))
-        self.design, self.plain, self.others = design, plain, others[::-1]
+        factors = design.absorbed_by_size
+        first = first or factors[0]
+        self.design, self.plain = design, plain
+        self.others = [own for own in reversed(factors) if own is not first]
         self.groups, self.asked_threads = arrange(first, fits), threads
 
     def __getstate__(self) -> dict[str, Any]:

@@ -99,11 +99,13 @@ def _width(codings: list[Coding]) -> int:
     return math.prod([coding.width for coding in codings])
 
 
+def _shares_rows(value: Factor | ColumnSet) -> bool:
+    return isinstance(value, Factor) or type(value.columns[0]) is Dummy
+
+
 def _cells(codings: list[Coding]) -> int:
     """How many of a term's columns share the rows out."""
-    if len(codings) == 1 and isinstance(codings[0].value, Indicators):
-        return codings[0].width
-    return _width([own for own in codings if isinstance(own.value, Factor)])
+    return _width([own for own in codings if _shares_rows(own.value)])
 
 
 def _kept_as_codes(frame: Frame, coded: TermCodings) -> list[str]:
@@ -170,15 +172,20 @@ def _product(frame: Frame, label: str, columns: list[Floats]) -> Floats:
 
 def _dummies(frame: Frame, label: str, codings: list[Coding]) -> list[Any]:
     """As `_products`, with a code for each row's cell. The code 0 is for rows at a baseline."""
-    cells, factors = 1, []
+    cells, factors, times = 1, [], []
     choices: list[Sequence[tuple[int, int | None]]] = []  # what it adds to the code; which numbers
     for _, value, skipped, count in codings:
         if isinstance(value, Factor):
             factors.append((value.codes, skipped, cells))
-            choices.append([(k * cells, None) for k in range(count)])
-            cells *= count
+        elif _shares_rows(value):
+            first: Any = value.columns[0]
+            factors.append((first.cells.codes, first.code, cells))
+            times += [first.cells.values] * (first.cells.values is not None)
         else:
             choices.append([(0, k) for k in range(count)])
+            continue
+        choices.append([(k * cells, None) for k in range(count)])
+        cells *= count
     codes = np.add(factors[0][0], 1 - factors[0][1], dtype=np.int32, casting="unsafe")
     for own, skipped, stride in factors[1:]:
         codes = np.where((codes > 0) & (own >= skipped), codes + (own - skipped) * stride, 0)
@@ -188,6 +195,7 @@ def _dummies(frame: Frame, label: str, codings: list[Coding]) -> list[Any]:
     def cells_for(numbers: tuple[int | None, ...]) -> CellCodes:
         sets: list[Any] = [own.value for own in codings]
         columns = [own.columns[k] for own, k in zip(sets, numbers, strict=True) if k is not None]
+        columns += times
         return CellCodes(codes, cells + 1, _product(frame, label, columns) if columns else None)
 
     combinations = (zip(*reversed(own), strict=True) for own in product(*reversed(choices)))

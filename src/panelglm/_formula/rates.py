@@ -95,6 +95,7 @@ def _product(frame: Frame, side: Side, term: str, variable: str, rates: Rates) -
     values = {node.label: frame.predictor(node, evaluate(frame, node)) for node in nodes}
     value = values[variable]
     assert isinstance(value, ColumnSet)
-    values[variable] = replace(value, columns=[np.broadcast_to(r, frame.rows) for r in rates])
+    columns: Any = [r if isinstance(r, Dummy) else np.broadcast_to(r, frame.rows) for r in rates]
+    values[variable] = replace(value, columns=columns)
     matrix = make_matrix(frame, {term: code_terms(side, values)[term]}, False, None)
     return list(matrix.columns)
