@@ -78,8 +78,7 @@ def test_codes_stay_text(tmp_path, codes):
 
 def test_times_that_differ_below_a_microsecond_stay_apart(tmp_path):
     texts = [f"2020-01-01 00:00:00.00000000{k}" for k in range(3)]
-    assert load(tmp_path, texts)["day"].tolist() == list(map(pd.Timestamp, texts))
-    assert load(tmp_path, [*texts, "NA"])["day"].isna().tolist() == [False] * 3 + [True]
-    for other in ("2020-01-01 00:00:00.0000000001", "9999-12-31 00:00:00"):
-        with pytest.raises(DataError, match="nanosecond.*text="):
-            load(tmp_path, [*texts, other])
+    assert load(tmp_path, texts)["day"].tolist() == texts
+    with pytest.raises(DataError, match=r"line 4.*text="):
+        load(tmp_path, ["2020-01-01", "2020-01-02", texts[1]])
+    assert load(tmp_path, ["2020-01-01 00:00:00.000001000"])["day"][0].microsecond == 1

@@ -20,13 +20,13 @@ _SHAPES = [
     rf"{_MONTH}(?:[-/., ]*\d{{4}}|-\d\d)|\d\d?/(?:19|20)\d\d|(?:19|20)\d\dm\d\d?",  # months
     r"q[1-4][-/ ]?(?:19|20)\d\d",
 ]
+# Times finer than a microsecond do not match, since rounding could merge them.
+_CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d{1,6}0*)?)?(?: ?[ap]m)?(?: ?(?:z|utc|[-+][\d:]+))?"
 _DATE = re.compile(
-    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<day>{'|'.join(_SHAPES)})"
-    r"(?:[t :,]+(?P<clock>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|[-+][\d:]+))?))?",
+    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?({'|'.join(_SHAPES)})(?:[t :,]+({_CLOCK}))?",
     re.IGNORECASE,
 )
 _YEAR_MONTH = re.compile(r"(?:19|20)\d\d[-/](?:0?[1-9]|1[0-2])")
-_BEYOND_NANOSECONDS = r"\b(?!1[7-9]|2[01])\d{4}"
 _CERTAIN = ["%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y"]
 _CERTAIN += ["%Y %m", "%m %Y", "%b %Y", "%b %y"]
 ORDERS = {"dmy": ["%d %m %Y", "%d %m %y"], "mdy": ["%m %d %Y", "%m %d %y"], "ymd": ["%y %m %d"]}
@@ -45,13 +45,6 @@ def to_dates(
     found = pd.DataFrame([m.groups() for m in matches.values()], list(matches), dtype=object)
     days = found[0].map({day: _fields(day) for day in found[0].unique()}).reindex(list(texts))
     as_text = f"keep the column as text with text=[{name!r}]"
-    decimals = found[1].fillna("").str.extract(r"\.(\d*[1-9])")[0].fillna("").str.len()
-    unit = "ns" if decimals.max() > 6 else "us"
-    if decimals.max() > 9 or (unit == "ns" and days.str.contains(_BEYOND_NANOSECONDS).any()):
-        raise DataError(
-            f"{name!r} has {cite(int(decimals.idxmax()))}, but times are held to the nanosecond in "
-            f"the years 1700 to 2199, and else to the microsecond; round them, or {as_text}."
-        )
     stamps = "1970-01-01 " + found[1].fillna("00:00").str.upper()
     clocks = pd.to_datetime(stamps, format="mixed", utc=True, errors="coerce")
     certain, since_midnight = _parse(days, _CERTAIN), clocks - pd.Timestamp(0, tz="UTC")
@@ -76,7 +69,7 @@ def to_dates(
                 f"give date_order={first!r} for {dates[code]:%d %B %Y} or date_order={other!r} "
                 f"for {readings[other][code]:%d %B %Y}, or {as_text}."
             )
-    return dict(zip(dates.index, dates.to_numpy(f"M8[{unit}]"), strict=True))
+    return dict(zip(dates.index, dates.to_numpy("M8[us]"), strict=True))
 
 
 def _fields(day: str) -> str:
