@@ -120,6 +120,13 @@ def test_encoding_is_asked_for_not_guessed(load, encoding):
     assert_frame_equal(load(CLEAN, saved_as=encoding, encoding=encoding), EXPECTED)
 
 
+def test_a_total_is_seen_above_many_empty_rows(load):
+    content = "g,x\na,1\nb,2\nTotal,3\n" + ",\n" * 1000
+    with pytest.raises(DataError, match="'Total'.*footer=1"):
+        load(content)
+    assert load(content, footer=1)["x"].tolist() == [1, 2]
+
+
 def test_long_ids_keep_their_digits(load):
     frame = load("id,x\n9007199254740993,1\n9007199254740992,2\n,3\n")
     assert frame["id"].tolist()[:2] == ["9007199254740993", "9007199254740992"]
@@ -274,6 +281,10 @@ ENDINGS = [
     '1,j1,0.5,"1\n2,j1,0.5,1\n',
     "1,j1,0.5,1\x1a",
     "1,j1,0.5,0x1F\n",
+    "1,j1,0.5,0XFFFFFFFFFF\n",
+    "1,j1,0.5,1,\n",
+    "1,j1,0.5,-007\n",
+    ",,,\n" * 2000,
     "1,j1,TRUE,1\n",
     "1,j1,0.5,\n",
     "1,j1,0.5,1,2\n",
@@ -289,9 +300,35 @@ ENDINGS = [
     ids=str,
 )
 def test_libraries_read_a_long_file_as_it_is_read_row_by_row(load, monkeypatch, ending, options):
+    check_readers_agree(load, monkeypatch, "Wages\n\n" + LONG + ending, **options)
+
+
+NAMES, ROWS = LONG.split("\n", 1)
+UNTIDY = {
+    "rows end with a separator": NAMES + "\n" + ROWS.replace("\n", ",\n"),
+    "rows end with several": NAMES + ",\n" + ROWS.replace("\n", ",,,\r\n"),
+    "the header ends with one": NAMES + ",\n" + ROWS,
+    "all lines end with one": LONG.replace("\n", ",\n"),
+    "a space follows each": LONG.replace(",", ", "),
+    "lines end with a space": LONG.replace(",", " ").replace("\n", " \n"),
+    "empty rows within": LONG.replace("\n250,", "\n,,,\n,,,\n250,"),
+    "many empty rows below": LONG + ",,,\n" * 2000,
+}
+
+
+@pytest.mark.parametrize("name", UNTIDY)
+@pytest.mark.parametrize(
+    "ending", ["1,j1,0.5,1,2\n", "1,j1,0.5,\n", "1,j1,0.5\n", '1,j1,0.5,1,"\n']
+)
+def test_readers_agree_on_an_odd_row_of_an_untidy_file(load, monkeypatch, name, ending):
+    ending = ending if "," in UNTIDY[name] else ending.replace(",", " ")
+    check_readers_agree(load, monkeypatch, UNTIDY[name] + ending)
+
+
+def check_readers_agree(load, monkeypatch, content, **options):
     def outcome():
         try:
-            frame = load("Wages\n\n" + LONG + ending, **options)
+            frame = load(content, **options)
         except DataError as error:
             return str(error)
         return frame.dtypes.to_dict(), frame.to_csv()
@@ -322,9 +359,25 @@ def test_a_clean_file_is_not_read_row_by_row(
     assert_frame_equal(load("\ufeff" + content + note), frame, check_exact=True)
 
 
-def test_empty_rows_do_not_send_a_file_row_by_row(load, monkeypatch):
+@pytest.mark.parametrize("pyarrow", [True, False])
+@pytest.mark.parametrize("name", UNTIDY)
+def test_an_untidy_file_is_not_read_row_by_row(load, monkeypatch, name, pyarrow):
+    if not pyarrow:
+        monkeypatch.setattr("panelglm._files._clean.find_spec", lambda name: None)
     monkeypatch.delattr("panelglm._files._table.WrittenTable.from_rows")
-    assert_frame_equal(load(LONG.replace("\n250,", "\n,,,\n,,,\n250,")), load(LONG))
+    assert_frame_equal(load(UNTIDY[name]), load(LONG))
+
+
+@pytest.mark.parametrize("columns", [None, ["wage"]])
+def test_a_late_byte_of_another_encoding(load, columns):
+    with pytest.raises(DataError, match="encoding="):
+        load(LONG + "1,é,0.5,1\n" + ROWS * 2, saved_as="cp1252", columns=columns)
+
+
+def test_a_frame_outlives_its_large_file(load):
+    frame = load(NAMES + "\n" + ROWS * 300)
+    expected = pd.concat([load(LONG)] * 300, ignore_index=True)  # which overwrites the file
+    assert_frame_equal(frame, expected)
 
 
 def test_the_frame_can_be_edited(load):

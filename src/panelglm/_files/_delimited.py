@@ -5,6 +5,7 @@ import codecs
 import csv
 import gzip
 import lzma
+import os
 import re
 import zipfile
 from collections import Counter
@@ -13,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,6 +32,12 @@ _LINE = re.compile(rb"(?!\Z)([^\r\n]*)(?:\r\n?|\n|\Z)")
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 # Control bytes that text lacks, even in UTF-16 if it has no byte order mark and is mostly ASCII.
 _BINARY = re.compile(rb"(?s)(?!\xff\xfe|\xfe\xff).*?(?:[\x01-\x08\x0e-\x19]|\0{4})")
+
+
+def _bytes(path: Path) -> Any:
+    """A large file is mapped, which saves a copy; but Windows would lock it after an error."""
+    mapped = os.name != "nt" and path.stat().st_size > 1 << 20
+    return np.memmap(path, mode="c") if mapped else path.read_bytes()
 
 
 def _unzip(path: Path) -> bytes:
@@ -51,9 +59,7 @@ DECOMPRESS: dict[str, Callable[[Path], bytes]] = {
 
 def read_delimited(path: Path, options: FileOptions) -> pd.DataFrame:
     """Read the table in a text file."""
-    # NumPy's huge pages fill several times faster than bytes do, but not from a pipe.
-    plain: Callable = partial(np.fromfile, dtype=np.uint8) if path.is_file() else Path.read_bytes
-    content = memoryview(DECOMPRESS.get(path.suffix.lower(), plain)(path))
+    content = memoryview(DECOMPRESS.get(path.suffix.lower(), _bytes)(path))
     try:
         if codecs.lookup(options.encoding).name != "utf-8":
             return _read(memoryview(str(content, options.encoding).encode()), options)
@@ -88,26 +94,25 @@ def _read(content: memoryview, options: FileOptions) -> pd.DataFrame:
     start = find_header(rows, options, "line") + 1
     table = WrittenTable(rows[start - 1], rows[start:], options, sep)
     if len(rows) == count:  # a shorter file has been read already
+        starts = (line.start() for line in _LINE.finditer(content))
+        first, *_, sampled = islice(starts, ends[start], ends[start] + SAMPLE_ROWS)
         # What a library refuses is mended below, row by row, or raises there with its line.
         for tidied in (memoryview, partial(_without_empty_rows, sep=sep)):
             with suppress(ValueError, csv.Error):
-                columns = cut_clean(tidied(_body(content, ends[start], table)), table)
-                if table.only_data(columns):
-                    return table.from_columns(columns, str)
+                body = _without_notes(tidied(content[first:]), sampled - first, table)
+                if table.only_data(columns := cut_clean(body, table)):
+                    return table.from_columns(columns[: len(table.header)], str)
     return table.from_rows([*rows[start:], *records], lambda k: f"line {ends[start + k] + 1}")
 
 
-def _body(content: memoryview, above: int, table: WrittenTable) -> memoryview:
-    """What lies between the first `above` lines and the notes at the end."""
-    start, *_, sampled = (
-        m.start() for m in islice(_LINE.finditer(content), above, above + SAMPLE_ROWS)
-    )
-    last = list(_LINE.finditer(content, max(start, len(content) - (sampled - start))))[1:]
+def _without_notes(body: memoryview, reach: int, table: WrittenTable) -> memoryview:
+    """Cut off the notes that the last `reach` bytes show below the table."""
+    last = list(_LINE.finditer(body, max(0, len(body) - reach)))[1:]
     rows = [_cells(line[1].decode(), table.sep) for line in last]
     notes = count_footer(rows, table.header, table.options)
     if notes == len(last) or any(line[1].count(b'"') % 2 for line in last):
         raise ValueError("The last lines do not show where the table ends.")
-    return content[start : last[-notes - 1].end()]
+    return body[: last[-notes - 1].end()]
 
 
 def _without_empty_rows(body: memoryview, sep: str) -> memoryview:

@@ -21,6 +21,9 @@ class WrittenTable:
 
     def __init__(self, header: Row, sample: Sequence[Row], options: FileOptions, sep: str = ""):
         self.header, self.options, self.sep = header, options, sep
+        # Empty cells may follow the last name, as when each row ends with a separator.
+        self.named = filled(header)[-1] + 1
+        self.width = max([self.named, *map(len, sample[:SAMPLE_ROWS])])
         # The columns with fractions that need the decimal `mark` are read straight into floats.
         for mark in options.decimal or ".,":
             self.mark = mark
@@ -37,9 +40,10 @@ class WrittenTable:
 
     def from_rows(self, rows: Sequence[Row], place: Callable[[int], str]) -> pd.DataFrame:
         """`place` says where the user finds a row, such as "line 7"; the header's is -1."""
-        header, options, named = self.header, self.options, filled(self.header)[-1] + 1
-        notes = count_footer(rows[-SAMPLE_ROWS - (options.footer or 0) :], header, options)
-        kept = [k for k in range(len(rows) - notes) if any(map(str.strip, rows[k]))]
+        header, options, named = self.header, self.options, self.named
+        kept = [k for k, row in enumerate(rows) if any(map(str.strip, row))]
+        last = [rows[k] for k in kept[-SAMPLE_ROWS - (options.footer or 0) :]]
+        del kept[len(kept) - count_footer(last, header, options) :]
         if kept and named > 1 and not "".join(rows[kept[0]]).strip("- "):
             del kept[0]  # a rule under the names, or a row of units that has none
         if not kept:
@@ -73,14 +77,14 @@ class WrittenTable:
         return pd.Series(cells, dtype=object)
 
     def only_data(self, columns: Sequence[pd.Series]) -> bool:
-        """Whether some column rules out what `from_rows` looks for: empty rows, dashes, names."""
-        return any(
+        """Whether the columns rule out all that `from_rows` looks for, such as empty rows."""
+        return all(extra.eq("").all() for extra in columns[len(self.header) :]) and any(
             not values.hasnans
             if values.dtype.kind in "if"
             else {"", trim(name).strip("-")}.isdisjoint(
                 trim(text).strip("-") for text in values.unique()
             )
-            for name, values in zip(self.header, columns, strict=True)
+            for name, values in zip(self.header, columns, strict=False)
         )
 
     def from_columns(
@@ -105,7 +109,9 @@ class WrittenTable:
                 return "."
             return shown.pop() if len(shown) == 1 else None
 
-        names = [trim(cell) or f"column{k + 1}" for k, cell in enumerate(self.header)]
+        names = [
+            trim(cell) or f"column{k + 1}" for k, cell in enumerate(self.header[: len(written)])
+        ]
         columns = {}
         for name, position in self.options.select(names).items():
             values = written[position]
