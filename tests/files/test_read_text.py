@@ -281,7 +281,7 @@ ENDINGS = [
     '1,j1,0.5,"1\n2,j1,0.5,1\n',
     "1,j1,0.5,1\x1a",
     "1,j1,0.5,0x1F\n",
-    "1,j1,0.5,0XFFFFFFFFFF\n",
+    "1,j1,0.5,0XFFFFF\n",
     "1,j1,0.5,1,\n",
     "1,j1,0.5,-007\n",
     ",,,\n" * 2000,
@@ -378,6 +378,14 @@ def test_a_frame_outlives_its_large_file(load):
     frame = load(NAMES + "\n" + ROWS * 300)
     expected = pd.concat([load(LONG)] * 300, ignore_index=True)  # which overwrites the file
     assert_frame_equal(frame, expected)
+
+
+@pytest.mark.parametrize("sep, mark", [(",", "."), (";", ",")])
+def test_a_measurement_that_begins_late_is_read_at_once(load, monkeypatch, sep, mark):
+    monkeypatch.setattr("panelglm._files._cells._numbers", None)
+    content = "id,x\n" + "1,\n" * 300 + "2,0.5\n3,1.234\n4,-99.0\n"
+    frame = load(content.replace(",", sep).replace(".", mark), na=["-99"], columns=["x"])
+    assert frame["x"].dropna().tolist() == [0.5, 1.234]
 
 
 def test_the_frame_can_be_edited(load):

@@ -4,7 +4,8 @@ The work is done once for each distinct spelling, not once for each row.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ import pandas as pd
 
 from panelglm._errors import DataError
 from panelglm._files._dates import to_dates
+from panelglm._files._layout import SAMPLE_ROWS
 from panelglm._files._options import FileOptions
 from panelglm._files._spelling import decimal_marks, fold_letters, fold_width, level_key, to_number
 
@@ -40,10 +42,25 @@ class Cells:
         return pd.Series(table[self.codes], copy=False)
 
 
+def plain_mark(name: str, texts: Sequence[str], options: FileOptions) -> str | None:
+    """The decimal mark of a column of measurements, if a plainly written fraction shows it."""
+    for mark in "" if options.is_text(name) else options.decimal or ".,":
+        fractions = filter(re.compile(rf"-?\d+[{mark}]\d*[1-9]").match, texts)
+        if any(options.decimal or decimal_marks(text) == [mark] for text in fractions):
+            return mark
+    return None
+
+
 def interpret(
     cells: Cells, options: FileOptions, file_decimal: Callable[[], str | None]
 ) -> pd.Series:
     """Type a column. `file_decimal` gives the mark that the rest of the file shows, if any."""
+    if mark := plain_mark(cells.name, cells.spellings[:SAMPLE_ROWS], options):
+        absent, swap = options.missing_numbers(), str.maketrans(",.", ".,")
+        texts = ["nan" if text in absent else text for text in [*cells.spellings, ""]]
+        with suppress(ValueError):  # some number is not written plainly
+            plain = texts if mark == "." else [text.translate(swap) for text in texts]
+            return pd.Series(np.array(plain, float)[cells.codes], copy=False)
     missing, written = options.missing(), dict(enumerate(cells.spellings))
     if options.is_text(cells.name):
         return cells.spread({k: s for k, s in written.items() if s.strip() not in missing}, object)
@@ -63,8 +80,7 @@ def interpret(
     if filled and (dates := to_dates(cells.name, filled, options.date_order, cells.cite)):
         return cells.spread(dates, "M8")
     if filled and (numbers := _numbers(cells, filled, options, file_decimal)):
-        coded = options.missing_codes()
-        column = cells.spread({k: v for k, v in numbers.items() if v not in coded}, float)
+        column = cells.spread(numbers, float)
         whole = ((column == column.round()) & (column.abs() < 2**53)).all()
         return column.astype(np.int64) if whole else column
     return cells.spread(unify_levels(cells, present, options), object)

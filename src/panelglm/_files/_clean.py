@@ -67,10 +67,10 @@ def _series(cells: Any, as_text: bool) -> pd.Series:
         with suppress(ValueError):
             values = np.require(cells.cast("int64").to_numpy(), requirements="W")
             lengths = pc.binary_length(cells).to_numpy()
-            # 007 or 0x1F is small for its length, which is quicker to see than its zero.
+            # 007 is small for its length, which is quicker to see than its zero; 0xFFFFF is not.
             sizes = range(1, longest := lengths.max())
             padded = any(((lengths > k) & (values >= 0) & (values < 10**k)).any() for k in sizes)
-            is_hex = longest > 11 and pc.any(pc.starts_with(cells, "0x", ignore_case=True)).as_py()
+            is_hex = longest > 6 and (pc.starts_with(cells, "0").to_numpy() & (lengths > 6)).any()
             if longest <= 15 and not padded and not is_hex:
                 return pd.Series(values, copy=False)
     cells.validate(full=True)  # as UTF-8, which the numbers need no check for

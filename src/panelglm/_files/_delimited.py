@@ -14,7 +14,6 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, takewhile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,10 +33,10 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 _BINARY = re.compile(rb"(?s)(?!\xff\xfe|\xfe\xff).*?(?:[\x01-\x08\x0e-\x19]|\0{4})")
 
 
-def _bytes(path: Path) -> Any:
+def _bytes(path: Path) -> bytes | memoryview:
     """A large file is mapped, which saves a copy; but Windows would lock it after an error."""
     mapped = os.name != "nt" and path.stat().st_size > 1 << 20
-    return np.memmap(path, mode="c") if mapped else path.read_bytes()
+    return np.memmap(path, mode="c").data if mapped else path.read_bytes()
 
 
 def _unzip(path: Path) -> bytes:
@@ -101,7 +100,7 @@ def _read(content: memoryview, options: FileOptions) -> pd.DataFrame:
             with suppress(ValueError, csv.Error):
                 body = _without_notes(tidied(content[first:]), sampled - first, table)
                 if table.only_data(columns := cut_clean(body, table)):
-                    return table.from_columns(columns[: len(table.header)], str)
+                    return table.from_columns(columns, str)
     return table.from_rows([*rows[start:], *records], lambda k: f"line {ends[start + k] + 1}")
 
 
@@ -130,8 +129,7 @@ def _cells(line: str, sep: str) -> list[str]:
 
 def _records(lines: Iterable[str], sep: str, ends: list[int]) -> Iterator[Row]:
     """Yield rows, and add the last line of each to `ends`; a quoted cell may span several."""
-    padding = " \t\n" if sep == " " else ""
-    lines = (line.strip(padding) + "\n" for line in lines) if padding else lines
+    lines = (line.strip(" \t\n") + "\n" for line in lines) if sep == " " else lines
     # A quote that is never closed swallows the extra line, and so gives itself away.
     reader = csv.reader(chain(lines, ["\n"]), delimiter=sep, skipinitialspace=True)
     row = ["unread"]

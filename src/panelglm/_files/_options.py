@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from panelglm._errors import DataError
-from panelglm._files._spelling import MISSING, MISSING_NUMBER, fold_width, to_number
+from panelglm._files._spelling import MISSING, MISSING_NUMBER, fold_width
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,6 @@ class FileOptions:
     def missing_numbers(self) -> frozenset[str]:
         """Those, and the spellings that count only among numbers."""
         return self.missing() | MISSING_NUMBER if self.na is None else self.missing()
-
-    def missing_codes(self) -> set[float | None]:
-        """The numbers among them, so that -99 also matches -99.0."""
-        return {to_number(text, ".") for text in self.missing()}
 
     def choose(self, names: Sequence[str], kind: str) -> str:
         """Pick one of a file's tables: the one asked for, or the only one."""

@@ -1,19 +1,16 @@
 """Make a frame of the rows below a header."""
 
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from itertools import zip_longest
 
-import numpy as np
 import pandas as pd
 
 from panelglm._errors import DataError
-from panelglm._files._cells import Cells, interpret
+from panelglm._files._cells import Cells, interpret, plain_mark
 from panelglm._files._layout import SAMPLE_ROWS, Row, count_footer, filled
 from panelglm._files._options import FileOptions
-from panelglm._files._spelling import decimal_marks, fold_width, is_word, trim
+from panelglm._files._spelling import decimal_marks, fold_width, is_word, to_number, trim
 
 
 class WrittenTable:
@@ -24,19 +21,11 @@ class WrittenTable:
         # Empty cells may follow the last name, as when each row ends with a separator.
         self.named = filled(header)[-1] + 1
         self.width = max([self.named, *map(len, sample[:SAMPLE_ROWS])])
-        # The columns with fractions that need the decimal `mark` are read straight into floats.
-        for mark in options.decimal or ".,":
-            self.mark = mark
-            columns = enumerate(zip_longest(header, *sample[:SAMPLE_ROWS], fillvalue=""))
-            self.measured = {k for k, (name, *cells) in columns if self._needs_mark(name, cells)}
-            if self.measured:
-                break
-
-    def _needs_mark(self, name: str, cells: Sequence[str]) -> bool:
-        fractions = filter(re.compile(rf"-?\d+[{self.mark}]\d*[1-9]").match, cells)
-        return not self.options.is_text(name) and any(
-            self.options.decimal or decimal_marks(cell) == [self.mark] for cell in fractions
-        )
+        # A library reads the columns whose fractions need the decimal `mark` straight into floats.
+        columns = zip_longest(header, *sample[:SAMPLE_ROWS], fillvalue="")
+        marks = [plain_mark(name, cells, options) for name, *cells in columns]
+        self.mark = "," if "," in marks and "." not in marks else "."
+        self.measured = {k for k, mark in enumerate(marks) if mark == self.mark}
 
     def from_rows(self, rows: Sequence[Row], place: Callable[[int], str]) -> pd.DataFrame:
         """`place` says where the user finds a row, such as "line 7"; the header's is -1."""
@@ -64,17 +53,9 @@ class WrittenTable:
             # Files joined end to end repeat their header, which would turn numbers into levels.
             if named > 1 and row[named - 1] == header[named - 1] and [*map(trim, row)] == names:
                 raise DataError(f"{place(k)} repeats the header; remove it.")
-        columns = [self._column(body, position) for position in range(len(header))]
+        cells = ([row[k] if k < len(row) else "" for row in body] for k in range(len(header)))
+        columns = [pd.Series(column, dtype=object) for column in cells]
         return self.from_columns(columns, lambda row: place(kept[row]))
-
-    def _column(self, body: Sequence[Row], position: int) -> pd.Series:
-        cells = [row[position] if position < len(row) else "" for row in body]
-        if position in self.measured:
-            missing, swap = self.options.missing_numbers(), str.maketrans(",.", ".,")
-            parse = float if self.mark == "." else lambda cell: float(cell.translate(swap))
-            with suppress(ValueError):  # some number is not written plainly
-                return pd.Series(np.array([np.nan if c in missing else parse(c) for c in cells]))
-        return pd.Series(cells, dtype=object)
 
     def only_data(self, columns: Sequence[pd.Series]) -> bool:
         """Whether the columns rule out all that `from_rows` looks for, such as empty rows."""
@@ -109,18 +90,17 @@ class WrittenTable:
                 return "."
             return shown.pop() if len(shown) == 1 else None
 
-        names = [
-            trim(cell) or f"column{k + 1}" for k, cell in enumerate(self.header[: len(written)])
-        ]
+        names = [trim(cell) or f"column{k + 1}" for k, cell in enumerate(self.header)]
+        coded = {to_number(text, ".") for text in self.options.missing()}  # -99 matches -99.0
         columns = {}
-        for name, position in self.options.select(names).items():
+        for name, position in self.options.select(names[: len(written)]).items():
             values = written[position]
             if values.dtype.kind not in "if":
                 codes, spellings = values.factorize()
                 cells = Cells(name, codes, spellings.tolist(), place)
                 values = interpret(cells, self.options, file_decimal)
-            elif self.options.na:
-                values = values.mask(values.isin(self.options.missing_codes()))
+            if self.options.na and values.dtype.kind in "if":
+                values = values.mask(values.isin(coded))
             if trim(self.header[position]) or values.notna().any():
                 columns[name] = values
         return pd.DataFrame(columns, copy=False)
