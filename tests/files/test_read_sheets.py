@@ -1,6 +1,7 @@
 """Workbooks, and the notes that stand above their tables."""
 
 import csv
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,57 @@ def test_merged_cell_applies_to_each_of_its_rows(tmp_path):
     book.active.merge_cells("A2:A3")
     book.save(tmp_path / "data.xlsx")
     assert read(tmp_path / "data.xlsx")["id"].tolist() == ["a", "a", "b"]
+
+
+def ods_cell(text="", rows=1, copies=1, tag="table-cell"):
+    counts = f'table:number-rows-spanned="{rows}" table:number-columns-repeated="{copies}"'
+    if not text:
+        return f"<table:{tag} {counts}/>"
+    return f'<table:{tag} {counts} office:value-type="string"><text:p>{text}</text:p></table:{tag}>'
+
+
+def ods_row(*cells, copies=1):
+    start = f'<table:table-row table:number-rows-repeated="{copies}">'
+    return f"{start}{ods_cell(copies=2)}{''.join(cells)}{ods_cell(copies=16000)}</table:table-row>"
+
+
+def write_ods(path, **sheets):
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ["office", "table", "text"]
+    )
+    tables = "".join(
+        f'<table:table table:name="{name}">{"".join(rows)}</table:table>'
+        for name, rows in sheets.items()
+    )
+    body = f"<office:body><office:spreadsheet>{tables}</office:spreadsheet></office:body>"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml", f"<office:document-content {spaces}>{body}</office:document-content>"
+        )
+
+
+def test_merged_cells_of_an_ods_sheet(tmp_path):
+    pytest.importorskip("python_calamine")
+    covered, names = ods_cell(tag="covered-table-cell"), map(ods_cell, ["id", "firm", "x"])
+    top = [ods_row(copies=3), ods_row(*names)]
+    merged = [
+        ods_row(ods_cell("a", rows=3, copies=2), ods_cell("1")),
+        ods_row(covered, covered, ods_cell("2"), copies=2),
+        "<table:table-row-group>",
+        ods_row(ods_cell("b", rows=2), ods_cell("c"), ods_cell("3")),
+        ods_row(covered, ods_cell(), ods_cell("4")),
+        "</table:table-row-group>",
+        ods_row(copies=1_000_000),
+    ]
+    gaps = [ods_row(ods_cell(unit, copies=2), ods_cell("1")) for unit in ["a", "", "b"]]
+    write_ods(path := tmp_path / "data.ods", first=top + merged, gaps=top + gaps, last=top + merged)
+    for sheet in ["first", "last"]:
+        expected = {"id": [*"aaabb"], "firm": [*"aaac", "none"], "x": [1, 2, 2, 3, 4]}
+        assert read(path, sheet=sheet).fillna("none").to_dict("list") == expected
+    assert read(path, sheet="gaps")["id"].isna().tolist() == [False, True, False]
 
 
 TABLE = [["id", "job", "wage"], [1, "a", 10], [2, "b", 20], [3, "a", 30]]

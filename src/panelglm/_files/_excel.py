@@ -2,6 +2,8 @@
 
 from functools import cache, partial
 from pathlib import Path
+from xml.etree.ElementTree import iterparse
+from zipfile import ZipFile
 
 import pandas as pd
 
@@ -11,26 +13,50 @@ from panelglm._files._options import FileOptions
 from panelglm._files._spelling import Stored
 from panelglm._files._table import WrittenTable
 
+_ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+
 
 def read_excel(path: Path, options: FileOptions) -> pd.DataFrame:
     """Read the table on the chosen sheet, or on the only one that holds anything."""
     calamine = require("python_calamine", "files")
     with path.open("rb") as file:
         book = calamine.CalamineWorkbook.from_filelike(file)
-    merges = path.suffix.lower() != ".ods"  # calamine has no merged ranges for that format
-    load = cache(partial(book.get_sheet_by_name, load_merged_cells=merges))
+    ods = path.suffix.lower() == ".ods"  # calamine has no merged ranges for that format
+    load = cache(partial(book.get_sheet_by_name, load_merged_cells=not ods))
     names = [name for name in book.sheet_names if options.sheet is not None or load(name).height]
     sheet = load(options.choose(names, "sheet"))
     rows = [list(map(_written, row)) for row in sheet.to_python(skip_empty_area=False)]
 
     start = find_header(rows[: SAMPLE_ROWS + (options.header or 0)], options, "row") + 1
     # A unit's id is often one cell merged down over its rows; only the first of them stores it.
-    for (top, left), (bottom, _) in (merges and sheet.merged_cell_ranges) or []:
+    merges = _ods_merges(path, sheet.name, len(rows[0])) if ods else sheet.merged_cell_ranges
+    for (top, left), (bottom, _) in merges or []:
         if top >= start and left < len(rows[0]):
             for row in rows[top + 1 : bottom + 1]:
                 row[left] = rows[top][left]
     table = WrittenTable(rows[start - 1], rows[start:], options)
     return table.from_rows(rows[start:], lambda k: f"row {start + k + 1}")
+
+
+def _ods_merges(path: Path, sheet: str, width: int) -> list[tuple[tuple[int, int], ...]]:
+    """The first and last cell of each merge over rows, in the first `width` columns."""
+    merges: list[tuple[tuple[int, int], ...]] = []
+    top = 0
+    with ZipFile(path) as archive, archive.open("content.xml") as content:
+        for _, element in iterparse(content):
+            if element.tag == f"{_ODS}table-row":
+                right = 0
+                for cell in element:  # equal cells, like equal rows, are stored once with a count
+                    left, right = right, right + int(cell.get(f"{_ODS}number-columns-repeated", 1))
+                    if (bottom := top + int(cell.get(f"{_ODS}number-rows-spanned", 1)) - 1) > top:
+                        merges += [((top, k), (bottom, k)) for k in range(left, min(right, width))]
+                top += int(element.get(f"{_ODS}number-rows-repeated", 1))
+                element.clear()
+            elif element.tag == f"{_ODS}table":
+                if element.get(f"{_ODS}name") == sheet:
+                    break
+                merges, top = [], 0
+    return merges
 
 
 def _written(value: object) -> str:
