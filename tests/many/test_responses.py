@@ -179,6 +179,42 @@ def test_shared_sandwiches_take_any_layout_and_clusters(options, layout):
         assert_same(fits, k, pg.fit(f"y ~ {right}", data | {"y": matrix[:, k]}, **options), 1e-8)
 
 
+LAYOUTS = {
+    "C": np.ascontiguousarray,
+    "F": np.asfortranarray,
+    "reversed": lambda y: y[::-1, ::-1].copy()[::-1, ::-1],
+    "strided": lambda y: y.repeat(2, axis=1)[:, ::2],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("rows", "count", "size"),
+    [(3, 1, 1), (3, 9, 2), (50, 3, 3), (33, 803, 4), (259, 26, 8), (1030, 131, 30)],
+)
+def test_linear_responses_of_any_shape_are_least_squares(rows, count, size, layout):
+    rng = np.random.default_rng(5)
+    x, y = rng.normal(size=(rows, size)), rng.normal(size=(rows, count))
+    data, y = {f"x{j}": x[:, j] for j in range(size)}, LAYOUTS[layout](y)
+    formula = f"~ 0 + {' + '.join(data)}"
+    fits, (coef, squares, *_) = pg.fit_many(formula, data, responses=y), np.linalg.lstsq(x, y, None)
+    variances = np.outer(squares / (rows - size), np.linalg.inv(x.T @ x).diagonal())
+    np.testing.assert_allclose(fits.coef, coef.T, rtol=1e-9, atol=1e-12)
+    np.testing.assert_allclose(fits.se, np.sqrt(variances), rtol=1e-9)
+    with ThreadPoolExecutor(2) as pool:
+        assert fits.tidy().equals(pg.fit_many(formula, data, responses=y, executor=pool).tidy())
+
+
+@pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-6])
+def test_linear_responses_keep_their_digits_on_a_poor_design(gap):
+    rng, rows = np.random.default_rng(6), 400
+    a, b = rng.normal(size=(2, rows))
+    data = {"a": a, "b": a + gap * b, "w": np.exp(4 * rng.normal(size=rows))}
+    matrix = 50 * a[:, None] + rng.normal(size=(rows, 5))
+    fits = pg.fit_many("~ a + b", data, responses=matrix, weights="w")
+    assert_same(fits, 4, pg.fit("y ~ a + b", data | {"y": matrix[:, 4]}, weights="w"), 1e-6)
+
+
 @pytest.mark.parametrize("most", [0, 10**6])
 def test_sandwiches_by_row_with_and_without_stored_products(most, monkeypatch):
     monkeypatch.setattr("panelglm._batch.linear.MOST_PAIRS", most)

@@ -116,7 +116,7 @@ def bootstrap(fitted: Fitted, reps: int, seed: Any, cluster: Any, executor: Any)
     # Only the coefficients are kept, so no sandwich is needed.
     options = fitted.options._replace(vcov="model", cluster=None, weight_type=weight_type)
     spec = Spec.of(fitted.family, options, fitted.recipe)
-    cuts = cut(spec, population.design, np.full(reps, population.design.rows))
+    cuts = list(cut(spec, population.design, np.full(reps, population.design.rows)))
     slabs = [
         Slab(len(fits), partial(population.resample, len(fits), own))
         for fits, own in zip(cuts, seeds.spawn(len(cuts)), strict=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from panelglm._design import Floats
+from panelglm._design import Floats, Ints
 from panelglm._errors import DataError
 
 MAPPED_BYTES = 2**24  # of a file that are held in memory while its rows are passed over
@@ -18,6 +18,8 @@ TURNED_ROWS = 1024  # a transposed copy of so many stays in cache
 class MatrixColumns(ABC):
     """Rows by columns. A missing value is NaN."""
 
+    is_sparse = False
+
     def __init__(self, matrix: Any) -> None:
         self.matrix = matrix
         self.rows, self.count = map(int, matrix.shape)
@@ -26,6 +28,10 @@ class MatrixColumns(ABC):
     def part(self, span: slice) -> "MatrixColumns":
         """These columns alone, in memory and in their own type, to read quickly or to pickle."""
 
+    def unturned_part(self, span: slice) -> "MatrixColumns":
+        """The same, lying in memory as they do here, which decides the order of a sum over them."""
+        return self.part(span)
+
     @abstractmethod
     def view(self, span: slice) -> Floats:
         """Columns by rows, perhaps a view of the caller's own."""
@@ -33,6 +39,12 @@ class MatrixColumns(ABC):
     def read(self, span: slice) -> Floats:
         """The same, contiguous."""
         return np.ascontiguousarray(self.view(span))
+
+    def gathered(self, places: Ints) -> Floats:
+        """The same, of the columns at these places, which are in order."""
+        if places[-1] - places[0] < len(places):
+            return self.read(slice(places[0], places[-1] + 1))
+        return np.vstack([self.view(slice(k, k + 1)) for k in places])
 
     @property
     @abstractmethod
@@ -62,6 +74,10 @@ class DenseColumns(MatrixColumns):
         if isinstance(block, np.ma.MaskedArray):
             return np.ma.filled(block.astype(float), np.nan).T
         return np.asarray(block, float).T
+
+    def unturned_part(self, span: slice) -> MatrixColumns:
+        block = self.matrix[:, span]
+        return DenseColumns(np.array(block, subok=isinstance(block, np.ma.MaskedArray)))
 
     def part(self, span: slice) -> MatrixColumns:
         block = self.matrix[:, span]
@@ -103,6 +119,8 @@ def _release(mapping: mmap.mmap, read: np.ndarray) -> None:
 
 class ScipyColumns(MatrixColumns):
     """SciPy's. What is not stored is zero."""
+
+    is_sparse = True
 
     def __init__(self, matrix: Any) -> None:
         sliced = matrix.format in ("csc", "csr", "coo")

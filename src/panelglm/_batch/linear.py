@@ -4,6 +4,7 @@ A stand-in response goes through the pipeline. Its aliasing, degrees of freedom 
 factors hold for every other, whose estimates are then one product away.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from panelglm._batch.kept import Kept, detached
 from panelglm._batch.records import Records, tabulated
 from panelglm._batch.spec import Spec
-from panelglm._design import Design, Floats, Grouping, Ints
+from panelglm._design import Design, Floats, Grouping, Ints, Mask
 from panelglm._errors import PanelGLMError, PanelGLMWarning, collecting_warnings, kind_of
 from panelglm._estimation.requests import LEVERAGE_POWERS, needs_all_rows
 from panelglm._estimation.score_sums import grouping_named
@@ -40,7 +41,8 @@ class Influence(NamedTuple):
     @classmethod
     def of(cls, plain: "Factored", clusters: tuple[Grouping, ...], factor: float) -> "Influence":
         moves, (rows, rank) = plain.axes @ (plain.transform.T * factor**0.5), plain.axes.shape
-        axes = np.pad(plain.axes, ((0, 0), (0, moves.shape[1] - rank)))
+        axes = np.zeros(moves.shape)
+        axes[:, :rank] = plain.axes
         if clusters:
             return cls(moves, axes, *core.sort_by_group(clusters[0].codes, clusters[0].count))
         power = LEVERAGE_POWERS.get(plain.fitted.options.vcov or "", 0)
@@ -56,7 +58,7 @@ class Influence(NamedTuple):
             lengths = np.pad(lengths, ((0, 0), (0, size - lengths.shape[1])))
         if self.pairs is None:
             shared = self.axes, self.moves, self.order, self.starts
-            return core.residual_products(np.require(y, requirements="A"), lengths, *shared)
+            return core.residual_products(y, np.ascontiguousarray(lengths), *shared)
         squares = lengths @ self.axes.T
         squares -= y
         squares *= squares
@@ -79,22 +81,37 @@ class Factored(NamedTuple):
 
         The squares are NaN for a response that needs more care: incomplete, extreme or constant.
         """
+        y = np.require(y, requirements="A")
         own = y if self.offset is None else y - self.offset
         own = own if self.roots is None else own * self.roots
-        total = _squares(own)  # first, since it reads from memory the quicker
-        lengths = own @ self.axes
+        sums = core.project_responses(own, self.axes.T)
+        total, lengths = sums[0], sums[1:].T
         left = total - _squares(lengths)
         if (close := left < CANCELLED * total).any():
             residuals = own[close] - lengths[close] @ self.axes.T
             left[close] = _squares(residuals)
-        if len(level := (y[:, 0] == y[:, -1]).nonzero()[0]):
-            left[level[np.ptp(y[level], axis=1) == 0]] = np.nan
-        left[(left <= np.maximum(1e-20 * total, 1e-150)) | (total > 1e150)] = np.nan
+        unsound = (left <= np.maximum(1e-20 * total, 1e-150)) | (total > 1e150)
+        left[unsound | core.constant_responses(y)] = np.nan
         if self.influence is None:
             return lengths, left
         return lengths, left, self.influence.sandwiches(own, lengths)
 
-    def records(self, lengths: Floats, squares: Floats, matrix: Floats | None = None) -> Records:
+    def records(self, blocks: Iterable[Floats], wanted: Mask) -> Records:
+        """Of all the blocks' responses. Those that are not `wanted` are left blank."""
+        count, size, first = len(wanted), len(self.transform), 0
+        coef = core.spacious(size * count).reshape(size, count)  # as a frame holds its columns
+        squares = np.empty(count)
+        matrix = None if self.influence is None else np.empty((count, size, size))
+        for y in blocks:
+            span, first = slice(first, first + len(y)), first + len(y)
+            lengths, squares[span], *robust = self.project(y)
+            np.matmul(self.transform, lengths.T, out=coef[:, span])
+            if matrix is not None:
+                matrix[span] = robust[0]
+        squares[~wanted] = np.nan
+        return self._tabulated(coef.T, squares, matrix)
+
+    def _tabulated(self, coef: Floats, squares: Floats, matrix: Floats | None) -> Records:
         fitted = self.fitted
         like, family, solved = fitted.estimates, fitted.family, np.isfinite(squares)
         assert like.dispersion is not None
@@ -106,7 +123,7 @@ class Factored(NamedTuple):
         values = -0.5 * np.append(squares, like.dispersion * like.df_resid)
         logliks = family.loglik(values, self.outcome, sum)
         estimates = like._replace(
-            values=lengths @ self.transform.T,
+            values=coef,
             covariance=like.covariance._replace(matrix=matrix, factored=None),
             loglik=like.loglik + logliks[:-1] - logliks[-1],
             dispersion=squares / like.df_resid,
@@ -118,10 +135,19 @@ class Factored(NamedTuple):
 
 
 def _squares(rows: Floats) -> Floats:
-    """As a product each, which goes to BLAS."""
-    if rows.strides[1] != rows.itemsize or rows.shape[1] < 64:
-        return np.einsum("ij,ij->i", rows, rows)
-    return (rows[:, None] @ rows[..., None]).ravel()
+    return np.einsum("ij,ij->i", rows, rows)
+
+
+def _orthonormal(x: Floats) -> tuple[Floats, Floats]:
+    """Orthonormal columns, and the multiples of x's that give them.
+
+    Cholesky's factor is several times quicker than reflections, and as exact if taken twice.
+    """
+    mixture = np.eye(x.shape[1])
+    for _ in range(2):
+        inverse = np.linalg.inv(np.linalg.cholesky(x.T @ x))
+        x, mixture = (inverse @ x.T).T, mixture @ inverse.T
+    return x, mixture
 
 
 def _robust(plain: Factored, design: Design, y: Floats) -> Factored | None:
@@ -155,9 +181,11 @@ def factored(spec: Spec, design: Design, recipe: Recipe) -> Factored | None:
     (model, solution), estimates = fitted.solved(), fitted.estimates
     if not (estimates.df_resid > 0 and model.effects.maximises):
         return None
-    axes, triangle = np.linalg.qr(model.likelihood.whitened(solution.params)[0][:, :-1])
-    axes = np.ascontiguousarray(axes)
-    transform = model.layout.transform @ np.linalg.inv(triangle)
+    try:
+        axes, mixture = _orthonormal(model.likelihood.whitened(solution.params)[0][:, :-1])
+    except np.linalg.LinAlgError:
+        return None
+    transform = model.layout.transform @ mixture
     roots = None if model.rows.weights is None else np.sqrt(model.rows.weights)
     plain = Factored(detached(fitted), model.outcome, notices, axes, transform, roots, offset)
     return _robust(plain, design, stand_in.values) if estimates.covariance.is_sandwich else plain

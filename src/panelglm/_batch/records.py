@@ -41,7 +41,7 @@ class Records:
     names: tuple[str, ...]
     coef: Floats
     se: Floats
-    df: Floats  # of each coefficient's t distribution
+    df: Floats  # of each coefficient's t distribution; perhaps one row, broadcast
     facts: Floats  # LOGLIK, NOBS, CONVERGED
     errors: dict[int, PanelGLMError] = field(default_factory=dict)
     warnings: dict[str, tuple[int, PanelGLMWarning]] = field(default_factory=dict)  # the first
@@ -81,12 +81,17 @@ class Records:
         at: Any = (
             span if other.names == self.names else (fits[:, None], self.positions(other.names))
         )
+        self.df = np.require(self.df, requirements="W")
         self.coef[at], self.se[at], self.df[at] = other.coef, other.se, other.df
         self.facts[span] = other.facts
+        self.take_rest(fits, other)
+
+    def take_rest(self, fits: Ints, other: "Records") -> None:
+        """All but the numbers that every fit has."""
         if other.roots is not None:
             if self.roots is None:
                 self.roots = np.full((len(self.coef), *other.roots.shape[1:]), np.nan)
-            self.roots[span] = other.roots
+            self.roots[fits] = other.roots
         self.kept += [own._replace(fits=fits[own.fits]) for own in other.kept]
         self.errors |= {int(fits[k]): error for k, error in other.errors.items()}
         self.take_warnings(fits, other)
@@ -101,26 +106,47 @@ def tabulated(kept: Kept) -> Records:
     """A row for each fit of a stack, which is blank unless the stack solved it."""
     fitted, estimates = kept.fitted, kept.fitted.estimates
     count, matrix = fitted.parameters.count, estimates.covariance.matrix
-    coef, se = estimates.values[:, :count].copy(), np.sqrt(matrix.diagonal(0, -2, -1)[..., :count])
+    coef, se = estimates.values[:, :count], np.sqrt(matrix.diagonal(0, -2, -1)[..., :count])
+    df = np.broadcast_to(fitted.reference.each(np.eye(count)), coef.shape)
     if matrix.ndim == 2 and estimates.dispersion is not None:
-        se = np.multiply.outer(np.sqrt(estimates.dispersion), se)
+        se = np.multiply.outer(se, np.sqrt(estimates.dispersion)).T
     if estimates.aliased is not None:
+        coef = coef.copy("K")
         coef[:, estimates.aliased] = se[:, estimates.aliased] = np.nan
-    df, facts = np.empty_like(coef), np.ones((len(coef), 3))
-    df[:] = fitted.reference.each(np.eye(count))
+    facts = np.ones((3, len(coef))).T
     facts[:, LOGLIK], facts[:, NOBS] = estimates.loglik, estimates.nobs
     if len(kept.fits) < len(coef):
         blank = np.ones(len(coef), bool)
         blank[kept.places] = False
+        coef, df = coef.copy("K"), df.copy()
         coef[blank] = se[blank] = df[blank] = np.nan
         facts[blank] = np.nan, 0, 0
     return Records(fitted.parameters.names, coef, se, df, facts, kept=[kept] * bool(len(kept.fits)))
+
+
+def _end_to_end(tables: Sequence[Records]) -> Records:
+    """Of tables with the same columns."""
+    coef, se, facts = map(
+        np.concatenate, zip(*((t.coef, t.se, t.facts) for t in tables), strict=True)
+    )
+    row, first = tables[0].df[:1], 0
+    if all(own.df.strides[0] == 0 and np.array_equal(own.df[:1], row) for own in tables):
+        df = np.broadcast_to(row, coef.shape)
+    else:
+        df = np.concatenate([own.df for own in tables])
+    whole = Records(tables[0].names, coef, se, df, facts)
+    for table in tables:
+        whole.take_rest(np.arange(first, first + len(table.coef)), table)
+        first += len(table.coef)
+    return whole
 
 
 def join(tables: Sequence[Records], names: tuple[str, ...] | None = None) -> Records:
     """One after another, with only these coefficients, or with all that any has."""
     if len(tables) == 1 and names in (None, tables[0].names):
         return tables[0]
+    if all(table.names == (tables[0].names if names is None else names) for table in tables):
+        return _end_to_end(tables)
     count, first = sum(len(table.coef) for table in tables), 0
     whole = Records.blank(count, tables[0].names if names is None else names)
     for table in tables:

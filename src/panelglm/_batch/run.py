@@ -4,7 +4,7 @@ The slabs are cut by the data alone, and each has its own random numbers, so the
 depend on who runs them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from functools import partial
 from pickle import PicklingError
@@ -35,7 +35,7 @@ class Slab(NamedTuple):
     fit: Callable[[Spec, Any, Pulse], Records] = fit_piece  # of each thing that is made
 
 
-def cut(spec: Spec, design: Design, sizes: Ints, most_rows: int = 0) -> list[range]:
+def cut(spec: Spec, design: Design, sizes: Ints, most_rows: int = 0) -> Iterator[range]:
     """The fits of each slab, from their numbers of rows and a design like theirs.
 
     Threads wait on each other for Python's share of each slab, so those of quick fits grow towards
@@ -54,12 +54,11 @@ def cut(spec: Spec, design: Design, sizes: Ints, most_rows: int = 0) -> list[ran
         rows //= 8  # these take long, so smaller slabs share the work better
     elif not design.random:
         rows = max(rows, min(4 * rows, 2 * SLAB_CELLS // width, most_rows))
-    ends, slabs, first = np.cumsum(sizes), list[range](), 0
+    ends, first = np.cumsum(sizes), 0
     while first < len(sizes):
         last = int(ends.searchsorted(ends[first] - sizes[first] + rows, "right"))
-        slabs.append(range(first, max(first + 1, min(last, first + most))))
-        first = slabs[-1].stop
-    return slabs
+        yield (fits := range(first, max(first + 1, min(last, first + most))))
+        first = fits.stop
 
 
 def check_fits(count: int) -> int:

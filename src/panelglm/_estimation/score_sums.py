@@ -185,11 +185,11 @@ def dense(values: Any) -> Floats:
     return values if isinstance(values, np.ndarray) else values.toarray()
 
 
-def _products(scores: Any, copies: Floats | None, firsts: Ints | None) -> Floats:
+def products_of(scores: Any, copies: Floats | None, firsts: Ints | None) -> Floats:
     if isinstance(scores, LongScores):
         runs = runs_of(scores)
         parts = (
-            _products(scores[run], None if copies is None else copies[run], None) for run in runs
+            products_of(scores[run], None if copies is None else copies[run], None) for run in runs
         )
         return np.asarray(sum(parts))
     each = scores if copies is None else scores * (1 / copies)[:, None]
@@ -218,8 +218,8 @@ def _way(
     )
     half = None
     if firsts is not None and halved:
-        half = _products(scores[::2], None if copies is None else copies[::2], (firsts + 1) // 2)
-    return Way(_products(scores, copies, firsts), count, None, half)
+        half = products_of(scores[::2], None if copies is None else copies[::2], (firsts + 1) // 2)
+    return Way(products_of(scores, copies, firsts), count, None, half)
 
 
 def _pairs(a: Grouping, b: Grouping) -> Grouping:
@@ -283,7 +283,7 @@ def sum_scores(
     elif units is not None:
         ways = [_way(likelihood, scores, units, units, False)]
     else:
-        ways = [Way(_products(scores, rows.copies, rows.starts), observations)]
+        ways = [Way(products_of(scores, rows.copies, rows.starts), observations)]
     nested = {
         own.name: count_informative(likelihood, own)
         for own in design.absorbed

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import Floats, Ints
+from panelglm._design import Floats
 from panelglm._errors import DataError, ModelError
 from panelglm._estimation.data import InMemory
-from panelglm._estimation.score_sums import by_code, dense, runs_of
-from panelglm._kernels import core
+from panelglm._estimation.score_sums import by_code, dense, products_of
 from panelglm._rows import ByFit, Rows
 
 SPELLINGS = ("NW", "DK")
@@ -24,19 +23,6 @@ def _period_counts(rows: Rows) -> ByFit:
     periods = rows.design.periods
     assert periods is not None
     return periods.count if (firsts := rows.firsts(periods)) is None else np.diff(firsts)
-
-
-def _band(times: Ints, lags: int, early: int) -> Any:
-    """Bartlett's weight for each pair of these sorted times, unless both are among the `early`."""
-    from scipy.sparse import dia_array
-
-    size, reach = len(times), min(lags, len(times) - 1)
-    diagonals = np.zeros((2 * reach + 1, size))
-    for back in range(reach + 1):  # with gaps, a row so far back is at that lag or more
-        weights = (1 - (times[back:] - times[: size - back]) / (lags + 1)).clip(0)
-        weights[: max(early - back, 0)] = 0.0
-        diagonals[reach + back, back:] = diagonals[reach - back, : size - back] = weights
-    return dia_array((diagonals, np.arange(-reach, reach + 1)), (size, size))
 
 
 class Serial(NamedTuple):
@@ -74,7 +60,11 @@ class Serial(NamedTuple):
         data.singles_out(short | (self.lags_for(counts) != self.shared_lags(rows)))
 
     def products(self, rows: Rows, scores: Any) -> Floats:
-        """Of the rows' scores, at every lag."""
+        """Of the rows' scores, at every lag.
+
+        Time can be cut into spans of lags + 1 periods in as many ways, and Bartlett's weight is the
+        share of those in which two rows lie together. So this is a mean of sums by cluster.
+        """
         units, periods = rows.design.panel, rows.design.periods
         assert units is not None
         assert periods is not None
@@ -86,16 +76,15 @@ class Serial(NamedTuple):
             times += 0 if starts is None else lags * starts.searchsorted(times, "right")
         else:
             times = units.codes * (periods.count + lags) + periods.codes
-        order, total = times.argsort(kind="stable"), np.zeros(())
-        for run in runs_of(scores):
-            early = min(run.start, lags)  # rows before the run, with which its own pair
-            chosen = order[run.start - early : run.stop]
-            block = scores[chosen]
-            around = _band(times[chosen], lags, early) @ block
-            if starts is not None:  # a stack's scores are one run
-                return core.products_by_run(block, around, starts)
-            total = total + dense(block.T @ around)
-        return (total + total.T) / 2
+        order = times.argsort(kind="stable")
+        times, codes, total = times[order], np.empty_like(order), np.zeros(())
+        for shift in range(lags + 1):
+            spans = (times + shift) // (lags + 1)
+            ranks = np.append(0, (spans[1:] != spans[:-1]).cumsum())
+            codes[order], count = ranks, int(ranks[-1]) + 1
+            firsts = None if starts is None else np.append(ranks[starts[:-1]], count)
+            total = total + products_of(by_code(scores, codes, count), None, firsts)
+        return total / (lags + 1)
 
 
 def serial_of(vcov: object) -> Serial | None:

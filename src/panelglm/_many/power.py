@@ -313,7 +313,7 @@ def power(
     given = coef, theta, dispersion, re_cov
     experiment, sample, rows = _plan(formula, design, family, settings, seeds, given)
     spec, truth = experiment.spec, experiment.truth
-    cuts = cut(spec, sample, np.full(reps, rows))
+    cuts = list(cut(spec, sample, np.full(reps, rows)))
     streams = seeds.spawn(len(cuts))
     slabs = [
         Slab(len(fits), partial(experiment.pieces, len(fits), stream))

@@ -1,6 +1,6 @@
 """One design, and a fit to each of many responses: named columns, or those of a matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from panelglm._batch.records import CONVERGED, Pulse, Records, fit_piece, join
 from panelglm._batch.run import Slab, cut, run
 from panelglm._batch.spec import Columns, Spec
 from panelglm._batch.stack import Stack, stack_up, starts_of, take
-from panelglm._design import Design, Floats, Ints
+from panelglm._design import Design, Floats
 from panelglm._errors import DataError, FormulaError, PanelGLMError
 from panelglm._formula import Recipe, parse
 from panelglm._formula.assemble import RESPONSE
@@ -25,7 +25,7 @@ from panelglm._many.origins import Member, with_response
 from panelglm._options import Options
 from panelglm._results.pipeline import checked_effects, read_design
 
-BLOCK_CELLS = 2**17  # of linear responses, which stay in cache between two passes
+BLOCK_CELLS = 2**17  # of linear responses, whose copies and residuals stay in cache
 LINEAR_CELLS = 2**22  # of a slab of them
 PART_BYTES = 2**25
 PASSES = 16  # over a matrix that is stored by rows, unless its parts would be too large
@@ -138,31 +138,27 @@ class Portion:
     name: Callable[[int], str]
     apart: Sequence[int]  # those of the batch that need a design of their own
     stacked: int  # how many go in one stack
+    block: int  # and in one projection, if they are linear
 
     def fit(self, spec: Spec, pulse: Pulse) -> Records:
         linear, source, span = self.shared.linear, self.source, self.span
-        if linear is None or source.column_bytes < source.rows:  # a dense block needs no copy
+        if linear is None or source.is_sparse:  # a dense block needs no copy
             source, span = source.part(slice(span.start, span.stop)), range(len(span))
         left = np.ones(len(span), bool)
         left[np.array(self.apart, np.intp) - self.first] = False
         if linear is None:
             table = Records.blank(len(span))
         else:
-            step, found = max(BLOCK_CELLS // source.rows, 16), []
+            blocks = self._blocks(source, span, pulse)
             with np.errstate(all="ignore"):
-                for k in span[::step]:
-                    block = source.view(slice(k, min(k + step, span.stop)))
-                    found.append(linear.project(self.shared.on_rows(block)))
-                    pulse(0)
-                lengths, squares, *robust = map(np.concatenate, zip(*found, strict=True))
-                table = linear.records(lengths, np.where(left, squares, np.nan), *robust)
+                table = linear.records(blocks, left)
             left &= table.facts[:, CONVERGED] == 0
             pulse(int(table.facts[:, CONVERGED].sum()))
         own = [k - self.first for k in self.apart]
         pending = np.flatnonzero(left)
         for first in range(0, len(pending), self.stacked):
             fits = pending[first : first + self.stacked]
-            y = self.shared.on_rows(_gathered(source, fits + span.start))
+            y = self.shared.on_rows(source.gathered(fits + span.start))
             plain = self._are_plain(y)
             own += fits[~plain].tolist()
             if plain.any():
@@ -173,6 +169,11 @@ class Portion:
             designs = (self._own_design(column_of(source, span[k]), k) for k in fits.tolist())
             table.paste(fits, join([fit_piece(spec, piece, pulse) for piece in stack_up(designs)]))
         return table
+
+    def _blocks(self, source: MatrixColumns, span: range, pulse: Pulse) -> Iterator[Floats]:
+        for k in span[:: self.block]:
+            yield self.shared.on_rows(source.view(slice(k, min(k + self.block, span.stop))))
+            pulse(0)
 
     def _are_plain(self, y: Floats) -> np.ndarray:
         """Whether the shared design serves, less any rows that the response lacks."""
@@ -191,12 +192,6 @@ class Portion:
             return error.with_traceback(None)
 
 
-def _gathered(source: MatrixColumns, fits: Ints) -> Floats:
-    if fits[-1] - fits[0] < len(fits):
-        return source.read(slice(fits[0], fits[-1] + 1))
-    return np.vstack([source.view(slice(k, k + 1)) for k in fits])
-
-
 def fit_responses(
     shared: SharedDesign,
     source: MatrixColumns,
@@ -205,19 +200,23 @@ def fit_responses(
     executor: Any = None,
 ) -> Records:
     count, spec = source.count, shared.spec
-    stacked = width = len(cut(spec, shared.design, np.full(count, source.rows))[0])
+    stacked = width = len(next(cut(spec, shared.design, np.full(count, source.rows))))
     if shared.linear is not None:
         width = max(LINEAR_CELLS // source.rows, 16)
     if source.by_rows:
         wide = min(int(PART_BYTES // source.column_bytes), count // PASSES)
         width *= max(wide // width, 1)
-    slabs = []
+    # Where a row's responses lie together, memory gives them quickly only in long runs.
+    in_runs = source.by_rows and not source.is_sparse
+    block = max(BLOCK_CELLS // source.rows, 128 if in_runs else 24)
+    slabs, part = [], source.part if shared.linear is None else source.unturned_part
     for first in range(0, count, width):
         fits = range(first, min(first + width, count))
         own, span = source, fits
         if executor is not None:  # a worker gets only the columns that it needs
-            own, span = source.part(slice(fits.start, fits.stop)), range(len(fits))
-        portion = Portion(shared, own, span, first, name, [k for k in apart if k in fits], stacked)
+            own, span = part(slice(fits.start, fits.stop)), range(len(fits))
+        alone = [k for k in apart if k in fits]
+        portion = Portion(shared, own, span, first, name, alone, stacked, block)
         slabs.append(Slab(len(fits), partial(list, [portion]), _fit_portion))
     table = run(spec, slabs, None, executor)
     shared.repeated.clear()

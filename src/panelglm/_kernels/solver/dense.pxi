@@ -2,6 +2,7 @@
 
 cdef enum:
     LARGE = 160  # from this many parameters BLAS and LAPACK repay the cost of calling them
+    SMALL = 16  # and for a product of matrices, beyond this many
     PANEL = 32  # columns that are factorised between their matrix products
 
 
@@ -143,6 +144,37 @@ def invert(information):
     return inverse
 
 
+def exceeds(matrices, others, factors):
+    """For each fit, whether its matrix less a multiple of the other is positive definite."""
+    matrices, others, factors = contiguous(matrices), contiguous(others), contiguous(factors)
+    cdef Py_ssize_t tile, lane, i, j, k, fits = len(matrices), n = extent(matrices, 1)
+    cdef const double* a = floats(matrices, fits * n * n)
+    cdef const double* b = floats(others, fits * n * n)
+    cdef const double* factor = floats(factors, fits)
+    result = np.empty(fits + LANES)
+    cdef double* out = floats(result, fits + LANES)
+    cdef Arena arena = Arena()
+    cdef vec* root = arena.vectors(n * n)  # Cholesky's, with a fit in each lane
+    cdef Py_ssize_t[8] fit, place
+    cdef vec s, multiple, positive, inverse = 0.0
+    with nogil:
+        for tile in range((fits + LANES - 1) // LANES):
+            for lane in range(LANES):
+                fit[lane] = min(tile * LANES + lane, fits - 1)
+                place[lane] = fit[lane] * n * n
+            multiple, positive = gather(factor, fit), 1.0
+            for j in range(n):
+                for i in range(j, n):
+                    s = gather(a + i * n + j, place) - multiple * gather(b + i * n + j, place)
+                    for k in range(j):
+                        s = s - root[i * n + k] * root[j * n + k]
+                    if i == j:
+                        positive, inverse = where(less(0.0, s), positive, 0.0), 1.0 / vsqrt(s)
+                    root[i * n + j] = s * inverse
+            store(out + tile * LANES, positive)
+    return result[:fits] > 0
+
+
 cdef sparse_product(transform, matrix):
     """transform @ matrix, passing over the transform's zeros."""
     cdef Py_ssize_t i, j, m = len(transform), n = len(matrix), width = matrix.shape[1]
@@ -158,30 +190,57 @@ cdef sparse_product(transform, matrix):
     return result
 
 
+cdef inline void four_rows_times(
+    const double* rows, Py_ssize_t left, const vec* v, Py_ssize_t n, vec* out
+) noexcept nogil:
+    """Their products with v. If fewer are `left`, the last is repeated."""
+    cdef Py_ssize_t i, k
+    cdef vec[4] s
+    cdef const double* row[4]
+    for k in range(4):
+        s[k], row[k] = 0.0, rows + min(k, left - 1) * n
+    for i in range(n):
+        for k in range(4):
+            s[k] = s[k] + row[k][i] * v[i]
+    for k in range(4):
+        out[k] = s[k]
+
+
 def congruent(transform, matrix):
     """transform @ matrix @ transform', where either or both may have a leading axis of fits."""
     transform, matrix = contiguous(transform), contiguous(matrix)
     cdef Py_ssize_t lefts = stack_size(transform, 2), middles = stack_size(matrix, 2)
-    cdef Py_ssize_t s, i, j, m = extent(transform, 2), n = extent(transform, 1)
+    cdef Py_ssize_t s, i, j, k, row, m = extent(transform, 2), n = extent(transform, 1)
     cdef Py_ssize_t fits = middles if lefts == 1 else lefts
     if extent(matrix, 1) != n or extent(matrix, 2) != n or middles not in (1, fits):
         raise ValueError(f"a transform of shape {transform.shape} does not fit {matrix.shape}")
     if n >= LARGE and transform.ndim == matrix.ndim == 2 and np.count_nonzero(transform != 0) < 8 * n:
         return sparse_product(transform, contiguous(sparse_product(transform, matrix).T))
-    if n > 8 or n == 8 and fits > 1:  # BLAS is quicker from here
+    if n > SMALL or (n > 8 and m > SMALL):  # BLAS is quicker from here
         return transform @ matrix @ np.ascontiguousarray(transform.swapaxes(-1, -2))
     result = np.empty((fits, m, m)) if transform.ndim + matrix.ndim > 4 else np.empty((m, m))
     cdef const double* left = floats(transform, lefts * m * n)
     cdef const double* middle = floats(matrix, middles * n * n)
     cdef double* out = floats(result, fits * m * m)
-    cdef double[8] column
+    cdef vec[SMALL] columns, halves
+    cdef vec[4] sums
+    cdef Py_ssize_t[8] place
     with nogil:
         for s in range(fits):
-            for j in range(m):
+            # A lane has a column of the result. The last come first, since spare lanes spill onward.
+            for j in range((m - 1) // LANES if m else -1, -1, -1):
+                j *= LANES
+                for k in range(LANES):
+                    place[k] = min(j + k, m - 1) * n
                 for i in range(n):
-                    column[i] = dot(middle + i * n, left + j * n, n)
-                for i in range(m):
-                    out[(s * m + i) * m + j] = dot(left + i * n, column, n)
+                    columns[i] = gather(left + i, place)
+                for i in range(0, n, 4):
+                    four_rows_times(middle + i * n, n - i, columns, n, halves + i)
+                for i in range(0, m, 4):
+                    four_rows_times(left + i * n, m - i, halves, n, sums)
+                    for k in range(min(4, m - i)):
+                        row = (s * m + i + k) * m + j
+                        store_some(out + row, sums[k], LANES if row + LANES <= fits * m * m else m - j)
             left += m * n if lefts > 1 else 0
             middle += n * n if middles > 1 else 0
     return result
