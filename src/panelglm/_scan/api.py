@@ -12,7 +12,7 @@ from panelglm._batch.columns import MatrixColumns
 from panelglm._batch.records import Pulse
 from panelglm._batch.run import on_threads
 from panelglm._batch.spec import Spec
-from panelglm._design import MAIN, Design, Floats, Mask
+from panelglm._design import MAIN, Design, Floats, Ints, Mask
 from panelglm._errors import PanelGLMWarning, choose, collecting_warnings, kind_of, warn
 from panelglm._formula import parse
 from panelglm._formula.lazy import collected_for
@@ -28,7 +28,7 @@ from panelglm._scan.candidates import Candidates, candidate_names, open_candidat
 from panelglm._scan.findings import Findings
 from panelglm._scan.null import Null
 from panelglm._scan.refits import Refits
-from panelglm._scan.scores import one_step, starts
+from panelglm._scan.scores import Steps, is_pooled, joined_steps, one_step, pooled_sums, starts
 
 REFITTED_BELOW = 0.01  # a score test's p-value; in the far tail it is too small for rare candidates
 BLOCK_CELLS = 2**20  # of candidates as floats, in each thread
@@ -121,7 +121,12 @@ def _null_fits(
         return [first, null(options._replace(reml=False))], test
 
 
-def _widths(null: Null, columns: MatrixColumns) -> tuple[int, int]:
+def _steps_together(null: Null, test: str) -> bool:
+    """Whether a step settles most candidates, and can be taken once their values are gone."""
+    return (test == "score" or null.step_is_exact) and is_pooled(null, test == "score")
+
+
+def _widths(null: Null, test: str, columns: MatrixColumns) -> tuple[int, int]:
     """The candidates of a block, and of a task. The data alone decide, so threads change no bit."""
     rows, share = columns.rows, columns.count // FEWEST_TASKS
     most = max(BLOCK_CELLS // rows, min(16, 8 * BLOCK_CELLS // rows), 1)  # each needs a null's pass
@@ -129,13 +134,15 @@ def _widths(null: Null, columns: MatrixColumns) -> tuple[int, int]:
     if block > null.stack_size:
         block -= block % null.stack_size
     task = share if columns.by_rows else columns.count // MOST_TASKS
+    if _steps_together(null, test):
+        task = max(task, min(share // 4, 8 * block))
     return block, block * max(min(task, int(PART_BYTES / columns.column_bytes)) // block, 1)
 
 
 def _run(
     nulls: list[Null], test: str, columns: MatrixColumns, findings: Findings, threads: int
 ) -> None:
-    block, task = _widths(nulls[0], columns)
+    block, task = _widths(nulls[0], test, columns)
     spans = [slice(first, first + task) for first in range(0, columns.count, task)]
     progress, workers = Progress(columns.count), max(min(threads, len(spans)), 1)
     for null in nulls:
@@ -158,19 +165,34 @@ class Scanner(NamedTuple):
     pulse: Pulse
 
     def scan(self, columns: MatrixColumns, width: int, span: slice) -> list[None]:
-        part = columns.part(span)
+        """Threads wait on each other for Python's part of a step, so blocks share one step."""
+        part, null = columns.part(span), self.nulls[0]
+        together, waiting, sums = _steps_together(null, self.test), [], []
         for first in range(0, part.count, width):
-            block = self._usable(span.start + first, part.read(slice(first, first + width)))
-            if len(block.places):
+            places = span.start + np.arange(first, min(first + width, part.count))
+            block = self._usable(places, part.read(slice(first, first + width)))
+            if not len(block.places):
+                continue
+            if together and not block.gaps.any():
+                sums.append(pooled_sums(null, block))
+                waiting.append(block._replace(values=np.empty((len(block.places), 0))))
+                self.pulse(0)
+            else:
                 self._test(block)
+        if waiting:
+            whole = Candidates._make(map(np.concatenate, zip(*waiting, strict=True)))
+            left = whole.places[self._settle(whole, joined_steps(null, whole, sums))]
+            for first in range(0, len(left), width):
+                places = left[first : first + width]
+                self._test(self._usable(places, part.gathered(places - span.start)))
         return []
 
-    def _usable(self, first: int, values: Floats) -> Candidates:
+    def _usable(self, places: Ints, values: Floats) -> Candidates:
         """On the null's rows, and without those that have no fit."""
         null, findings = self.nulls[0], self.findings
         if null.design.used is not None:
             values = values.compress(null.design.used, 1)
-        places, nobs = np.arange(first, first + len(values)), null.fitted.estimates.nobs
+        nobs = null.fitted.estimates.nobs
         block = Candidates(places, values, *core.describe_candidates(values, null.centred))
         findings.nobs[places] = nobs - block.gaps
         if nobs < null.design.rows:  # as where a row has no trials
@@ -183,11 +205,9 @@ class Scanner(NamedTuple):
         self.pulse(int(np.count_nonzero(~usable)))
         return block.take(usable)
 
-    def _test(self, block: Candidates) -> None:
-        (null, *by_likelihood), findings, scored = self.nulls, self.findings, self.test == "score"
-        steps = (
-            one_step(null, block, scored) if scored or null.step_is_exact else starts(null, block)
-        )
+    def _settle(self, block: Candidates, steps: Steps) -> Mask:
+        """Keep the steps that are results. Returns which candidates are left to be refitted."""
+        null, findings, scored = self.nulls[0], self.findings, self.test == "score"
         exact = null.step_is_exact and not (null.design.groupings and block.gaps.any())
         left = ~(steps.near & (scored or exact))
         if not left.all():
@@ -199,6 +219,14 @@ class Scanner(NamedTuple):
             findings.tested(places, steps.statistic[at], steps.df[at])
             left[at] = ~(findings.p_value[places] >= REFITTED_BELOW * (not exact))
             self.pulse(int(np.count_nonzero(~left)))
+        return left
+
+    def _test(self, block: Candidates) -> None:
+        (null, *by_likelihood), findings, scored = self.nulls, self.findings, self.test == "score"
+        steps = (
+            one_step(null, block, scored) if scored or null.step_is_exact else starts(null, block)
+        )
+        left = self._settle(block, steps)
         if not left.any():
             return
         test: str | None = "wald" if self.test == "wald" else "lr"

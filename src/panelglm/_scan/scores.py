@@ -51,16 +51,25 @@ class Steps(NamedTuple):
         return cls(*np.zeros((2, count), bool), *(np.zeros((count, *own)) for own in shapes))
 
 
+def is_pooled(null: Null, errors: bool) -> bool:
+    """Whether `pooled_sums` are all that a step needs."""
+    robust = errors and null.fitted.estimates.covariance.is_sandwich
+    return not (null.design.groupings or null.design.has_codes or robust)
+
+
 def one_step(null: Null, block: Candidates, errors: bool) -> Steps:
     """Without `errors`, the variances are the model's own even where the fit's are clustered."""
-    steps, design = Steps.blank(null, len(block.places)), null.design
+    steps = Steps.blank(null, len(block.places))
     robust = errors and null.fitted.estimates.covariance.is_sandwich
-    pooled = not (design.groupings or design.has_codes or robust)
+    pooled = is_pooled(null, errors)
     with np.errstate(all="ignore"):
         for at in _sets(null, block.gaps > 0, pooled):
             own = block if len(at) == len(block.places) else block.take(at)
             with suppress(PanelGLMError), collecting_warnings():  # the refit will say what is wrong
-                found = _pooled(null, own) if pooled else _together(null, own, robust)
+                if pooled:
+                    found = _stepped(null, own, pooled_sums(null, own))[0]
+                else:
+                    found = _together(null, own, robust)
                 for column, values in zip(steps, found, strict=True):
                     column[at] = values
     return steps
@@ -94,7 +103,7 @@ def _order(null: Null) -> int:
     return EXPECTED if null.fitted.is_glm else OBSERVED
 
 
-def _pooled(null: Null, block: Candidates) -> Steps:
+def pooled_sums(null: Null, block: Candidates) -> AtNull:
     """By a kernel that forms no product of two candidates, and leaves out their missing rows."""
     layout, kernel = null.model.layout, core.CandidateSum(null.model.likelihood.source())
     arguments = *block[1:4], len(layout.parameters.of(MAIN)), bool(block.gaps.any())
@@ -104,7 +113,14 @@ def _pooled(null: Null, block: Candidates) -> Steps:
         information = core.congruent(mapping.T, found.information)
         gradient, cross = found.gradient @ mapping, found.cross @ mapping
         found = found._replace(gradient=gradient, information=information, cross=cross)
-    return _stepped(null, block, found)[0]
+    return found
+
+
+def joined_steps(null: Null, block: Candidates, sums: list[AtNull]) -> Steps:
+    """From the `pooled_sums` of each run of these complete candidates, without their values."""
+    own = map(np.concatenate, zip(*(run[3:] for run in sums), strict=True))
+    with np.errstate(all="ignore"):
+        return _stepped(null, block, AtNull(*sums[0][:3], *own))[0]
 
 
 def _together(null: Null, block: Candidates, robust: bool) -> Steps:
