@@ -46,7 +46,7 @@ def test_an_offset_that_fits_badly_gives_the_fit_with_dummies(spread):
 @pytest.mark.usefixtures("quiet")
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("family", "link"), [("gamma", "log"), ("binomial", "cloglog")])
-def test_a_search_that_crawls_from_a_wide_offset_starts_again(family, link, seed):
+def test_a_search_that_crawls_from_a_wide_offset_ends_at_the_maximum(family, link, seed):
     data, rng = panel(3000), np.random.default_rng(seed)
     data["y"] = rng.gamma(3, np.exp(0.5 * data.x) / 3)
     data["y"] = data.y > 0.8 if family == "binomial" else data.y

@@ -1,6 +1,7 @@
 """fe(): an intercept for each level of one or more factors."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,12 @@ from panelglm._design import Design, Floats, Grouping
 from panelglm._effects.ascent import COLLINEAR, Optimum, least_pivot, limited_inverse
 from panelglm._effects.coded_intercepts import absorbed_likelihood
 from panelglm._effects.conditional import check_varies_within
-from panelglm._effects.intercepts import PERFECT, AbsorbedLikelihood, is_perfect
+from panelglm._effects.intercepts import (
+    PERFECT,
+    AbsorbedLikelihood,
+    is_perfect,
+    suits_grouped_kernel,
+)
 from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.rank import rank_of
 from panelglm._effects.rescaled import Rescaled, is_rescaled, spread_within
@@ -29,6 +35,7 @@ from panelglm._parameters import Parameters
 from panelglm._rows import ByFit
 
 SUSPECT_ITERATIONS = 15  # each step towards infinity gains a constant share, so it takes more
+STEEP = 200.0  # a slope at which the effects alone would take a search's every step to catch up
 
 
 class Absorbed(Effects):
@@ -81,7 +88,7 @@ class Absorbed(Effects):
     def search(self, model: Model) -> Found:
         design, in_memory = model.design, isinstance(model.bound, AbsorbedLikelihood)
         whole = in_memory and model.likelihood.joint
-        grouped = len(design.absorbed) == 1 and not design.slopes
+        grouped = suits_grouped_kernel(model.family, design)
         if whole and not grouped and (found := self._with_dummies(model)) is not None:
             return found
         # Two passes over the caller's columns cost less than regrouping them once.
@@ -89,9 +96,12 @@ class Absorbed(Effects):
             return self._ascend(model)
         objective, subsample = model.objective(), model.settings.large and grouped
         start = self.neutral(model) if model.guess is None else model.guess
-        solution = model.solve(objective, start, screen=model.to_screen, subsample=subsample)
-        check_varies_within(model, solution)
         on_edge = model.family.link.unbounded and not model.family.shaped and whole
+        brief = {"most": SUSPECT_ITERATIONS} if on_edge else {}
+        solution = model.solve(
+            objective, start, screen=model.to_screen, subsample=subsample, **brief
+        )
+        check_varies_within(model, solution)
         if on_edge and model.data.singles_out(solution.iterations >= SUSPECT_ITERATIONS):
             return self._ascend(model)  # which finds the very rows that are separated
         if not (in_memory or grouped or model.family.linear):  # slopes may have separated rows
@@ -106,7 +116,8 @@ class Absorbed(Effects):
         """
         family, likelihood = model.family, model.likelihood
         later = family.dispersed or family.shaped or family.biased_by_intercepts
-        if later or model.options.vcov != "model" or model.layout.aliased is not None:
+        plain = model.options.vcov == "model" and model.layout.aliased is None
+        if later or family.rugged or not plain:
             return None
         if (objective := likelihood.with_dummies()) is None:
             return None
@@ -297,6 +308,9 @@ def _separation(model: Model, optimum: Optimum, inverse: Floats) -> Separation |
     concerned = ((transform @ flat) ** 2).sum(axis=1) > 1e-9 * (transform**2).sum(axis=1)
     direction = transform @ optimum.path.params
     direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
-    return Separation(
-        direction, inverse, np.zeros_like(concerned), flat, optimum.path.params @ flat
-    )
+    distances, params = optimum.path.params @ flat, optimum.point.params
+    found = Separation(direction, inverse, np.zeros_like(concerned), flat, distances)
+    if np.abs(params).max() < STEEP:
+        return found
+    limits = params - flat @ (params @ flat)
+    return found._replace(supremum=partial(model.likelihood.supremum, limits))

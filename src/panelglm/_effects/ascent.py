@@ -20,6 +20,7 @@ from panelglm._kernels import CONVERGED, INVALID, STALLED, core
 
 MOST_STEPS = 250
 MOST_HALVINGS = 40
+MOST_QUIET = 25  # steps in a row that gain nothing, though they still move some rows
 # Early steps raise a row's curvature to keep its working residual within a limit that grows.
 FIRST_LIMIT, LAST_LIMIT, NO_LIMIT = 4.0, 100.0, 1e9
 OVERSHOOT = 6.0  # a row that a step takes this far the wrong way has lost its curvature
@@ -28,6 +29,8 @@ LEAST_RIDGE = 1e-9
 FIRST_LEAN = 0.7
 SHAPE_REACH = 1.5
 FIRST_FORCING, FORCING = 0.1, 3e-3  # of a projection's squared error, what a step leaves at most
+# Very unequal curvatures let a solve wander where the effects cancel. From here that costs digits.
+LOST = 1e9
 COLLINEAR = 1e-7  # as in the solver's own screen
 
 
@@ -52,6 +55,10 @@ def _is_finite(sums: Sums) -> bool:
     return math.isfinite(sums.value + sum(sums.products.diagonal().tolist()))
 
 
+def _is_lost(effects: Floats) -> bool:
+    return not np.abs(effects).max(initial=0.0) < LOST
+
+
 class JointAscent:
     """From a point without effects but the groups', or from an optimum. A missing eta is zero."""
 
@@ -71,10 +78,11 @@ class JointAscent:
         self.unknowns = np.zeros(self.equations.size) if unknowns is None else unknowns
         origin = Move(params, self.unknowns, np.zeros(1) if eta is None else eta)
         self.perfect = PerfectRows(problem, unit, origin, weights)
+        self.columns = slice(1, 1 + len(problem.columns))  # the regressors, among a pass's columns
         self.inherited: Move | None = None
         self.scores = np.empty((len(problem.projection.groups.sizes), len(params)))
         self.by_row: tuple[Floats, ...] = ()  # see `keep_rows`
-        self.iterations, self.limit, self.searched = 0, FIRST_LIMIT, 0
+        self.iterations, self.limit, self.searched, self.ridge = 0, FIRST_LIMIT, 0, 0.0
         unitless = self.family.link.unbounded or eta is None
         self.scale = 1.0 if unitless else float(np.abs(eta).max()) or 1.0  # type: ignore[arg-type]
         # As in the solver, a small sample gets a shorter last step.
@@ -125,8 +133,22 @@ class JointAscent:
         return sums
 
     def _is_concave(self, sums: Sums) -> bool:
-        squares = sums.products.diagonal().tolist()[1 : 1 + len(self.problem.columns)]
+        squares = sums.products.diagonal().tolist()[self.columns]
         return not sums.convex_groups and min(squares, default=0.0) >= 0
+
+    def _set_ridge(self, ridge: float) -> None:
+        """Steep slopes rest on a few rows, which the many that they send far must not outweigh."""
+        self.ridge = self.equations.sweep.ridge = ridge
+        if ridge and self.family.link.unbounded:
+            slopes = self.params[: len(self.problem.columns)]
+            self.equations.sweep.ridge /= max(slopes.dot(slopes) / separated.FAR**2, 1.0)
+
+    def _forgets_lost_projections(self) -> bool:
+        """They only warm up the next solve, which can do without them."""
+        known = self.equations.sweep.projections()
+        if lost := _is_lost(known[self.columns]):
+            self.equations.sweep.projections(np.zeros_like(known))
+        return lost
 
     def _advance(self, step: Move, share: float = 1.0) -> None:
         if share != 1.0:
@@ -140,7 +162,7 @@ class JointAscent:
     ) -> tuple[Sums, float] | None:
         """As much of the step as gains, and that share of it. None if nothing does."""
         sums, share = self._pass(self._request(step, self.params + step.params), last, unsure), 1.0
-        sweep, eta = self.equations.sweep, self.eta
+        eta = self.eta
         assert eta is not None
         noise = 1e-12 * abs(before.value) + 1e-10 * self.unit
         for _ in range(MOST_HALVINGS):
@@ -156,7 +178,7 @@ class JointAscent:
             self.trial += eta
             share, self.limit = share * shrink, FIRST_LIMIT / 2
             if shrink < 0.1:  # rows that had lost their curvature did not hold the step back
-                sweep.ridge = min(max(100 * sweep.ridge, LEAST_RIDGE * 100), 1e-2)
+                self._set_ridge(min(100 * max(self.ridge, LEAST_RIDGE), 1e-2))
             request = self._request(None, self.params + share * step.params)
             sums = self._pass((*request[:2], self.trial, *request[3:]))
         return None
@@ -240,7 +262,9 @@ class JointAscent:
             request = self._request(None, self.params, True)
             status = status if self.equations.settle(request, 1e-16) else STALLED
             sums = self._pass(request, True)
-        return self._optimum(sums, status)
+        found = self._optimum(sums, status)
+        lost = _is_lost(self.unknowns / self.scale) or _is_lost(found.projections[self.columns])
+        return found._replace(status=STALLED) if lost and status == CONVERGED else found
 
     def _newton(self, held: bool, screen: int) -> tuple[Sums, int]:
         self.equations.sweep.lean = FIRST_LEAN * (self.limit == FIRST_LIMIT)
@@ -277,9 +301,8 @@ class JointAscent:
             small = decrement <= close + 1e-22 * abs(sums.value) and (shaping or held)
             # Rows of next to no weight may move on for ever, though nothing is gained.
             quiet = quiet + 1 if small else 0
-            ridge = self.equations.sweep.ridge
-            floor = self.least_curvature if self.searched else 0.0
-            self.equations.sweep.ridge = max(ridge / 4 * (ridge > LEAST_RIDGE), floor)
+            ridge, floor = self.ridge, self.least_curvature if self.searched else 0.0
+            self._set_ridge(max(ridge / 4 * (ridge > LEAST_RIDGE), floor))
             exact = ridge <= floor and (self.limit == NO_LIMIT or quiet > 3)  # the curvatures
             last = small and exact and forcing < FORCING and bool((errors <= 100 * goals).all())
             # A step is about as long as the square of the one before, and the last must be short.
@@ -289,13 +312,13 @@ class JointAscent:
             self.limit = self.limit * 4 if self.limit * 4 < LAST_LIMIT and not small else NO_LIMIT
             step, self.iterations = self._step(params), self.iterations + 1
             if (taken := self._take(step, sums, last, unsure)) is None:
-                near = decrement < 1e-8 * unit + 1e-14 * abs(sums.value)
+                near = abs(decrement) < 1e-8 * unit + 1e-14 * abs(sums.value)
                 self.limit = NO_LIMIT
                 return self._pass(
                     self._request(None, self.params), True
                 ), CONVERGED if near else STALLED
             (sums, share), settled = taken, taken[0].longest < 1e-4 * self.scale
-            if last and share == 1 and (settled or quiet > 25):
+            if last and share == 1 and (settled or quiet > MOST_QUIET):
                 try:
                     proved = settled and self.perfect.are_all_found(self.point, sums, self.close)
                     if proved or not self._separates(None, held):
@@ -305,6 +328,8 @@ class JointAscent:
                 sums, moved, forcing = self._look(), np.inf, FORCING
                 continue
             moved += sums.longest / self.scale
+            if share < 1 and self._forgets_lost_projections():
+                sums, moved = self._look()._replace(longest=sums.longest), np.inf
             forcing = (
                 0.0 if small else min(max(decrement / (abs(left[0, 0]) + unit), 1e-4), FORCING)
             )
@@ -361,14 +386,13 @@ class JointAscent:
 
         What the effects do alone is found first, so that no coefficient is blamed for it.
         """
-        projection = self.problem.projection
         if (self.searched and not late) or not self.perfect.edges:
             return False
         if not self.searched:
             self.searched = 1
             if (found_any := self.perfect.drop_by_pairs()) or not late:
                 return found_any
-        pairs_suffice = len(projection.factors) < 2 and not projection.design.slopes
+        pairs_suffice = self.perfect.pairs_suffice
         if not held and self.searched == 1 and not pairs_suffice:
             self.searched, spent = 2, self.iterations
             self.find_separated_rows()

@@ -7,7 +7,7 @@ import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping, Mask, copied
 from panelglm._effects.absorbed import Absorbed
-from panelglm._effects.ascent import JointAscent, limited_inverse
+from panelglm._effects.ascent import MOST_QUIET, JointAscent, limited_inverse
 from panelglm._effects.coded_columns import CodesLeft, SparseColumns
 from panelglm._effects.coded_intercepts import CodedIntercepts
 from panelglm._effects.conditioned import (
@@ -203,7 +203,8 @@ class SeveralFactorsConditioned(Conditioning):
             found = ascent.climb(False, screen)
         except Collinear:
             return False
-        if found.status != CONVERGED or found.path is not None:
+        # Without the units' intercepts, the predictors do not show which rows are far out.
+        if found.status != CONVERGED or found.path is not None or found.iterations > MOST_QUIET:
             return False
         params, eta, self.steps = (
             found.point.params,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping, Mask, Matrix, copied
+from panelglm._design import MAIN, Design, Floats, Grouping, Mask, Matrix, copied
 from panelglm._dummies import written_out
 from panelglm._effects.ascent import JointAscent, Optimum
 from panelglm._effects.groups import INTERCEPT_EFFECT
@@ -31,12 +31,16 @@ from panelglm._rows import ByFit, Rows, Target
 
 # Stands for an infinite intercept. Levels found later get smaller ones, so that sums have a sign.
 PERFECT = 1e90
-CRAWLING = 50  # steps, after which a search from a wide offset may only seem to have ended
 MOST_PEELS = 60  # the search finds the rest of a longer cascade
 
 
 def is_perfect(intercepts: Floats) -> Mask:
     return np.abs(intercepts) > 1e-70 * PERFECT
+
+
+def suits_grouped_kernel(family: Family, design: Design) -> bool:
+    """It starts from a group's first row, which would choose among an intercept's maxima."""
+    return len(design.absorbed) == 1 and not design.slopes and not family.rugged
 
 
 class Limit(NamedTuple):
@@ -59,7 +63,7 @@ class AbsorbedLikelihood(Likelihood):
         super().__init__(rows, family, layout, threads)
         self.projection = Projection(rows.design, threads, rows.starts)
         self.groups = self.projection.groups
-        self.grouped = len(rows.design.absorbed) == 1 and not rows.design.slopes
+        self.grouped = suits_grouped_kernel(family, rows.design)
         self.infinite: dict[str, Floats] = {}  # by factor, if it has perfectly predicted levels
         self.totals = None if family.linear else self._set_aside_perfect_levels()
         self.peeled = self.weights
@@ -144,12 +148,7 @@ class AbsorbedLikelihood(Likelihood):
     def at_limit(self, params: Floats, path: Floats) -> Self:
         """The joint search finds the rows, with the path's move in them as its one regressor."""
         moves = self.projection.in_order(self.fixed(params + path) - self.fixed(params))
-        basis, shapes = standard_basis(core.standardise([moves], True), False), self.family.shaped
-        weights, start = self.projection.in_order(self.peeled), np.zeros(1 + shapes)
-        ascent = JointAscent(
-            self._problem([moves], basis), self._unit, start, self.start(None), weights
-        )
-        found, other = ascent.climb(False), self.fork()
+        (found, basis), other = self._climb_in([moves], None, self.peeled), self.fork()
         vars(other).pop("_informative_rows", None)
         if (
             found.path
@@ -315,13 +314,27 @@ class AbsorbedLikelihood(Likelihood):
                 ascent.find_separated_rows()  # the columns are to be screened without them
                 self._set_aside_separated(ascent)
                 raise
-            if found.status == CONVERGED and found.iterations < CRAWLING:
+            if found.status == CONVERGED:
                 break
         self._set_aside_separated(ascent)
         self.optimum, self.limit, self.path = found, None, found.path
         if found.flat is not None and found.path and found.weights is not None:
             self.limit = Limit(self.projection.restored(found.weights), found.path)
         return found
+
+    def _climb_in(
+        self, columns: list[Floats], fixed: Floats | None, weights: Floats | None
+    ) -> tuple[Optimum, Basis]:
+        """With other regressors, which are on the sorted rows."""
+        basis = standard_basis(core.standardise(columns, True), False)
+        start, eta = np.zeros(len(columns) + self.family.shaped), self.start(fixed)
+        problem, weights = self._problem(columns, basis), self.projection.in_order(weights)
+        return JointAscent(problem, self._unit, start, eta, weights).climb(False), basis
+
+    def supremum(self, params: Floats, axes: Floats) -> float:
+        """Of the likelihood, as the coefficients move from these params along these axes."""
+        columns = list(axes[: len(self.columns)].T @ self.problem.standardised())
+        return self._climb_in(columns, self.fixed(params), self.weights)[0].value
 
     def _set_aside_separated(self, ascent: JointAscent) -> None:
         left = ascent.perfect.effect_weights

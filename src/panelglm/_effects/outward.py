@@ -14,6 +14,7 @@ from panelglm._design import Floats, Mask
 from panelglm._effects.projection import Projection
 from panelglm._effects.rank import PROBES
 from panelglm._effects.separated import Certificate, Move
+from panelglm._kernels import core
 
 MOST_ATTEMPTS = 12
 UNMOVED = 1e-6  # by a probe, whose effects are near 1
@@ -56,6 +57,10 @@ class Regression:
     def fitted(self, eta: Floats, size: int) -> Move:
         """The move, in that many params, that comes nearest to eta in these rows."""
         (slopes,), (unknowns,), (left,) = self._solve([eta])
+        # Groups with none of these rows stay put, though the projection centres them too.
+        first = self.projection.first
+        centre = core.standardise([eta], True)[0][0]
+        left += centre * (np.bincount(first.codes, self.rows, first.levels) == 0)[first.codes]
         return Move(np.pad(slopes, (0, size - len(slopes))), unknowns, eta - left)
 
     def probes(self, wanted: Mask, count: int = PROBES) -> Iterator[Floats]:
@@ -76,20 +81,25 @@ class Regression:
 
 
 def certify(
-    live: Regression, guess: Move, sides: Floats, doubtful: Mask, most: int
+    live: Regression,
+    still: Regression,
+    guesses: Iterator[Move],
+    sides: Floats,
+    most: int,
+    size: int,
 ) -> Certificate | None:
-    """Some of the doubtful rows that are separated. None proves that none is, if no other is.
+    """Some live rows that are separated. None proves that none is, if no still one is.
 
     A guess at the direction nearly always serves, and costs least where many rows are separated.
     """
-    still = live.on(live.rows & ~doubtful)
-    if not (free := still.frees(doubtful)).any():
+    if not (free := still.frees(live.rows & ~still.rows)).any():
         return None
-    if (found := _from_guess(still, guess, sides, live.rows)) is not None:
-        return found
+    for guess in guesses:
+        if (found := _from_guess(still, guess, sides, live.rows)) is not None:
+            return found
     basis, eta = _span(still.probes(free), most), 0 * sides
     eta[free] = sides[free] * _most_outward(basis * sides[free], 0.0)
-    return Certificate(eta != 0, live.fitted(eta, len(guess.params))) if eta.any() else None
+    return Certificate(eta != 0, live.fitted(eta, size)) if eta.any() else None
 
 
 def merged(

@@ -3,6 +3,7 @@
 The search says when to look, and at which point. Everything here is on the sorted rows.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +28,9 @@ class PerfectRows:
         self.certificates: list[Certificate] = []
         self.unseen = 0.0  # a row of so small a slope may have been missed by the last solve
         self.cleared: dict[bool, Mask] = {}  # rows that are not separated, by `held`
+        self.undecided = 0  # looks during the search, since the last that settled anything
+        projection = problem.projection
+        self.pairs_suffice = len(projection.factors) < 2 and not projection.design.slopes
 
     @cached_property
     def edges(self) -> dict[float, float]:
@@ -70,13 +74,13 @@ class PerfectRows:
             return True
         return not self._regression(self._live() & ~doubtful, True).frees(doubtful).any()
 
-    def drop_by_pairs(self) -> bool:
+    def drop_by_pairs(self, by_effects: bool = True) -> bool:
         """Those that the intercepts of any two factors predict. Whether there were any."""
         projection, count = self.problem.projection, len(self.certificates)
         size = len(self.origin.params)
         while found := separated.by_pairs(projection, self.sides, self._live(), size):
-            self._drop(found, True)
-            if len(projection.factors) == 1:
+            self._drop(found, by_effects)
+            if len(projection.factors) < 2:
                 break
         return len(self.certificates) > count
 
@@ -88,6 +92,7 @@ class PerfectRows:
             return False
         self._drop(found, held)
         if not held:
+            self.drop_by_pairs(False)  # the rows that are gone may have held some levels back
             flat = self._regression(self.effect_weights, False).on(self._live()).flat
             if flat.size:
                 self.flat = np.pad(flat, ((0, self.family.shaped), (0, 0)))
@@ -118,6 +123,7 @@ class PerfectRows:
 
     def _drop(self, certificate: Certificate, by_effects: bool) -> None:
         self.certificates.append(certificate)
+        self.cleared.clear()  # they may have been held by these rows
         given = 1.0 if self.weights is None else self.weights
         self.weights = np.multiply(given, ~certificate.rows, core.spacious(self.rows))
         if by_effects:
@@ -152,17 +158,31 @@ class PerfectRows:
         doubtful = self._doubtful(point) | outgoing
         if not (doubtful & ~self.cleared.get(held, np.False_)).any():
             return None
+        self.undecided += 1
+        if step is not None and self.undecided > 4 and self.undecided % 4:
+            return None  # a look costs as much as ten steps
         live = self._regression(self.weights, held)
-        if step is None:
-            guess, most = self._journey(point, held), outward.MOST_DIRECTIONS
+        still = live.on(live.rows & ~doubtful)
+        # If the firm rows fix the coefficients, only effects can move, and pairs have shown none.
+        if still.flat.size or not self.pairs_suffice:
+            most = outward.MOST_DIRECTIONS if step is None else outward.FEW_DIRECTIONS
+            guesses = self._guesses(live, point, step and step._replace(eta=moves), held)
+            try:
+                found = outward.certify(live, still, guesses, self.sides, most, len(point.params))
+            except outward.Undecided:
+                if step is None:
+                    raise
+                return None
         else:
-            guess, most = step._replace(eta=moves), outward.FEW_DIRECTIONS
-        try:
-            found = outward.certify(live, guess, self.sides, doubtful, most)
-        except outward.Undecided:
-            if step is None:
-                raise
-            return None
+            found = None
         if found is None:
             self.cleared[held] = doubtful
+        self.undecided = 0
         return found
+
+    def _guesses(
+        self, live: outward.Regression, point: Move, step: Move | None, held: bool
+    ) -> Iterator[Move]:
+        """At a path of separation. Rows far out do not steer a step, which may take them inward."""
+        yield step or self._journey(point, held)
+        yield live.fitted(point.eta, len(point.params))

@@ -44,6 +44,8 @@ class Certificate(NamedTuple):
 def by_pairs(projection: Projection, sides: Floats, live: Mask, size: int) -> Certificate | None:
     """Exact for two factors' intercepts. `sides` is 1 or -1 where a row gains without end, or 0."""
     factors = [projection.first, *projection.factors]
+    if len(factors) == 1:
+        return _by_levels(projection, sides, live, size)
     firsts = np.cumsum([0, 0, *(f.levels * (1 + len(f.slopes)) for f in factors[1:])])
     for (j, a), (k, b) in combinations(enumerate(factors), 2):
         if (depths := _depths(a, b, sides, live)) is None:
@@ -56,6 +58,15 @@ def by_pairs(projection: Projection, sides: Floats, live: Mask, size: int) -> Ce
             unknowns[firsts[j] : firsts[j] + a.levels] = up
         return Certificate(live & (eta != 0), Move(np.zeros(size), unknowns, eta))
     return None
+
+
+def _by_levels(projection: Projection, sides: Floats, live: Mask, size: int) -> Certificate | None:
+    """A lone factor's intercepts separate the levels whose rows are all on one side."""
+    codes = projection.first.codes
+    means = np.bincount(codes, sides * live) / np.bincount(codes, live).clip(1)
+    eta = core.taken(np.trunc(means), codes)
+    move = Move(np.zeros(size), np.zeros(0), eta)
+    return Certificate(live & (eta != 0), move) if eta.any() else None
 
 
 def _depths(a: AbsorbedFactor, b: AbsorbedFactor, sides: Floats, live: Mask) -> Floats | None:

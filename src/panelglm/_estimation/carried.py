@@ -38,27 +38,30 @@ def carried_along(
     def serves(point: Floats) -> bool:
         return bool(within.evaluate(point, GRADIENT)[0] >= target)
 
-    information = np.nan_to_num(within.evaluate(0.1 * path, EXPECTED)[2])
-    sizes, turn = np.linalg.eigh(information)
-    sizes = np.abs(sizes) + 1e-12 * np.abs(sizes).max() + 1e-100
     contrasts = model.layout.transform[: len(asked)] @ axes
-    moves, unsettled = (contrasts @ turn / sizes) @ turn.T, {}
+    supremum, moves, unsettled = found.supremum, contrasts, {}
+    if supremum is None:
+        information = np.nan_to_num(within.evaluate(0.1 * path, EXPECTED)[2])
+        sizes, turn = np.linalg.eigh(information)
+        sizes = np.abs(sizes) + 1e-12 * np.abs(sizes).max() + 1e-100
+        moves = (contrasts @ turn / sizes) @ turn.T
     for j in np.flatnonzero(asked):
         reached, variance = contrasts[j] @ path, contrasts[j] @ moves[j] + 1e-300
         move = moves[j] * (reached / variance)
-        carried[j] = serves(3 * (path - move))
-        if not (carried[j] or serves(path + 30 * move)):
+        carried[j] = not supremum and serves(3 * (path - move))
+        if supremum or not (carried[j] or serves(path + 30 * move)):
             carried[j], unsettled[j] = True, reached**2 / variance
     run = 0
     for j in sorted(unsettled, key=unsettled.__getitem__, reverse=True)[:MOST_SEARCHES]:
-        carried[j] = _held_maximum(model, within, contrasts[j]) >= target
+        free = np.ascontiguousarray(np.linalg.qr(contrasts[j, :, None], "complete")[0][:, 1:])
+        best = supremum(axes @ free) if supremum else _maximum(model, within, free)
+        carried[j] = best >= target
         if (run := (run + 1) * carried[j]) == MOST_CARRIED:
             break
     return carried
 
 
-def _held_maximum(model: Model, within: core.Objective, contrast: Floats) -> float:
-    free = np.ascontiguousarray(np.linalg.qr(contrast[:, None], "complete")[0][:, 1:])
+def _maximum(model: Model, within: core.Objective, free: Floats) -> float:
     start = np.zeros(free.shape[1])
     best = model.maximise(core.Mapped(within, free), start, polish=False, subsample=False)
     return -np.inf if best.status == INVALID else float(best.value)

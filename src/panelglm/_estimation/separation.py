@@ -4,6 +4,7 @@ The solver follows such a path until nothing is left to gain, by when the other 
 their limits. What remains is to find the directions in which the likelihood has gone flat.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ class Separation(NamedTuple):
     flat: Floats  # params by the directions that are flat
     distances: Floats  # how far the solver went along each
     found_in: tuple[core.Objective, Solution] | None = None  # if not in the fit's own objective
+    # Of the likelihood in some flat directions, where the objective is slow to follow a path.
+    supremum: Callable[[Floats], float] | None = None
 
 
 def _rows_as_light_as(rows: Rows, weight: float) -> int:

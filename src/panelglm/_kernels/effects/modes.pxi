@@ -179,6 +179,8 @@ cdef class ModeSum(BundleSum):
                 break
             scale = where(settled, 0.0, vmin(1.0, self.reach * (1 + attempt % 31) / longest))
             if attempt > 10 and is_unbounded(self.family.link) and not self.prior:
+                # Under steep slopes h is about straight for a long way, so the steps may double.
+                scale = where(settled, 0.0, vmax(scale, vmin(1.0, 2.0 * vabs(self.step[0]) / longest)))
                 # Where h is about -exp(b), each step is about 1 however far off the mode is: lengthen it.
                 scale = where(less(vabs(longest - 1.0), 1e-3), scale * (attempt - 10), scale)
             best = where(better, p.h[0], best)
