@@ -243,7 +243,7 @@ class Design:
 
     @property
     def has_codes(self) -> bool:
-        """Whether any column is a `Dummy`."""
+        """Whether any column is `Unwritten`."""
         for matrix in self.parts.values():  # noqa: SIM110 - a small fit would notice a generator
             if any_coded(matrix.columns):
                 return True

@@ -21,8 +21,29 @@ class CellCodes(NamedTuple):
     values: NDArray[np.float64] | None  # None for ones
 
 
-class Dummy(NDArrayOperatorsMixin):
-    """One cell's column. To NumPy it is an array, which is written out at each use."""
+class Unwritten(NDArrayOperatorsMixin):
+    """A column of codes. To NumPy it is an array, which is written out at each use."""
+
+    __slots__ = ()
+
+    def __getitem__(self, rows: Any) -> NDArray[np.float64]:
+        raise NotImplementedError
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
+        arrays = (own[:] if isinstance(own, Unwritten) else own for own in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self.__slots__:  # as pickle and NumPy probe for
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+
+class Dummy(Unwritten):
+    """One cell's column."""
 
     __slots__ = ("cells", "code")
 
@@ -37,17 +58,31 @@ class Dummy(NDArrayOperatorsMixin):
         inside = codes[rows] == self.code
         return inside.astype(float) if values is None else np.where(inside, values[rows], 0.0)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self[:], dtype)
 
-    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
-        arrays = (own[:] if isinstance(own, Dummy) else own for own in inputs)
-        return getattr(ufunc, method)(*arrays, **options)
+class Contrast(Unwritten):
+    """A weighted sum of the dummies of a factor's levels, which have these `codes`.
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in self.__slots__:  # as pickle and NumPy probe for
-            raise AttributeError(name)
-        return getattr(self[:], name)
+    Treatment contrasts would have the `dummy` in its place. The column named by `margin` is the
+    plain sum, if the model has it.
+    """
+
+    __slots__ = ("codes", "dummy", "margin", "weights")
+
+    def __init__(
+        self, dummy: Dummy, codes: NDArray[np.intp], weights: NDArray[np.float64], margin: str
+    ) -> None:
+        self.dummy, self.codes, self.weights, self.margin = dummy, codes, weights, margin
+
+    def __len__(self) -> int:
+        return len(self.dummy)
+
+    def __getitem__(self, rows: Any) -> NDArray[np.float64]:
+        codes, size, values = self.dummy.cells
+        table = np.bincount(self.codes, self.weights, size)
+        return table[codes[rows]] if values is None else table[codes[rows]] * values[rows]
+
+
+_UNWRITTEN = frozenset([Dummy, Contrast])
 
 
 def repay_codes_beside_effects(rows: int, dummies: int) -> bool:
@@ -61,7 +96,7 @@ def row_blocks(rows: int, width: int) -> list[slice]:
 
 
 def any_coded(columns: Sequence[Any]) -> bool:
-    return Dummy in map(type, columns)
+    return not _UNWRITTEN.isdisjoint(map(type, columns))
 
 
 def are_coded(columns: Sequence[Any]) -> NDArray[np.bool_]:
@@ -77,6 +112,14 @@ def by_cells(columns: Iterable[Any]) -> list[tuple[CellCodes, NDArray[np.intp]]]
                 found[key] = column.cells, np.full(column.cells.size, -1)
             found[key][1][column.code] = j
     return list(found.values())
+
+
+def without_contrasts(columns: tuple[Any, ...]) -> tuple[Any, ...]:
+    """They are written out, since no kernel takes them."""
+    if Contrast not in map(type, columns):
+        return columns
+    arrays = iter(written_out([own for own in columns if type(own) is Contrast]))
+    return tuple(next(arrays) if type(own) is Contrast else own for own in columns)
 
 
 def without_dummies(columns: Sequence[Any]) -> tuple[Any, ...]:
@@ -97,7 +140,7 @@ def written_out(columns: Sequence[Any]) -> tuple[NDArray[np.float64], ...]:
         raise DataError(
             f"This needs the {len(columns):,} columns written out, which would take "
             f"{size / 2**30:.1f} GB, and the limit is {MOST_BYTES >> 30} GB; absorb the largest "
-            "factor with fe(), and centre any numbers that interact with a factor."
+            "factor with fe(), or give it treatment contrasts."
         )
     return tuple(map(np.asarray, columns))
 
@@ -110,6 +153,9 @@ def join_columns(
 
     def column(own: tuple[Any, ...]) -> Any:
         first = own[0]
+        if type(first) is Contrast:
+            dummy = column(tuple(part.dummy for part in own))
+            return Contrast(dummy, first.codes, first.weights, first.margin)
         if type(first) is not Dummy:
             return join(list(own))
         if id(first.cells) not in joined:

@@ -99,6 +99,13 @@ CASES = [
     ("event ~ x + factor(g) + fe(id) + fe(t)", "binomial", {}),
     ("y ~ x + i(g, ref = 2):x + i(t, x, ref = 0):factor(third) + fe(id)", "gaussian", {}),
     ("count ~ x * i(g) + i(t, keep = c(2, 5)):i(third):poly(x, 2) + fe(id)", "poisson", {}),
+    ("y ~ x + C(g, sum) + fe(id) + fe(firm)", "gaussian", {}),
+    ("count ~ x * C(g, helmert) + C(region, sum) + fe(id)", "poisson", {}),
+    ("event ~ x + C(g, poly) + fe(id) + fe(t)", "binomial", {}),
+    ("count ~ x + factor(g) * year + fe(id)", "poisson", {}),
+    ("count ~ x + factor(region):year + fe(id) + fe(firm)", "poisson", {"vcov": "model"}),
+    ("y ~ x + factor(region) * year + fe(id)", "gaussian", {"vcov": "model"}),
+    ("y ~ x + factor(firm):year + fe(id) + fe(firm)", "gaussian", {}),
     ("event ~ factor(g) * x + fe(id)", "binomial", {"cluster": "t", "weights": "w"}),
     ("event ~ x + factor(g) + fe(id) + fe(firm)", "binomial", {"weights": "w"}),
     ("I(event * (g != 3)) ~ x + factor(g) + fe(id) + fe(t)", "binomial", {}),
@@ -119,6 +126,9 @@ GROUPED = [
     ("y ~ x + factor(g) + (1 | id) + (1 | firm)", "gaussian", {}),
     ("count ~ x + factor(g) + (1 | region / id)", "poisson", {}),
     ("count ~ x + factor(g) + (1 | id) + (1 | firm)", "poisson", {"quadrature": 1}),
+    ("y ~ x * C(g, sum) + (1 | id)", "gaussian", {}),
+    ("event ~ C(g, helmert) + factor(region):year + strata(id)", "binomial", {}),
+    ("count ~ x + C(g, sum) * t + gee(id)", "poisson", {}),
     ("count ~ x + factor(g) + gee(id)", "poisson", {}),
     ("count ~ x + factor(g) + I(g == 1) + gee(id, corstr = 'ar1', waves = t)", "negbin", {}),
     ("event ~ factor(g) * x + gee(id, corstr = 'unstructured', waves = t)", "binomial", {}),
@@ -168,6 +178,23 @@ def test_codes_without_fe(formula, family, options, keep_codes):
     keep_codes()
     for own, expected in zip(numbers(), dense, strict=True):
         assert_allclose(own, expected, rtol=2e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("coded", [False, True])
+@pytest.mark.parametrize(
+    ("formula", "family"),
+    [
+        ("y ~ x + factor(g) * {} + (1 | id)", "gaussian"),
+        ("count ~ x + C(g, sum) * {} + gee(id)", "poisson"),
+        ("y ~ x + factor(firm):{} + fe(id) + fe(firm)", "gaussian"),
+    ],
+)
+def test_trends_by_level_do_not_depend_on_the_origin(formula, family, coded, keep_codes):
+    expected = pg.fit(formula.format("t"), panel(), family).tidy().iloc[-8:][["estimate", "se"]]
+    if coded:
+        keep_codes()
+    fit = pg.fit(formula.format("year"), panel(), family)
+    assert_allclose(fit.tidy().iloc[-8:][["estimate", "se"]], expected, rtol=2e-5, atol=1e-7)
 
 
 MORE_THAN_UNITS = "event ~ x + factor(g) + fe(id) + fe(firm[w, t])", "binomial", {}
@@ -247,12 +274,18 @@ PANEL, FEW = {"panel": ("id", "t")}, {"cluster": "third", "vcov": "CR2"}
         ("count ~ factor(g) + gee(region)", "poisson", {}),
         ("count ~ factor(g) + gee(region, corstr = 'ar1')", "poisson", {}),
         ("y ~ i(g, ref = 0):x + fe(id)", "gaussian", {}),
+        ("y ~ C(g, poly)", "gaussian", {}),
+        ("count ~ C(g, sum) + fe(id)", "poisson", {}),
+        ("y ~ factor(g %% 125) * I(20240101 + t)", "gaussian", {}),
+        ("y ~ factor(g):I(20240101 + t)", "gaussian", {}),
+        ("count ~ factor(id %% 250):I(20240101 + t) + fe(id)", "poisson", {}),
     ],
 )
 def test_no_dummies_are_written_out(formula, family, options, monkeypatch):
     monkeypatch.setattr(_dummies, "BLOCK", 2**17)
-    monkeypatch.setattr(conditioned_likelihoods, "EXACT_ROWS", 30_000)
-    data = panel(3000, 10, 250)
+    monkeypatch.setattr(conditioned_likelihoods, "EXACT_ROWS", 45_000)
+    # Those units are long, and the kernel writes out one in each of up to eight lanes.
+    data = panel(4500 if "team" in formula else 3000, 10, 250)
     peak = peak_of(lambda: pg.fit(formula, data, family, threads=1, **options))
     assert peak < 0.5 * 8 * 250 * len(data)
 

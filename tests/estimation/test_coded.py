@@ -41,6 +41,18 @@ MODELS = [
     ("g ~ region + x + a + I(2 * x)", "gaussian", {"cluster": "id"}),
     ("g ~ a * year", "gaussian", {}),
     ("g ~ a * day", "gaussian", {}),  # too nearly collinear for cross-products
+    ("c ~ a + a:day", "poisson", {"cluster": "id"}),  # the first level has no dummy of its own
+    ("c ~ x + a:day", "poisson", {}),
+    ("g ~ region + a * day", "gaussian", {}),  # some of those dummies are aliased
+    ("g ~ C(a, sum) * day", "gaussian", {}),
+    ("c ~ x * C(a, helmert) + C(b, sum)", "poisson", {"cluster": "id"}),
+    ("g ~ C(w, sum) * C(a, poly) + x:C(a, poly) + x + I(2 * x)", "gaussian", {"vcov": "HC1"}),
+    ("g ~ 0 + C(w, sum) * C(a, sum)", "gaussian", {}),  # one name, for a dummy and for a contrast
+    ("g ~ region + C(a, sum)", "gaussian", {}),
+    ("rare ~ x + C(a, helmert)", "poisson", {}),
+    ("c ~ C(a, sum) | C(a, helmert)", "hurdle_poisson", {}),
+    ("o ~ x + C(a, sum)", "ordinal", {}),
+    ("o ~ x + C(a, sum)", "multinomial", {}),
     ("c ~ a * x + offset(x / 10)", "poisson", {"cluster": ["id", "year"]}),
     ("rare ~ x + a", "poisson", {}),
     ("c ~ x + a + b", "negbin", {"vcov": "HC1"}),
@@ -65,10 +77,11 @@ def test_codes_give_the_fit_of_dummies(data, monkeypatch, formula, family, optio
     np.testing.assert_allclose(predicted, plain.predict(data.head(50)), rtol=1e-5, atol=1e-6)
 
 
-def test_what_follows_a_fit_takes_codes(data, monkeypatch):
+@pytest.mark.parametrize("terms", ["a", "C(a, sum)", "C(a, helmert) * year"])
+def test_what_follows_a_fit_takes_codes(data, monkeypatch, terms):
     def results():
-        fit = pickle.loads(pickle.dumps(pg.fit("c ~ x + a + b", data, "poisson")))
-        many = pg.fit_many("c ~ x + a", data, "poisson", by="w")
+        fit = pickle.loads(pickle.dumps(pg.fit(f"c ~ x + {terms} + b", data, "poisson")))
+        many = pg.fit_many(f"c ~ x + {terms}", data, "poisson", by="w")
         yield from (fit.margins(), fit.drop1(), fit.anova(), fit.tests(), many.coef, many.se)
         yield from (fit.predict(data.head(), interval=0.95), fit.bootstrap(4, seed=1).draws)
 
@@ -78,9 +91,19 @@ def test_what_follows_a_fit_takes_codes(data, monkeypatch):
         pd.testing.assert_frame_equal(own, plain, rtol=1e-5, atol=1e-7)
 
 
-def test_partitions_share_their_codes(data):
+@pytest.mark.parametrize("terms", ["a * day", "a + a:day", "C(a, sum) * day"])
+def test_dates_times_a_factor_predict_as_days_do(data, terms):
+    dated, counted = (
+        pg.fit(f"c ~ {terms}", own, "poisson").predict(own.head(40), interval=0.95)
+        for own in (data, data.assign(day=data.day - 20240101))
+    )
+    pd.testing.assert_frame_equal(dated, counted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("terms", ["region + a * x", "C(a, sum) * day"])
+def test_partitions_share_their_codes(data, terms):
     frame = pytest.importorskip("dask.dataframe").from_pandas(data, npartitions=3)
-    whole, parts = (pg.fit("c ~ region + a * x", own, "poisson") for own in (data, frame))
+    whole, parts = (pg.fit(f"c ~ {terms}", own, "poisson") for own in (data, frame))
     pd.testing.assert_frame_equal(whole.tidy(), parts.tidy(), rtol=1e-5, atol=1e-7)
 
 

@@ -250,7 +250,7 @@ def test_size_limits():
     for right, message in [
         ("factor(id)", r"fe\(id\)"),
         ("factor(a):factor(b)", "90,000 columns"),
-        ("C(b, helmert)", "13.4 GB"),
+        ("poly(a, 9):poly(b, 9):poly(id, 9)", "10.9 GB"),
     ]:
         with pytest.raises(DataError, match=message):
             build_design(f"y ~ {right}", table)

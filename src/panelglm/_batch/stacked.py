@@ -14,7 +14,7 @@ import numpy as np
 
 from panelglm._batch.stack import Stack, split_by_runs
 from panelglm._design import MAIN, Design, Floats, Grouping, Ints
-from panelglm._dummies import Dummy
+from panelglm._dummies import Unwritten
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.layout import Bases
 from panelglm._estimation.solve import Search, Solution, some
@@ -42,7 +42,7 @@ def _rescaled(stack: Stack) -> tuple[Design, tuple[Floats, Floats] | None]:
     sample = starts[:-1:step] + SAMPLED % sizes[::step]
     scaling = None
     for j, column in enumerate(columns):
-        if isinstance(column, Dummy):
+        if isinstance(column, Unwritten):
             continue
         values = column[sample]
         ranges = values.max(axis=0) - values.min(axis=0)
@@ -87,8 +87,8 @@ class Stacked(InMemory):
     def level_count(self, grouping: Grouping) -> ByFit:
         return np.diff(self.rows.reduce(grouping.codes, np.maximum), prepend=-1)
 
-    def bases(self, parameters: Parameters) -> Bases:
-        bases = super().bases(parameters)
+    def bases(self, parameters: Parameters, recode: bool = True) -> Bases:
+        bases = super().bases(parameters, recode and self.scaling is None)
         if self.scaling is not None:
             main = bases[MAIN]
             transform = core.unscaling(*self.scaling, main.intercept) @ main.transform

@@ -17,6 +17,8 @@ from panelglm._estimation.coded import CodedColumns
 from panelglm._estimation.score_sums import LongScores, by_code
 from panelglm._kernels import core
 
+FAINT, LOST = 1e-3, 1e-8  # shares of a column's square; below the second it is screened
+
 
 class SparseColumns:
     """Z = [X D]: the model's columns, and then the dummies of every factor but the groups."""
@@ -74,7 +76,15 @@ class ColumnsLeft:
         if len(right):
             solved = equations_under(projection, weights).reduced.solved
             self.unknowns = solved(np.ascontiguousarray(right.T), 1e-22 * self.squares, 1e-18).T
-            self.products = self.products - right.T @ self.unknowns
+            before, self.products = (
+                self.products.diagonal(),
+                self.products - right.T @ self.unknowns,
+            )
+            # Where little is left, an error in U would show. From the rows, only its square does.
+            share = self.products.diagonal() / np.where(before > 0, before, np.inf)
+            for j in np.flatnonzero((share > LOST) & (share < FAINT)):
+                column = self.times(1.0 * (np.arange(size) == j))
+                self.products[j] = self.products[:, j] = self.sums(weights * column)
         self.products = (self.products + self.products.T) / 2
 
     def _by_groups(self, values: Floats) -> Floats:

@@ -33,15 +33,19 @@ from panelglm._options import SAMPLING, Options
 from panelglm._parameters import Parameters
 from panelglm._rows import ByFit, Outcome
 
+FEW_DIGITS = 1e-4  # a pivot at which the search's differenced information keeps too few
+
 
 def restricted_constant(model: Model) -> ByFit:
     """What integrating over the user's coefficients, not the solver's, adds to REML."""
     count, aliased = model.layout.coefficients, model.layout.aliased
     transform = model.layout.transform[..., : model.parameters.count, :count]
-    if aliased is None:  # unscreened columns are only centred and scaled
-        log_det = np.add.reduce(np.log(transform.diagonal(0, -2, -1)), -1)
-    else:
+    if aliased is not None:
         log_det = np.linalg.slogdet(transform[~aliased])[1]
+    elif any(own.recoding for own in model.layout.bases.values()):
+        log_det = np.linalg.slogdet(transform)[1]
+    else:  # the columns are only centred and scaled
+        log_det = np.add.reduce(np.log(transform.diagonal(0, -2, -1)), -1)
     return log_det + count * math.log(2 * math.pi) / 2
 
 
@@ -149,7 +153,10 @@ class Linear(Mixed):
         """The coefficients' is given the variances, as lmer's is."""
         count, inverse = model.layout.coefficients, solution.inverse.copy()
         inverse[..., :count, :] = inverse[..., :count] = 0.0
-        inverse[..., :count, :count] = core.invert(solution.information[..., :count, :count])
+        information = solution.information
+        if some(solution.least_pivot < FEW_DIGITS):
+            information = model.data.evaluate(self.criterion(model), solution.params, OBSERVED)[2]
+        inverse[..., :count, :count] = core.invert(information[..., :count, :count])
         return inverse
 
     @abstractmethod

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._design import Floats, Mask, Matrix
-from panelglm._dummies import Dummy, any_coded, are_coded, by_cells, written_out
+from panelglm._dummies import Dummy, any_coded, are_coded, by_cells, without_contrasts, written_out
+from panelglm._estimation.recoding import ROUNDING, Recoding
 from panelglm._kernels import core
 
 ALIASED = 1e-8  # of a column's spread; what is left of one that is less than this adds nothing
 NEARLY_COLLINEAR = 1e-2  # the same; from here the columns are made orthogonal
 SUSPECT = 1e-7  # of a column's square; if less is new, cross-products cannot say how much
-ROUNDING = 1e-13  # of its size
 SUMS_A_ROW = 8  # of a sketch; with few, the lone rows of two levels might meet in all of them
 
 Scaling = tuple[Floats, Floats]  # each column's centre and reciprocal scale
@@ -27,14 +27,22 @@ class Basis(NamedTuple):
     transform: Floats  # the user's coefficients from those of the basis
     aliased: Mask | None = None  # over the user's coefficients; None until they are screened
     mixture: "tuple[Basis, Floats] | None" = None  # the columns are these sums of that basis's
+    recoding: Recoding | None = None  # of the design's columns, before all else
 
     def columns(self, given: tuple[Floats, ...]) -> tuple[Floats, ...]:
         """From the design's."""
         if self.mixture is not None:
             return self.mixture[0].mixed(given, self.mixture[1])
+        given = without_contrasts(given) if self.recoding is None else self.recoding.columns(given)
         if self.aliased is None:
             return given
         return tuple(given[j] for j in np.flatnonzero(~self.aliased[self.intercept :]))
+
+    def keeping(self, present: Mask) -> "Basis":
+        """With the other coefficients aliased."""
+        own = present[self.intercept :]
+        kept = self.centre[own], self.scale[own], self.intercept, self.transform[:, present]
+        return Basis(*kept, ~present, recoding=self.recoding)
 
     def mixed(self, given: tuple[Floats, ...], mixing: Floats) -> tuple[Floats, ...]:
         """Sums of the standardised columns. A dummy that one of them only restores stays a code."""
@@ -137,9 +145,7 @@ def screened_basis(
     floors = ALIASED * norms + ROUNDING * np.abs(plain.centre * plain.scale) * root
     kept, triangle = _independent(products.triangle[first:, first:], floors)
     present = np.concatenate([np.ones(int(intercept), bool), kept])
-    basis = Basis(
-        plain.centre[kept], plain.scale[kept], intercept, plain.transform[:, present], ~present
-    )
+    basis = plain.keeping(present)
     if not (np.diag(triangle) < NEARLY_COLLINEAR * norms[kept]).any():
         return basis
     step = np.eye(present.sum())
@@ -158,16 +164,17 @@ def _around_codes(
 ) -> Floats | None:
     """A mixing that makes only the other columns orthogonal, to the coded ones and to each other.
 
-    None if there are no codes, or they are nearly collinear among themselves.
+    A coded column that is nearly a sum of earlier ones counts among the others. None without codes.
     """
     order, count = np.argsort(~coded, kind="stable"), np.count_nonzero(coded)
     if not count:
         return None
-    triangle = np.asarray(np.linalg.qr(triangle[:, order], "r"))
-    if (triangle.diagonal()[:count] ** 2 < SUSPECT * norms[coded] ** 2).any():
-        return None
+    ordered = np.asarray(np.linalg.qr(triangle[:, order], "r"))
+    if not (apart := ordered.diagonal()[:count] ** 2 >= SUSPECT * norms[coded] ** 2).all():
+        fewer = np.isin(np.arange(len(coded)), order[:count][apart])
+        return _around_codes(triangle, norms, fewer, scale, root)
     mixing = np.diag(1 / scale)
-    mixing[np.ix_(order, order[count:])] = np.linalg.inv(triangle)[:, count:] * root
+    mixing[np.ix_(order, order[count:])] = np.linalg.inv(ordered)[:, count:] * root
     return mixing
 
 

@@ -186,7 +186,4 @@ def without_aliased(
                 break
         else:
             return None
-    own = kept[plain.intercept :]
-    return Basis(
-        plain.centre[own], plain.scale[own], plain.intercept, plain.transform[:, kept], ~kept
-    )
+    return plain.keeping(kept)

@@ -11,9 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from panelglm._design import Design, Floats, Grouping, Parts, copied
-from panelglm._dummies import any_coded
+from panelglm._dummies import any_coded, without_contrasts
 from panelglm._estimation.basis import Basis, Scaling, coded_scaling, merge_scalings, standard_basis
 from panelglm._estimation.layout import Bases
+from panelglm._estimation.recoding import Recoding, recoded
 from panelglm._estimation.solve import MANY_ROWS, Search, Solution, maximise
 from panelglm._kernels import core
 from panelglm._parameters import Parameters
@@ -76,12 +77,20 @@ class Data(ABC):
         """From the partitions' arrays by group, one in the order of all the groups."""
         return np.concatenate(parts)
 
-    def bases(self, parameters: Parameters) -> Bases:
+    def bases(self, parameters: Parameters, recode: bool = True) -> Bases:
+        """Without `recode`, each has the user's own columns."""
         bases = {}
         for part, intercept, _ in parameters.widths:
             centred = intercept or self.design.part(part).intercept
-            scaling = self.over_rows(scaling_of, part, centred, merge=merge_scalings)
-            bases[part] = standard_basis(scaling, intercept)
+            coded = recode and any_coded(self.design.part(part).columns)
+            found = recoded(self.design, part, centred, self.over_rows) if coded else None
+            recoding = None if found is None else found[0]
+            scaling = self.over_rows(scaling_of, part, centred, recoding, merge=merge_scalings)
+            basis = bases[part] = standard_basis(scaling, intercept)
+            if found is not None:
+                own = slice(not intercept, None)
+                transform = found[1][own, own] @ basis.transform
+                bases[part] = basis._replace(transform=transform, recoding=recoding)
         return bases
 
     def singles_out(self, condition: ByFit) -> bool:
@@ -114,9 +123,11 @@ class Data(ABC):
         return objective.evaluate(params, order)
 
 
-def scaling_of(rows: Rows, part: str, centred: bool, basis: Basis | None = None) -> Scaling:
+def scaling_of(
+    rows: Rows, part: str, centred: bool, basis: Basis | Recoding | None = None
+) -> Scaling:
     columns = rows.design.part(part).columns
-    columns = columns if basis is None else basis.columns(columns)
+    columns = without_contrasts(columns) if basis is None else basis.columns(columns)
     return (
         coded_scaling(columns, centred)
         if any_coded(columns)

@@ -69,10 +69,10 @@ def estimate(model: Model) -> tuple[Model, Solution, Estimates]:
         check_request(model)
     search = penalised_search if model.options.firth else model.effects.search
     try:
-        found = search(model)
+        return finish(search(model))
     except Collinear:
-        found = search(model.but(bases=model.screened_bases()))
-    return finish(found)
+        model = model.but(bases=model.screened_bases())
+    return finish(search(model))
 
 
 def finish(found: Found) -> tuple[Model, Solution, Estimates]:
@@ -168,6 +168,8 @@ def _settle(found: Found) -> tuple[Model, Solution, Separation | None]:
         )
     model, separation = at_its_limit(model, found)
     if separation is not None:
+        if model.to_screen and separation.unidentified.any():
+            raise Collinear  # as columns may nearly be, though no single pivot was small
         at_limit = predicts_perfectly(model, solution) or _is_level(found)
         status = CONVERGED if at_limit else solution.status
         return model, solution._replace(status=status, inverse=separation.inverse), separation

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask
-from panelglm._dummies import any_coded
+from panelglm._dummies import any_coded, in_rows
 from panelglm._estimation.coded import independent_columns, least_squares
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.layout import Layout
@@ -138,7 +138,7 @@ def _has_full_rank(model: Model, part: str, removed: tuple[Grouping, ...], rows:
     if not len(rows) or sum(own.count for own in removed[1:]) > MOST_DUMMIES:
         return False
     basis, columns = model.layout.bases[part], model.design.part(part).columns
-    x = basis.standardised(tuple(column[rows] for column in columns))
+    x = basis.standardised(in_rows(columns, rows))
     x = np.vstack([np.ones(len(rows)), x]) if basis.intercept else x
     x /= np.linalg.norm(x, axis=1)[:, None] + 1e-300
     if removed:

@@ -173,12 +173,16 @@ class Model:
         for part, plain in reversed(self.layout.bases.items()):
             before = {k: own for k, own in bases.items() if k in thresholds and len(own.centre)}
             bases[part] = self._screened(part, plain, before if part == MAIN else {})
+        # Recoding shares a coefficient out, and an aliased one must stay at zero.
+        if any(own.recoding and own.transform[own.aliased].any() for own in bases.values()):
+            return self.but(bases=self.data.bases(self.parameters, recode=False)).screened_bases()
         return dict(reversed(bases.items()))
 
     def _screened(self, part: str, plain: Basis, before: Bases) -> Basis:
         if not len(plain.centre):
             return plain._replace(aliased=plain.transform.diagonal() == 0)
-        coded = are_coded(self.design.part(part).columns)
+        given = self.design.part(part).columns
+        coded = are_coded(given if plain.recoding is None else plain.recoding.columns(given))
         dense = not coded.any()
         # On many rows the kernel's passes are quicker than QR, but they remove no intercepts.
         quicker = self.design.rows >= MANY_ROWS and self.effects.own_intercept

@@ -102,6 +102,7 @@ def cancels(model: Model, solution: Solution) -> bool:
         return False
     return any(
         own.mixture is not None
+        or (own.recoding is not None and own.recoding.origins)
         or max(map(abs, (own.centre * own.scale).tolist()), default=0.0) ** 2
         > MOST_LOSS * solution.least_pivot
         for own in model.layout.bases.values()

@@ -12,6 +12,7 @@ from itertools import product
 import numpy as np
 
 from panelglm._design import Floats
+from panelglm._dummies import in_rows
 from panelglm._estimation.basis import Basis
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import ROUGH, Solution, greatest, negated, some
@@ -102,12 +103,12 @@ def _glance(rows: Rows, part: str, basis: Basis) -> Floats:
     given, starts = rows.design.part(part).columns, rows.starts
     if starts is None:
         step = max(rows.design.rows // GLANCE, 1)
-        return basis.standardised(tuple([own[::step] for own in given]))[:, None]
+        return basis.standardised(in_rows(given, slice(None, None, step)))[:, None]
     sizes = np.diff(starts)[:, None]
     steps = np.maximum(sizes // GLANCE, 1)
     offsets = steps * np.arange((-(-sizes // steps)).max())
     chosen = (starts[:-1, None] + np.minimum(offsets, sizes - 1)).ravel()
-    columns = basis.standardised(tuple(own[chosen] for own in given))
+    columns = basis.standardised(in_rows(given, chosen))
     return np.where(offsets < sizes, columns.reshape(-1, *offsets.shape), np.nan)
 
 

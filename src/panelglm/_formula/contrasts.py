@@ -1,10 +1,12 @@
 """The contrasts that C() may name, as R's contr.sum, contr.helmert and contr.poly give them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from .._design import Floats
+from .._design import INTERCEPT, Floats
+from .._dummies import CellCodes, Contrast, Dummy
 from .values import ColumnSet, Factor
 
 
@@ -44,4 +46,9 @@ def contrast_columns(factor: Factor, contrast: str) -> Contrasts:
     suffixes = [str(k) for k in range(1, count)]
     if contrast == "poly":
         suffixes = [".L", ".Q", ".C", *(f"^{k}" for k in range(4, count))][: count - 1]
-    return Contrasts([row[factor.codes] for row in _MATRICES[contrast](count)], suffixes)
+    cells, levels = CellCodes(factor.codes.astype(np.int32), count, None), np.arange(count)
+    columns: Any = [
+        Contrast(Dummy(cells, k), levels, weights, INTERCEPT)
+        for k, weights in enumerate(_MATRICES[contrast](count), 1)
+    ]
+    return Contrasts(columns, suffixes)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._design import Floats, Matrix
-from .._dummies import MOST_BYTES, CellCodes, Dummy, repay_codes_beside_effects
+from .._dummies import MOST_BYTES, CellCodes, Contrast, Dummy, repay_codes_beside_effects
 from .._errors import DataError
 from .contrasts import Contrasts, contrast_columns
 from .frame import Frame
@@ -88,7 +88,6 @@ def _coding(node: Node, value: Factor | ColumnSet, contrasted: bool) -> Coding:
         check_levels(node.label, value, dropping_first=contrasted)
         if not contrasted or (contrast := contrast_of(node)) == "treatment":
             return Coding(node.label, value, int(contrasted), count - contrasted)
-        check_size(len(value.codes), count - 1, node.label)
         value = contrast_columns(value, contrast)
     elif contrasted and _is_exhaustive(value):
         value = replace(value, columns=value.columns[1:], suffixes=value.suffixes[1:])
@@ -105,7 +104,8 @@ def _shares_rows(value: Factor | ColumnSet) -> bool:
 
 def _cells(codings: list[Coding]) -> int:
     """How many of a term's columns share the rows out."""
-    return _width([own for own in codings if _shares_rows(own.value)])
+    contrasts = [own.width for own in codings if isinstance(own.value, Contrasts)]
+    return _width([own for own in codings if _shares_rows(own.value)]) * max(contrasts, default=1)
 
 
 def _kept_as_codes(frame: Frame, coded: TermCodings) -> list[str]:
@@ -141,7 +141,7 @@ def make_matrix(frame: Frame, coded: TermCodings, intercept: bool, offset: Float
             columns += first.columns if label in as_codes else map(np.asarray, first.columns)
         else:
             names += _names(codings)
-            columns += (_dummies if label in as_codes else _products)(frame, label, codings)
+            columns += (_coded if label in as_codes else _products)(frame, label, codings)
         factors += [label] * any(isinstance(own.value, _OF_FACTORS) for own in codings)
         terms[label] = range(start, len(columns))
     if len(set(names)) < len(names):
@@ -168,6 +168,27 @@ def _product(frame: Frame, label: str, columns: list[Floats]) -> Floats:
         values = np.asarray(reduce(np.multiply, columns))
     frame.check_finite(label, values)
     return values
+
+
+def _coded(frame: Frame, label: str, codings: list[Coding]) -> list[Any]:
+    """As `_products`. The widest contrasts are sums of dummies, and any others count as numbers."""
+    widths = [own.width * isinstance(own.value, Contrasts) for own in codings]
+    if not any(widths):
+        return _dummies(frame, label, codings)
+    k = int(np.argmax(widths))
+    before, chosen, after = codings[:k], codings[k], codings[k + 1 :]
+    contrasts: Any = chosen.value.columns  # type: ignore[union-attr]
+    levels = Factor(contrasts[0].dummy.cells.codes, contrasts[0].codes)
+    every = Coding(chosen.label, levels, 0, chosen.width + 1)
+    dummies, margins = _dummies(frame, label, [*before, every, *after]), _names(before + after)
+    stride = _width(before)
+    # For each combination of the other variables, the positions of the levels' dummies.
+    places = np.arange(len(dummies)).reshape(-1, every.width, stride)
+    codes = np.array([own.code for own in dummies])[places]
+    return [
+        Contrast(dummies[places[b, j, a]], codes[b, :, a], own.weights, margins[b * stride + a])
+        for b, (j, own), a in product(range(len(places)), enumerate(contrasts, 1), range(stride))
+    ]
 
 
 def _dummies(frame: Frame, label: str, codings: list[Coding]) -> list[Any]:
@@ -211,7 +232,9 @@ def _products(frame: Frame, label: str, codings: list[Coding]) -> list[Floats]:
         if isinstance(value, Factor):
             factors.append((value, skipped, width))
         else:
-            numeric.append([(k * width, column) for k, column in enumerate(value.columns)])
+            numeric.append(
+                [(k * width, np.asarray(column)) for k, column in enumerate(value.columns)]
+            )
         width *= count
     result = np.zeros((width, frame.rows))
     if factors:

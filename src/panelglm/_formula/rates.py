@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._design import Design, Floats, Mask, Matrix
-from .._dummies import Dummy, any_coded
+from .._dummies import Dummy, Unwritten, any_coded
 from .derivatives import Moving, Rate, Rates, derivative
 from .evaluate import evaluate
 from .frame import Frame
@@ -28,7 +28,7 @@ class MatrixRates(NamedTuple):
         if not any_coded(tuple(rates)):
             return sum((slopes[j] * rate for j, rate in self.columns.items()), offset)
         columns: Any = tuple(rates)
-        rows = next(len(column) for column in columns if isinstance(column, Dummy))
+        rows = next(len(column) for column in columns if isinstance(column, Unwritten))
         return Matrix((), columns, False, {}).linear(slopes[list(self.columns)], rows) + offset
 
     def size(self, slopes: Floats) -> Rate:

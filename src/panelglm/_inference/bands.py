@@ -195,8 +195,14 @@ def _widths(
 
 
 def _on_codes(fitted: Fitted, design: Design) -> bool:
-    """Random effects have errors of their own, and make each row's gradient dense."""
-    return design.has_codes and not design.random and fitted.estimates.covariance.unknown is None
+    """Random effects have errors of their own, and make each row's gradient dense. A factor times
+    a number that is far from zero needs the digits that only a factored covariance keeps.
+    """
+    covariance = fitted.estimates.covariance
+    if not design.has_codes or design.random or covariance.unknown is not None:
+        return False
+    sets = (cells for part in design.parts.values() for cells, _ in by_cells(part.columns))
+    return covariance.factored is None or all(cells.values is None for cells in sets)
 
 
 def _coded_variances(whole: Covariance, slopes: list[Slope], level: int) -> Floats:

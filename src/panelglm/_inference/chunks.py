@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from panelglm._design import Design, Floats, Ints, Mask
-from panelglm._dummies import Dummy, by_cells
+from panelglm._dummies import Contrast, Dummy, by_cells
 from panelglm._formula.derivatives import Rate
 from panelglm._inference.absorbed_slopes import AbsorbedSlopes
 from panelglm._inference.delta import Slope
@@ -71,8 +71,8 @@ class Chunk:
         for values, columns, positions, _ in slopes:
             dense = {}
             for column, j in zip(columns, positions, strict=True):
-                if isinstance(column, np.ndarray):
-                    dense[j] = column
+                if isinstance(column, np.ndarray | Contrast):
+                    dense[j] = np.asarray(column)
                 elif not isinstance(column, Dummy):
                     gradient[..., j] += self.total(values) * column
             if self.codes is not None:

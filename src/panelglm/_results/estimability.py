@@ -78,7 +78,7 @@ def null_vectors(fitted: Fitted) -> dict[str, Floats]:
     model = fitted.model()
     screened = model.layout.bases.items()
     lost = {p: b.aliased for p, b in screened if b.aliased is not None and b.aliased.any()}
-    plain = model.but(bases=model.data.bases(model.parameters)) if lost else model
+    plain = model.but(bases=model.data.bases(model.parameters, recode=False)) if lost else model
     return {part: _null_vector(plain, part, lost) for part in lost}
 
 

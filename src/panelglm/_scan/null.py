@@ -53,6 +53,7 @@ def _wider(basis: Basis, count: int) -> Basis:
         block_diagonal([basis.transform, same]),
         None if aliased is None else np.append(aliased, np.zeros(count, bool)),
         mixture and (_wider(mixture[0], count), block_diagonal([mixture[1], same])),
+        basis.recoding,
     )
 
 

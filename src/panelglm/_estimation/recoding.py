@@ -1,0 +1,154 @@
+"""Coded columns that suit the solver better than the user's, and span the same.
+
+Contrasts give way to treatment dummies, which are sparse. A factor times a number that is far from
+zero nearly repeats the factor's own dummies, so the number is measured from an origin in each cell.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from panelglm._design import INTERCEPT, MAIN, Design, Floats, Grouping, Ints, Mask, Matrix
+from panelglm._dummies import Contrast, Dummy, by_cells
+from panelglm._kernels import core
+from panelglm._rows import Rows
+
+FAR = 100  # ranges of a cell's numbers, from zero
+ROUNDING = 1e-13  # of a column's size
+
+OverRows = Callable[..., Any]  # `Data.over_rows`
+
+
+class Recoding(NamedTuple):
+    contrasts: list[int]  # their positions
+    origins: dict[int, float]  # by position
+
+    def columns(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        columns = list(given)
+        for j in self.contrasts:
+            columns[j] = columns[j].dummy
+        for cells, positions in by_cells(columns) if self.origins else ():
+            moved = np.isin(positions, list(self.origins))
+            if cells.values is not None and moved.any():
+                origins = np.array([self.origins.get(j, 0.0) for j in positions.tolist()])
+                values = np.where(moved[cells.codes], cells.values - origins[cells.codes], 0.0)
+                own = cells._replace(values=values)
+                for code in np.flatnonzero(moved).tolist():
+                    columns[positions[code]] = Dummy(own, code)
+        return tuple(columns)
+
+
+def recoded(
+    design: Design, part: str, centred: bool, over_rows: OverRows
+) -> tuple[Recoding, Floats] | None:
+    """And the user's coefficients from those of the new columns, both with an intercept first."""
+    matrix, back = design.part(part), None
+    recoding = Recoding([j for j, own in enumerate(matrix.columns) if type(own) is Contrast], {})
+    if recoding.contrasts:
+        if not over_rows(_has_margins, part, centred, merge=all):
+            return None
+        back = _from_treatment(matrix, recoding)
+    columns = recoding.columns(matrix.columns)
+    if any(cells.values is not None for cells, _ in by_cells(columns)):
+        origins, margins = _origins(design, part, recoding, over_rows)
+        if origins:
+            recoding = recoding._replace(origins=origins)
+            back = np.eye(1 + len(columns)) if back is None else back
+            for j, margin in margins.items():
+                back[:, 1 + j] -= origins[j] * back[:, 1 + margin]
+    return None if back is None else (recoding, back)
+
+
+def _has_margins(rows: Rows, part: str, centred: bool) -> bool:
+    """Whether each contrast has all its fellows, and the model has the sum of their dummies."""
+    matrix, checked = rows.design.part(part), set()
+    named: dict[str, Any] = dict(zip(matrix.names, matrix.columns, strict=True))
+    named |= {INTERCEPT: 1.0} if centred else {}
+    contrasts = [own for own in named.values() if isinstance(own, Contrast)]
+    present = {id(cells): at >= 0 for cells, at in by_cells(own.dummy for own in contrasts)}
+    for own in contrasts:
+        if (key := (id(own.dummy.cells), own.margin)) not in checked:
+            if own.margin not in named or not present[key[0]][own.codes[1:]].all():
+                return False
+            total = Contrast(own.dummy, own.codes, np.ones(len(own.codes)), own.margin)
+            if not np.allclose(total, named[own.margin], rtol=ROUNDING, atol=0):
+                return False
+            checked.add(key)
+    return True
+
+
+def _from_treatment(matrix: Matrix, recoding: Recoding) -> Floats:
+    """A contrast is its first weight times its margin, and what the others add times dummies."""
+    columns: Any = matrix.columns
+    places = {name: j for j, name in enumerate((INTERCEPT, *matrix.names))}
+    positions = {id(cells): 1 + at for cells, at in by_cells(recoding.columns(columns))}
+    by_dummies, less_margins = np.eye(len(places)), np.eye(len(places))
+    for j in recoding.contrasts:
+        own = columns[j]
+        dummies = positions[id(own.dummy.cells)][own.codes[1:]]
+        by_dummies[dummies, 1 + j] = own.weights[1:] - own.weights[0]
+        less_margins[places[own.margin], 1 + j] = -own.weights[0]
+    return np.asarray(np.linalg.solve(by_dummies.T, less_margins.T).T, float)
+
+
+def _origins(
+    design: Design, part: str, recoding: Recoding, over_rows: OverRows
+) -> tuple[dict[int, float], dict[int, int]]:
+    """Of the columns that may have one; and the dummy that makes up for it, unless effects do."""
+    depth, high = over_rows(_ends, part, recoding, merge=np.maximum.reduce)
+    with np.errstate(invalid="ignore"):
+        ranges, middles = high + depth, (high - depth) / 2
+    far = (np.abs(middles) > FAR * ranges) & (ranges > ROUNDING * np.abs(middles))
+    if not far.any():
+        return {}, {}
+    far |= ranges == 0
+    absorbed = np.zeros(len(far), bool)
+    if part == MAIN and _eliminated(design):
+        absorbed = over_rows(_hold_whole_groups, recoding, merge=np.logical_and.reduce)
+    shared = over_rows(_shared_rows, part, recoding)
+    same = np.triu((shared == shared.diagonal()) & (shared == shared.diagonal()[:, None]), 1)
+    same[np.isfinite(high)] = False  # those have numbers of their own
+    margins = {j: int(same[:, j].argmax()) for j in _places(far & ~absorbed & same.any(axis=0))}
+    return {j: middles[j] for j in [*margins, *_places(far & absorbed)]}, margins
+
+
+def _places(chosen: Mask) -> list[int]:
+    return np.flatnonzero(chosen).tolist()
+
+
+def _eliminated(design: Design) -> Grouping | None:
+    """The factor whose intercepts take up whatever the columns leave."""
+    return design.absorbed_by_size[0] if design.absorbed else design.strata
+
+
+def _ends(rows: Rows, part: str, recoding: Recoding) -> Floats:
+    """By column, minus the least of the numbers in its cell, and the greatest."""
+    columns = recoding.columns(rows.design.part(part).columns)
+    ends = np.full((2, len(columns) + 1), -np.inf)
+    for (codes, size, values), positions in by_cells(columns):
+        if values is not None:
+            low, high = core.level_ranges(np.array(values), None, codes.astype(np.intp), size)
+            ends[:, positions] = -low, high
+    return ends[:, :-1]
+
+
+def _hold_whole_groups(rows: Rows, recoding: Recoding) -> Mask:
+    columns, groups = recoding.columns(rows.design.main.columns), _eliminated(rows.design)
+    assert groups is not None
+    whole = np.ones(len(columns) + 1, bool)
+    for (codes, _, _), positions in by_cells(columns):
+        usual = groups.owners(codes.astype(np.intp))[groups.codes]
+        astray = usual != codes
+        whole[positions[codes[astray]]] = whole[positions[usual[astray]]] = False
+    return whole[:-1]
+
+
+def _shared_rows(rows: Rows, part: str, recoding: Recoding) -> Ints:
+    """How many lie in the cells of both of two columns."""
+    columns = recoding.columns(rows.design.part(part).columns)
+    counts = np.zeros((len(columns) + 1, len(columns) + 1), np.intp)
+    for (one, at), (other, beside) in product(by_cells(columns), repeat=2):
+        np.add.at(counts, (at[one.codes], beside[other.codes]), 1)
+    return counts[:-1, :-1]
