@@ -244,7 +244,8 @@ def test_compressed_text(tmp_path, suffix, copies):
 @pytest.mark.parametrize("name", ["data.csv", "data.bin", "data.dta.gz"])
 @pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
 def test_a_binary_file_is_not_blamed_on_its_encoding(tmp_path, name, encoding):
-    (tmp_path / name).write_bytes(gzip.compress(CLEAN.encode()))
+    EXPECTED[["wage"]].to_stata(tmp_path / "data.dta.gz")
+    (tmp_path / "data.dta.gz").rename(tmp_path / name)
     with pytest.raises(DataError, match="compressed") as caught:
         read(tmp_path / name, encoding)
     assert "encoding=" not in str(caught.value)
@@ -312,6 +313,7 @@ UNTIDY = {
     "a space follows each": LONG.replace(",", ", "),
     "lines end with a space": LONG.replace(",", " ").replace("\n", " \n"),
     "empty rows within": LONG.replace("\n250,", "\n,,,\n,,,\n250,"),
+    "an empty row first": NAMES + "\n,,,\n" + ROWS,
     "many empty rows below": LONG + ",,,\n" * 2000,
 }
 
@@ -366,6 +368,15 @@ def test_an_untidy_file_is_not_read_row_by_row(load, monkeypatch, name, pyarrow)
         monkeypatch.setattr("panelglm._files._clean.find_spec", lambda name: None)
     monkeypatch.delattr("panelglm._files._table.WrittenTable.from_rows")
     assert_frame_equal(load(UNTIDY[name]), load(LONG))
+
+
+@pytest.mark.parametrize(
+    ("column", "plain", "written", "expected"),
+    [("job", ",j1,", ',"j\n1",', "j 1"), ("wage", ",1.25,", ',"1,001.25",', 1001.25)],
+)
+def test_quoted_cells_are_not_read_row_by_row(load, monkeypatch, column, plain, written, expected):
+    monkeypatch.delattr("panelglm._files._table.WrittenTable.from_rows")
+    assert load(LONG.replace(plain, written))[column][1] == expected
 
 
 @pytest.mark.parametrize("columns", [None, ["wage"]])

@@ -12,7 +12,7 @@ import pandas as pd
 from panelglm._errors import DataError, PanelGLMError
 from panelglm._files._arrow import read_arrow
 from panelglm._files._dates import ORDERS
-from panelglm._files._delimited import DECOMPRESS, read_delimited
+from panelglm._files._delimited import read_delimited
 from panelglm._files._excel import read_excel
 from panelglm._files._labelled import read_labelled
 from panelglm._files._options import FileOptions
@@ -136,8 +136,6 @@ def read_with(path: str | os.PathLike[str], options: FileOptions) -> pd.DataFram
     file = Path(path).expanduser()
     kind = _FORMATS.get(".parquet" if file.is_dir() else file.suffix.lower(), _TEXT)
     try:
-        if file.suffix.lower() in DECOMPRESS and Path(file.stem).suffix.lower() in _FORMATS:
-            raise DataError("only text is read compressed; unpack it first.")
         _check(options, kind)
         file.stat()
         return kind.reader(file, options)

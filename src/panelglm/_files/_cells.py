@@ -42,12 +42,18 @@ class Cells:
         return pd.Series(table[self.codes], copy=False)
 
 
-def plain_mark(name: str, texts: Sequence[str], options: FileOptions) -> str | None:
-    """The decimal mark of a column of measurements, if a plainly written fraction shows it."""
+def plain_floats(
+    name: str, texts: Sequence[str], options: FileOptions
+) -> tuple[str, np.ndarray] | None:
+    """The decimal mark and values of plainly written measurements, if a fraction shows the mark."""
+    absent, swap = options.missing_numbers(), str.maketrans(",.", ".,")
     for mark in "" if options.is_text(name) else options.decimal or ".,":
-        fractions = filter(re.compile(rf"-?\d+[{mark}]\d*[1-9]").match, texts)
+        fractions = filter(re.compile(rf"-?\d+[{mark}]\d*[1-9]").match, texts[:SAMPLE_ROWS])
         if any(options.decimal or decimal_marks(text) == [mark] for text in fractions):
-            return mark
+            plain = ["nan" if text in absent else text for text in texts]
+            plain = plain if mark == "." else [text.translate(swap) for text in plain]
+            with suppress(ValueError):
+                return mark, np.array(plain, float)
     return None
 
 
@@ -55,12 +61,8 @@ def interpret(
     cells: Cells, options: FileOptions, file_decimal: Callable[[], str | None]
 ) -> pd.Series:
     """Type a column. `file_decimal` gives the mark that the rest of the file shows, if any."""
-    if mark := plain_mark(cells.name, cells.spellings[:SAMPLE_ROWS], options):
-        absent, swap = options.missing_numbers(), str.maketrans(",.", ".,")
-        texts = ["nan" if text in absent else text for text in [*cells.spellings, ""]]
-        with suppress(ValueError):  # some number is not written plainly
-            plain = texts if mark == "." else [text.translate(swap) for text in texts]
-            return pd.Series(np.array(plain, float)[cells.codes], copy=False)
+    if plain := plain_floats(cells.name, cells.spellings, options):
+        return pd.Series(plain[1][cells.codes], copy=False)
     missing, written = options.missing(), dict(enumerate(cells.spellings))
     if options.is_text(cells.name):
         return cells.spread({k: s for k, s in written.items() if s.strip() not in missing}, object)

@@ -47,7 +47,7 @@ def _unzip(path: Path) -> bytes:
         return archive.read(names[0])
 
 
-DECOMPRESS: dict[str, Callable[[Path], bytes]] = {
+_DECOMPRESS: dict[str, Callable[[Path], bytes]] = {
     ".gz": lambda path: gzip.decompress(path.read_bytes()),
     ".bz2": lambda path: bz2.decompress(path.read_bytes()),
     ".xz": lambda path: lzma.decompress(path.read_bytes()),
@@ -58,7 +58,7 @@ DECOMPRESS: dict[str, Callable[[Path], bytes]] = {
 
 def read_delimited(path: Path, options: FileOptions) -> pd.DataFrame:
     """Read the table in a text file."""
-    content = memoryview(DECOMPRESS.get(path.suffix.lower(), _bytes)(path))
+    content = memoryview(_DECOMPRESS.get(path.suffix.lower(), _bytes)(path))
     try:
         if codecs.lookup(options.encoding).name != "utf-8":
             return _read(memoryview(str(content, options.encoding).encode()), options)
@@ -66,8 +66,8 @@ def read_delimited(path: Path, options: FileOptions) -> pd.DataFrame:
     except UnicodeError as error:
         if _BINARY.match(content[: 1 << 20]):
             raise DataError(
-                "it is a binary file, not text; if it is compressed or saved by a program, give it "
-                "the suffix of its format, such as .gz, .xlsx or .dta, or export it as CSV."
+                "it is a binary file, not text; give it the suffix of its format, such as .gz, "
+                ".xlsx or .dta, or export it as CSV. Only text is read compressed."
             ) from None
         raise DataError(
             f"it is not {options.encoding} text ({error}); name its encoding with encoding= "
@@ -93,12 +93,11 @@ def _read(content: memoryview, options: FileOptions) -> pd.DataFrame:
     start = find_header(rows, options, "line") + 1
     table = WrittenTable(rows[start - 1], rows[start:], options, sep)
     if len(rows) == count:  # a shorter file has been read already
-        starts = (line.start() for line in _LINE.finditer(content))
-        first, *_, sampled = islice(starts, ends[start], ends[start] + SAMPLE_ROWS)
+        first = next(islice(_LINE.finditer(content), ends[start] - 1, None)).end(1)
         # What a library refuses is mended below, row by row, or raises there with its line.
         for tidied in (memoryview, partial(_without_empty_rows, sep=sep)):
             with suppress(ValueError, csv.Error):
-                body = _without_notes(tidied(content[first:]), sampled - first, table)
+                body = _without_notes(tidied(content[first:]), sum(map(len, head)), table)
                 if table.only_data(columns := cut_clean(body, table)):
                     return table.from_columns(columns, str)
     return table.from_rows([*rows[start:], *records], lambda k: f"line {ends[start + k] + 1}")
@@ -109,7 +108,7 @@ def _without_notes(body: memoryview, reach: int, table: WrittenTable) -> memoryv
     last = list(_LINE.finditer(body, max(0, len(body) - reach)))[1:]
     rows = [_cells(line[1].decode(), table.sep) for line in last]
     notes = count_footer(rows, table.header, table.options)
-    if notes == len(last) or any(line[1].count(b'"') % 2 for line in last):
+    if notes == len(last) or any(line[1].count(b'"') % 2 for line in last[-notes - 1 :]):
         raise ValueError("The last lines do not show where the table ends.")
     return body[: last[-notes - 1].end()]
 

@@ -30,7 +30,7 @@ def read_excel(path: Path, options: FileOptions) -> pd.DataFrame:
     start = find_header(rows[: SAMPLE_ROWS + (options.header or 0)], options, "row") + 1
     # A unit's id is often one cell merged down over its rows; only the first of them stores it.
     merges = _ods_merges(path, sheet.name, len(rows[0])) if ods else sheet.merged_cell_ranges
-    for (top, left), (bottom, _) in merges or []:
+    for (top, left), (bottom, _) in merges:
         if top >= start and left < len(rows[0]):
             for row in rows[top + 1 : bottom + 1]:
                 row[left] = rows[top][left]

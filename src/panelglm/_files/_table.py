@@ -7,7 +7,7 @@ from itertools import zip_longest
 import pandas as pd
 
 from panelglm._errors import DataError
-from panelglm._files._cells import Cells, interpret, plain_mark
+from panelglm._files._cells import Cells, interpret, plain_floats
 from panelglm._files._layout import SAMPLE_ROWS, Row, count_footer, filled
 from panelglm._files._options import FileOptions
 from panelglm._files._spelling import decimal_marks, fold_width, is_word, to_number, trim
@@ -23,7 +23,8 @@ class WrittenTable:
         self.width = max([self.named, *map(len, sample[:SAMPLE_ROWS])])
         # A library reads the columns whose fractions need the decimal `mark` straight into floats.
         columns = zip_longest(header, *sample[:SAMPLE_ROWS], fillvalue="")
-        marks = [plain_mark(name, cells, options) for name, *cells in columns]
+        plain = (plain_floats(name, cells, options) for name, *cells in columns)
+        marks = [found and found[0] for found in plain]
         self.mark = "," if "," in marks and "." not in marks else "."
         self.measured = {k for k, mark in enumerate(marks) if mark == self.mark}
 
