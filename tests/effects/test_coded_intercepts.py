@@ -325,8 +325,7 @@ def peak_of(run):
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 def test_batches_and_partitions_of_data_with_codes(family):
-    import dask.dataframe as dd
-
+    dd = pytest.importorskip("dask.dataframe")
     data, formula = panel(1500, 20, 150), "count ~ x + factor(g) + fe(id)"
     whole = pg.fit(formula, data, family)
     parted = pg.fit(formula, dd.from_pandas(data.sort_values("id"), 2, sort=False), family)
