@@ -56,6 +56,8 @@ def test_every_interface_tries_the_second_start():
         ("poisson", ""),
         ("negbin", ""),
         ("hurdle_poisson", ""),
+        ("zip", "| x"),
+        ("negbin1", ""),
         ("poisson", "+ fe(id)"),
         ("poisson", "+ strata(id)"),
         ("negbin", "+ (1 | id)"),

@@ -43,12 +43,19 @@ class Pooled(Effects):
         return without_slopes(model) / model.layout.scale
 
     def search(self, model: Model) -> Found:
+        start: Floats
+
+        def checked_start() -> Floats:
+            nonlocal start
+            start = pooled_start(model)[0]
+            return start
+
         if model.family.starts_with_shape:
-            (model, start), screen = shaped_start(model, self), 0
-        else:
-            start, screen = pooled_start(model)
+            (model, start), screen, restart = shaped_start(model, self), 0, None
+        else:  # a large fit begins on a subsample too, and needs a better start only if that fails
+            (start, screen), restart = pooled_start(model, not model.settings.large), checked_start
         objective = model.objective()
-        solution = model.solve(objective, start, screen=screen)
+        solution = model.solve(objective, start, screen=screen, restart=restart)
         # Under a link with a bounded range, an offset can put the first start outside it.
         if model.family.has_deviance and model.data.singles_out(solution.status == INVALID):
             solution = model.solve(objective, regression_start(model), screen=screen)

@@ -52,6 +52,8 @@ class Search(NamedTuple):
     most: int = 200  # steps
     subsample: bool = False  # some of the data may be fitted first, for a start
     expected: bool = False  # the information in the result is to be the expected one
+    checked: bool = True  # a subsample's answer, where that is enough, is tried on all the rows
+    restart: Callable[[], Floats] | None = None  # for all the rows, if the start was not `checked`
     only: ByFit = True  # which stacked fits to solve
 
 
@@ -107,7 +109,7 @@ def maximise(
     objective: core.Objective, start: Floats, unit: float, reach: float, search: Search
 ) -> Solution:
     """With `subsample`, an eighth of the partitions gives the start, or at LOOSE the answer."""
-    tolerance, screen, polish, linear, most, subsample, expected, _ = search
+    tolerance, screen, polish, linear, most, subsample, expected, checked, restart, _ = search
     solver, warm = core.Newton(objective, unit, reach, linear), None
     if subsample and not linear:
         solver.most = 12
@@ -120,10 +122,10 @@ def maximise(
             with np.errstate(all="ignore"):
                 nearer, guide = _approach(objective, rough, unit, reach, 1e4 * tolerance * unit)
         if rough.status == CONVERGED and enough:
-            if guide is not None:
+            if guide is not None or not checked:
                 return nearer
-            if (checked := _checked_on_all(objective, rough, start, unit, reach)) is not None:
-                return checked
+            if (tried := _checked_on_all(objective, rough, start, unit, reach)) is not None:
+                return tried
         elif rough.status == CONVERGED:
             # Rows that the subsample lacks may have huge means there, and each step then wins
             # back only a factor of e. Or one row outweighs the rest, and freezes the search.
@@ -133,6 +135,7 @@ def maximise(
             warm = Solution(*solver.maximise(nearer.params, tolerance, 0, polish))
             if warm.status == CONVERGED and warm.least_pivot > 1e-10:
                 return warm._replace(iterations=warm.iterations + nearer.iterations)
+        start = start if restart is None else restart()
     solver.expected = expected
     solver.most = most
     plain = Solution(*solver.maximise(start, tolerance, screen, polish))
@@ -149,7 +152,8 @@ def _approach(
     """From a subsample's estimates towards the maximum, with the information there if it arrives.
 
     One pass gives the gradient and the information, and the subsample shows how both change along
-    Newton's step. Then gradients are enough, until the decrement should be under `goal`.
+    Newton's step. Then gradients are enough, until the decrement should be under `goal`. Each
+    corrects the information along the step that led to it.
     """
     at, own_gradient, steps = rough, 0 * rough.params, 0
     while True:
@@ -160,7 +164,7 @@ def _approach(
             with _thinned(objective):
                 _, slope, there = objective.evaluate(at.params + step)
             bend = THINNING * (slope - own_gradient + at.information @ step)
-            information += THINNING * (there - at.information)
+            first, information = information, information + THINNING * (there - at.information)
             inverse = core.invert(information)
             bent = float(bend @ inverse @ bend)
         if bent < 0.1 * before:
@@ -170,15 +174,28 @@ def _approach(
         if tilted is None:
             return at._replace(iterations=steps - 1), None
         at = tilted
-    params, left = at.params + step + inverse @ bend, 0.01 * bent
+    step = step + inverse @ bend
+    params, left, is_long = at.params + step, 0.01 * bent, True
     while left > goal and steps < 5:
-        gradient = objective.evaluate(params, GRADIENT)[1]
-        step = inverse @ gradient
+        last, gradient = gradient, objective.evaluate(params, GRADIENT)[1]
+        # The gradient's fall shows the mean of the information at the step's two ends.
+        fall = 2 * (last - gradient) - first @ step if is_long else last - gradient
+        information, is_long = _updated(information, step, fall), False
+        step = core.invert(information) @ gradient
         if not (decrement := step @ gradient) < 0.01 * before:
             break
         params, steps = params + step, steps + 1
-        left, before = float(5 * decrement**2 / before), decrement
+        left, before = float(3 * decrement**2 / before), decrement
     return rough._replace(params=params, iterations=steps), information if left <= goal else None
+
+
+def _updated(information: Floats, step: Floats, fall: Floats) -> Floats:
+    """BFGS's: so that information @ step is `fall`, unless that would leave it indefinite."""
+    foreseen = information @ step
+    if not (fall @ step > 0 and foreseen @ step > 0):
+        return information
+    gained, lost = (own[:, None] * (own / (own @ step)) for own in (fall, foreseen))
+    return information + gained - lost
 
 
 def _tilted(

@@ -45,12 +45,15 @@ def without_slopes(model: Model) -> Floats:
     return params
 
 
-def pooled_start(model: Model) -> tuple[Floats, int]:
-    """A start, and how many params remain to be screened at it."""
+def pooled_start(model: Model, checked: bool = True) -> tuple[Floats, int]:
+    """A start, and how many params remain to be screened at it.
+
+    Unless it is `checked`, it may suit only a subsample.
+    """
     if model.guess is not None:
         return model.guess, 0
     if pilots := model.family.pilots(model.parameters):
-        return from_pilots(model, pilots), 0
+        return from_pilots(model, pilots, checked), 0
     if model.layout.bases[MAIN].intercept or model.family.link.distribution:
         return without_slopes(model), model.to_screen
     return regression_start(model), model.to_screen
@@ -74,12 +77,12 @@ def _as_main(part: str, parts: Parts) -> Parts:
     return {MAIN: parts[part]}
 
 
-def from_pilots(model: Model, pilots: tuple[Pilot, ...]) -> Floats:
+def from_pilots(model: Model, pilots: tuple[Pilot, ...], checked: bool = True) -> Floats:
     layout = model.layout
     params = np.zeros((*getattr(model.outcome.rows, "shape", ()), layout.size))
     for pilot in pilots:
         if pilot.part is None:
-            params = rough_estimates(model.but(family=pilot.family), ROUGH)
+            params = rough_estimates(model.but(family=pilot.family), ROUGH, checked)
             for block in layout.blocks:
                 if block.part == pilot.lowered and block.intercept:
                     params.T[block.positions.start] -= 1.0
@@ -87,13 +90,14 @@ def from_pilots(model: Model, pilots: tuple[Pilot, ...]) -> Floats:
         data = model.data.derived(partial(_as_main, pilot.part), pilot.respond)
         simpler = model.but(family=pilot.family, data=data, bases={MAIN: layout.bases[pilot.part]})
         [block] = (block for block in layout.blocks if block.part == pilot.part)
-        params[..., block.indices] = rough_estimates(simpler)[..., : len(block.positions)]
+        estimates = rough_estimates(simpler, checked=checked)
+        params[..., block.indices] = estimates[..., : len(block.positions)]
     if model.family.has_one_theta:
         params[..., layout.coefficients] = model.family.start_shape(model.outcome)
     return params
 
 
-def rough_estimates(model: Model, tolerance: float = LOOSE) -> Floats:
+def rough_estimates(model: Model, tolerance: float = LOOSE, checked: bool = True) -> Floats:
     """Of a pooled model, near enough to start another from. The columns are screened on the way."""
     (start, screen), linear = pooled_start(model), model.family.linear
     solution = model.maximise(
@@ -104,6 +108,7 @@ def rough_estimates(model: Model, tolerance: float = LOOSE) -> Floats:
         polish=False,
         most=8,
         linear=linear,
+        checked=checked,
     )
     return start if model.data.singles_out(solution.status == INVALID) else solution.params
 
