@@ -182,6 +182,34 @@ def test_log_factorials():
     assert_allclose(core.log_factorial(counts), [float(mp.loggamma(k + 1)) for k in counts], 1e-14)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_log_factorials_are_summed_by_fit(weighted):
+    rng, starts = np.random.default_rng(0), np.array([0, 1, 8, 8, 2101, 5003])
+    counts, weights = rng.poisson(9.0, 5003) / rng.choice([1, 2], 5003), rng.random(5003)
+    terms = core.log_factorial(counts) * (weights if weighted else 1.0)
+    given = counts, weights if weighted else None
+    expected = [own.sum() for own in np.split(terms, starts[1:-1])]
+    assert_allclose(core.log_factorial_totals(*given, starts), expected, 1e-13)
+    assert_allclose(core.log_factorial_totals(*given), terms.sum(), 1e-13)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 4, 8, 9])
+def test_class_totals_by_fit(count, weighted):
+    rng, starts = np.random.default_rng(0), np.array([0, 3, 3, 700, 1501])
+    codes, weights = rng.poisson(4.0, 1501) / 2, rng.random(1501) if weighted else np.ones(1501)
+    parts = (np.split(own, starts[1:-1]) for own in (codes.clip(0, count - 1), weights))
+    expected = [np.bincount(k.astype(int), w, count) for k, w in zip(*parts, strict=True)]
+    found = core.class_totals(codes, weights if weighted else None, count, starts)
+    assert_allclose(found, expected, 1e-13)
+
+
+def test_a_level_is_present_by_its_last_row_alone():
+    codes = np.append(np.arange(9000) % 2 * 2, 1)
+    assert core.present_levels(codes, 4).tolist() == [True, True, True, False]
+    assert core.present_levels(codes, 3).all()
+
+
 def test_the_codes_that_python_shares():
     names = "GRADIENT OBSERVED EXPECTED CONVERGED SINGULAR INVALID STALLED"
     members = {**core.Order.__members__, **core.Status.__members__}
@@ -320,6 +348,34 @@ def test_unscaling_undoes_standardising(intercept):
 
 POISSON = ("GLM", "LOG", "MU", 1, 0, False)
 STARTS = np.array([0, 30, 41, 700, 3000, 3013])
+
+
+@pytest.mark.parametrize("away", [0.0, 9e-5, 0.05, 2.0, 30.0])
+@pytest.mark.parametrize("link", ["LOG", "LOGIT", "PROBIT"])
+def test_fixed_intercepts_are_maximised_out_from_any_start(link, away):
+    rng, sizes = np.random.default_rng(1), np.array([3, 4, 4, 5, 6, 6, 7, 9, 9, 12, 20, 150])
+    starts, count = np.append(0, sizes.cumsum()), len(sizes)
+    x, weights = rng.normal(size=starts[-1]), rng.uniform(0.5, 2.0, starts[-1])
+    y = (rng.poisson(2.0, len(x)) if link == "LOG" else rng.random(len(x)) < 0.4).astype(float)
+    y[starts[:-1]], y[starts[:-1] + 1] = 0.0, 1.0
+    family = POISSON if link == "LOG" else ("GLM", link, "BERNOULLI", 1, 0, False)
+    columns = [x, *np.eye(count).repeat(sizes, axis=1)]
+
+    def source(width, *effects):
+        table = columns[:width], np.zeros(width), np.ones(width), ()
+        return core.Source(family, y, weights, *table, [(0, j, -1) for j in range(width)], effects)
+
+    dummies, params = core.PooledSum(source(count + 1)), np.append(0.3, np.zeros(count))
+    for _ in range(30):
+        value, gradient, information = dummies.evaluate(params)
+        params[1:] += gradient[1:] / information.diagonal()[1:]
+    profiled = 1 / np.linalg.inv(information)[0, 0]
+    bundles = core.Bundles(source(1, (0, -1, -1)), None, starts, np.arange(count), 1, False)
+    modes = params[1:] + away
+    found = core.GroupedSum(bundles, modes).evaluate(params[:1])
+    assert_allclose([found[0], found[1][0]], [value, gradient[0]], 1e-11)
+    assert_allclose(found[2], profiled, 1e-7)
+    assert_allclose(modes, params[1:], atol=1e-10)
 
 
 def stacked_fits():

@@ -10,6 +10,7 @@ from panelglm._design import Design, Floats, Ints
 from panelglm._errors import DataError, ModelError
 from panelglm._families.base import AddUp, Family, Predictors
 from panelglm._formula.values import objects, parse_numbers
+from panelglm._kernels import core
 from panelglm._options import Options
 from panelglm._rows import ByFit, Outcome, Rows, Target
 
@@ -46,8 +47,8 @@ class Categorical(Family):
                 f"The levels of {response.name!r} have no order. Give it, lowest first, as in "
                 f"factor({response.name}, levels = c({shown})), or use an ordered categorical."
             )
-        codes, count = response.values.astype(np.intp), len(response.levels)
-        present = add_up(np.bincount(codes, None, count)).nonzero()[0].tolist()
+        counts = core.class_totals(response.values, None, len(response.levels))
+        present = add_up(counts).nonzero()[0].tolist()
         if numbers is not None:  # levels that are all numbers have the numbers' order
             present.sort(key=numbers.item)
         levels = tuple([response.levels[k] for k in present])

@@ -9,10 +9,15 @@ def present_levels(codes, Py_ssize_t count, kept=None):
         keep = <unsigned char*>data_of(kept, cnp.NPY_BOOL, n)
     result = np.zeros(count, bool)
     cdef unsigned char* present = <unsigned char*>data_of(result, cnp.NPY_BOOL, count)
+    cdef Py_ssize_t first = 0, seen = 0  # all the levels before `seen` are present
     with nogil:
-        for i in range(n):
-            if <size_t>code[i] < <size_t>count and (keep == NULL or keep[i]):
-                present[code[i]] = True
+        while first < n and seen < count:
+            for i in range(first, min(first + 4096, n)):
+                if <size_t>code[i] < <size_t>count and (keep == NULL or keep[i]):
+                    present[code[i]] = True
+            while seen < count and present[seen]:
+                seen += 1
+            first += 4096
     return result
 
 

@@ -3,6 +3,7 @@
 cdef enum:
     SAMPLE = 48  # at least about this many rows, and under twice as many, give a column's scale
     AHEAD = 64  # rows, when they are read out of order
+    CLASS_RUN = 32  # vectors
 
 
 cdef double sampled_spread(const double* x, Py_ssize_t n, bint centred, double* centre) noexcept nogil:
@@ -91,9 +92,23 @@ def describe(y):
     )
 
 
+cdef inline void add_few_classes(
+    const double* code, const double* w, Py_ssize_t count, double* out
+) noexcept nogil:
+    """A run of rows, class by class: sums in memory would wait on each other."""
+    cdef Py_ssize_t i, k
+    cdef vec own, weight, low, high, sums
+    for k in range(count):
+        sums, low, high = 0.0, k if k else -INFINITY, k + 1.0 if k + 1 < count else INFINITY
+        for i in range(CLASS_RUN):
+            own, weight = load(code + i * LANES), load(w + i * LANES) if w else splat(1.0)
+            sums = sums + where(both(negate(less(own, low)), less(own, high)), weight, 0.0)
+        out[k] += lane_sum(sums)
+
+
 def class_totals(y, weights, Py_ssize_t count, starts=None):
     """The weight of each class, or of each fit's. The last class takes all the codes above it."""
-    cdef Py_ssize_t n = len(y), fits = 1 if starts is None else len(starts) - 1, s, i
+    cdef Py_ssize_t n = len(y), fits = 1 if starts is None else len(starts) - 1, s, i, first, end
     cdef Py_ssize_t[2] whole = [0, n]
     cdef const Py_ssize_t* start = &whole[0] if starts is None else ints(starts, fits + 1)
     cdef const double* code = floats(y, n)
@@ -102,7 +117,11 @@ def class_totals(y, weights, Py_ssize_t count, starts=None):
     cdef double* out = floats(result, fits * count)
     with nogil:
         for s in range(fits if count else 0):
-            for i in range(max(start[s], 0), min(start[s + 1], n)):
+            first, end = max(start[s], 0), min(start[s + 1], n)
+            while count <= LANES and first + CLASS_RUN * LANES <= end:
+                add_few_classes(code + first, w + first if w else NULL, count, out + s * count)
+                first += CLASS_RUN * LANES
+            for i in range(first, end):
                 out[s * count + max(min(<Py_ssize_t>code[i], count - 1), 0)] += w[i] if w else 1.0
     return result
 

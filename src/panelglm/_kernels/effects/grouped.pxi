@@ -15,6 +15,7 @@ cdef class GroupedSum(ModeSum):
     cdef bint settling
     cdef vec* powers  # room for `base_means`, where they spare each node an exponential a row
     cdef bint proportional  # the effect multiplies all of a group's Poisson means by one number
+    cdef bint concave  # the effect is a fixed intercept, in which the log-likelihood has one maximum
     cdef (Py_ssize_t*) cell_row, cell_column
     cdef (const double*) nodes, log_weights, group_weights
     cdef vec* whole_weights  # by row, its own times its group's
@@ -27,6 +28,7 @@ cdef class GroupedSum(ModeSum):
     cdef (vec*) mean_score, mean_cross, mean_cells
     cdef vec* moments  # E[d2 u[c]], by effect c, pair of predictors and row
     cdef (vec*) node_weight, node_u, node_g  # at each node: its share of the posterior, u and g
+    cdef vec* node_rise  # and, if `proportional`, the share by which the means exceed those at the mode
     cdef Py_ssize_t node_stride  # between the nodes' derivatives in `at_node`; 0 keeps only the last
     cdef const double* shifts  # by predictor with effects and group, what is added to it; or NULL
     cdef (vec*) link, spread, pull, term  # scratch
@@ -37,9 +39,12 @@ cdef class GroupedSum(ModeSum):
     ):
         cdef Py_ssize_t d = bundles.source.effects, m = len(cells)
         self.cell_count, self.settling = m, settling
-        self.proportional = (
-            bundles.source.family.variance == MU and bundles.source.family.link == LOG
-            and d == 1 and bundles.source.column[bundles.source.entries] == -1
+        cdef const KernelFamily* f = &bundles.source.family
+        cdef bint intercept = d == 1 and bundles.source.column[bundles.source.entries] == -1
+        cdef bint poisson = f.variance == MU and f.link == LOG
+        self.proportional = intercept and poisson and m == 1
+        self.concave = intercept and nodes is None and (
+            poisson or f.variance == BERNOULLI and f.link in (LOGIT, PROBIT)
         )
         self.cell_row = self.copy_indices([cell[0] for cell in cells])
         self.cell_column = self.copy_indices([cell[1] for cell in cells])
@@ -48,7 +53,7 @@ cdef class GroupedSum(ModeSum):
         self.log_weights = <double*>self.hold(log_weights, cnp.NPY_DOUBLE, self.node_count)
         self.attach(bundles, bundles.source.entries + m, self.node_count + d)
         self.allocate_modes(d, nodes is not None, modes, 1)
-        self.at_mode, self.at_node = self.new_rows(nodes is not None), self.new_rows(False)
+        self.at_mode, self.at_node = self.new_rows(nodes is not None or self.concave), self.new_rows(False)
         self.node = self.new_point()
         self.mean_count = 2 * d + 2 * d * d + m * (1 + d + m)
         self.means = self.mean_g = self.vectors(self.mean_count)
@@ -59,16 +64,16 @@ cdef class GroupedSum(ModeSum):
         self.mean_cells = self.mean_cross + m * d
         self.mean_slope = self.mean_cells + m * m
         self.moments = self.vectors(d * pair(self.family.predictors, 0) * self.capacity)
-        self.node_weight = self.vectors((1 + 2 * d) * self.node_count)
+        self.node_weight = self.vectors((2 + 2 * d) * self.node_count)
         self.node_u = self.node_weight + self.node_count
         self.node_g = self.node_u + d * self.node_count
+        self.node_rise = self.node_g + d * self.node_count
         self.link = self.vectors(d * (self.size + 1))
         self.spread = self.vectors(3 * d * d)
         self.pull = self.vectors(4 * d)
         self.term = self.vectors(self.capacity)
-        if self.family.likelihood == NEGBIN and self.family.link == LOG and self.node_count > 1:
-            if d == 1 and self.source.column[self.source.entries] == -1:
-                self.powers = self.vectors(self.capacity)
+        if intercept and f.likelihood == NEGBIN and f.link == LOG and self.node_count > 1:
+            self.powers = self.vectors(self.capacity)
         if group_weights is not None:
             self.group_weights = <double*>self.hold(group_weights, cnp.NPY_DOUBLE, len(modes))
             self.whole_weights = self.vectors(self.capacity)
@@ -104,7 +109,9 @@ cdef class GroupedSum(ModeSum):
         elif self.prior:
             value = self.find_mode(b, &mode, self.kept, 1e-22, 1e-22)
         else:
-            value = self.find_mode(b, &mode, self.kept, 1e-14, 1e-40)
+            value = 0.0
+            if not (d == 1 and self.concave and self.find_near_intercept(b, &mode)):
+                value = self.find_mode(b, &mode, self.kept, 1e-14, 1e-40)
             if order == EXPECTED:
                 self.visit(b, &mode, &self.mode, True)
                 self.newton_step()
@@ -131,6 +138,36 @@ cdef class GroupedSum(ModeSum):
                 scale_by(mean.d1 + k * self.capacity, weight, b.length)  # d2 follows d1
             for k in range(b.length):
                 self.whole_weights[b.at + k] = weight * mean.w[k]
+
+    cdef bint find_near_intercept(self, const Bundle* b, RowBlock* r) noexcept nogil:
+        """As `find_mode`, in about half the visits, by Halley's method. False if that does not arrive.
+
+        The last step is so short that Taylor's series takes the rows along it.
+        """
+        cdef Py_ssize_t i, _attempt
+        cdef Point* p = &self.mode
+        cdef vec slope, bend, third, step
+        p.u[0] = self.by_lane(b, self.kept, 1)
+        for _attempt in range(6):
+            self.visit_in(1, b, r, p, False)
+            slope, bend = p.slope[0], vmax(-p.curvature[0], 1e-200)  # a lane may have no weight
+            third = across(b, total(r.d3, b.length))
+            step = slope / vmax(bend - 0.5 * slope * (third / bend), 0.5 * bend)
+            p.u[0] = p.u[0] + vmax(vmin(step, self.reach), -self.reach)
+            if all_lanes(less(vabs(step) + 0.0 * p.h[0], 1e-4)):
+                break
+        else:
+            return False
+        for i in range(b.length):
+            r.d1[i] = r.d1[i] + step * (r.d2[i] + 0.5 * step * r.d3[i])
+            r.d2[i] = r.d2[i] + step * r.d3[i]
+        p.h[0] = p.h[0] + step * (slope + step * (step * third * (1.0 / 6.0) - 0.5 * bend))
+        p.g[0] = p.slope[0] = slope + step * (0.5 * step * third - bend)
+        p.b[0], p.curvature[0] = p.u[0], p.curvature[0] + step * third
+        self.set_root(1, p.curvature, self.root)
+        if self.remember:
+            self.scatter(b, p.u[0], self.kept, 1)
+        return True
 
     cdef inline RowBlock enter(self, const Bundle* b) noexcept nogil:
         """Add any shifts to the bundle's predictor, and return the rows for its search for modes."""
@@ -174,10 +211,11 @@ cdef class GroupedSum(ModeSum):
         cdef Py_ssize_t predictors = self.family.predictors, pairs = pair(predictors, 0)
         cdef Py_ssize_t moments = d * pairs if order > GRADIENT and self.cell_count else 0
         cdef const double* z
-        cdef vec mass = 0.0, weight, rise = 0.0, mean_rise = 0.0, mean_u = 0.0
-        cdef bint scales = self.proportional and not self.node_stride
+        cdef vec mass = 0.0, weight
         cdef RowBlock* at
         cdef Point* point
+        if d == 1 and self.proportional and self.node_count > 1 and not self.node_stride:
+            return self.integrate_proportional(b, mode, mean, order)
         fill(self.means, self.mean_count, 0.0)
         for k in range(predictors + (pairs if order > GRADIENT else 0)):
             fill(mean.d1 + k * s, n, 0.0)  # d2 follows d1
@@ -189,8 +227,6 @@ cdef class GroupedSum(ModeSum):
         cdef RowBlock r = window(self.at_node, b)
         r.y, r.w = mode.y, mode.w
         self.copy_fixed_predictors(b, &r)
-        if scales and order > GRADIENT:
-            self.entry_dots(mode.d2, b.at, n, self.lane_sums, 1)
         for q in range(self.node_count):
             z = self.nodes + q * d
             for a in range(d):
@@ -198,29 +234,22 @@ cdef class GroupedSum(ModeSum):
                 for c in range(a, d):
                     self.node.u[a] = self.node.u[a] + self.root[a * d + c] * z[c]
             # An odd rule's middle node is the mode, where the search for it has left the rows.
-            if scales:
-                at, point, rise = mode, &self.node, self.scale_from_mode(self.root[0] * z[0])
-            elif d == 1 and z[0] == 0.0 and not self.node_stride:
+            if d == 1 and z[0] == 0.0 and not self.node_stride:
                 at, point = mode, &self.mode
             else:
                 at, point = &r, &self.node
                 self.visit(b, at, point, False)
             weight = vexp(point.h[0] - self.mode.h[0] + self.log_weights[q])
             mass = mass + weight + 0.0 * point.h[0]  # a NaN must not be lost
-            self.add_node(d, 0 if scales else n, at, point, weight, mean, order)
+            self.add_node(d, n, at, point, weight, mean, order)
             self.node_weight[q] = weight
-            mean_rise, mean_u = mean_rise + weight * rise, mean_u + weight * (1.0 + rise) * point.u[0]
             for a in range(d):
                 self.node_u[q * d + a], self.node_g[q * d + a] = point.u[a], point.g[a]
                 for c in range(d):
                     self.mean_gz[a * d + c] = self.mean_gz[a * d + c] + weight * point.g[a] * z[c]
             if order > GRADIENT:
                 i = self.queued + q
-                if scales:  # less the scores at the mode, since they are centred later
-                    for k in range(self.source.entries):
-                        self.queue[k][i] = rise * self.lane_sums[k]
-                else:
-                    self.entry_dots(at.d1, b.at, n, self.queue[0] + i, self.queue_size)
+                self.entry_dots(at.d1, b.at, n, self.queue[0] + i, self.queue_size)
                 for k in range(self.source.entries if b.wide else 0):
                     self.queue[k][i] = across(b, self.queue[k][i])
                 for k in range(self.cell_count):
@@ -229,10 +258,6 @@ cdef class GroupedSum(ModeSum):
                     )
             if self.node_stride:
                 r.d1, r.d2, r.d3 = r.d1 + self.node_stride, r.d2 + self.node_stride, r.d3 + self.node_stride
-        if scales:
-            for i in range(n):
-                mean.d1[i] = mass * mode.d1[i] + mean_rise * mode.d2[i]
-                mean.d2[i], self.moments[i] = (mass + mean_rise) * mode.d2[i], mean_u * mode.d2[i]
         weight = 1.0 / mass
         scale_by(self.means, weight, self.mean_count)
         for k in range(predictors + (pairs if order > GRADIENT else 0)):
@@ -242,18 +267,52 @@ cdef class GroupedSum(ModeSum):
         scale_by(self.node_weight, weight, self.node_count)
         return vlog(mass)
 
-    cdef inline vec scale_from_mode(self, vec move) noexcept nogil:
-        """Evaluate `node`, `move` from the mode, without the rows. Returns the share by which means rise."""
-        cdef vec change = self.factor[0] * move, power, curvature = self.mode.curvature[0]
-        cdef vec rise = reduced_expm1(change, &power)
-        rise = power * rise + (power - 1.0)
-        self.node.h[0] = self.mode.h[0] + (
-            self.mode.g[0] * move + curvature * (rise - change) - 0.5 * move * move
-        )
-        self.node.slope[0] = self.mode.slope[0] + curvature * rise
-        self.node.curvature[0] = curvature * (1.0 + rise)
-        self.node.g[0] = self.factor[0] * self.node.slope[0] - self.node.u[0]
-        return rise
+    cdef vec integrate_proportional(
+        self, const Bundle* b, const RowBlock* mode, RowBlock* mean, int order
+    ) noexcept nogil:
+        """The same without a pass over the rows, whose means all rise by one share from mode to node.
+
+        Each exponential has a loop of its own, so that the nodes overlap.
+        """
+        cdef Py_ssize_t q, k, count = self.node_count
+        cdef const double* z = self.nodes
+        cdef vec sd = self.factor[0], root = self.root[0], centre = self.mode.u[0]
+        cdef vec slope = self.mode.slope[0], curvature = self.mode.curvature[0]
+        cdef (vec*) weight = self.node_weight, rise = self.node_rise, u = self.node_u, g = self.node_g
+        cdef vec* score = self.queue[self.source.entries] + self.queued
+        cdef vec power, move, height, own, mass = 0.0
+        for q in range(count):
+            own = reduced_expm1(sd * (root * z[q]), &power)
+            rise[q] = power * own + (power - 1.0)
+        for q in range(count):
+            move = root * z[q]
+            height = self.mode.g[0] * move + curvature * (rise[q] - sd * move) - 0.5 * move * move
+            weight[q], u[q] = vexp(height + self.log_weights[q]), centre + move
+            mass = mass + (weight[q] + 0.0 * height)  # a NaN must not be lost
+        scale_by(weight, 1.0 / mass, count)
+        cdef vec mean_g = 0.0, mean_gz = 0.0, mean_score = 0.0, mean_rise = 0.0, mean_u = 0.0, square = 0.0
+        for q in range(count):
+            own = slope + curvature * rise[q]
+            g[q], score[q] = sd * own - u[q], own * u[q]
+            mean_g, mean_gz = mean_g + weight[q] * g[q], mean_gz + weight[q] * g[q] * z[q]
+            mean_score, mean_rise = mean_score + weight[q] * score[q], mean_rise + weight[q] * rise[q]
+            own = weight[q] * (1.0 + rise[q]) * u[q]
+            mean_u, square = mean_u + own, square + own * u[q]
+        self.mean_g[0], self.mean_gz[0], self.mean_score[0] = mean_g, mean_gz, mean_score
+        self.mean_slope[0] = slope + curvature * mean_rise
+        self.mean_curvature[0] = curvature * (1.0 + mean_rise)
+        self.mean_cross[0], self.mean_cells[0] = curvature * mean_u, curvature * square
+        for k in range(b.length):
+            own = mode.d2[k]
+            mean.d1[k], mean.d2[k] = mode.d1[k] + mean_rise * own, (1.0 + mean_rise) * own
+            self.moments[k] = mean_u * own
+        if order > GRADIENT:
+            self.entry_dots(mode.d2, b.at, b.length, self.lane_sums, 1)
+            for k in range(self.source.entries):  # less the scores at the mode, since they are centred later
+                own, score = across(b, self.lane_sums[k]), self.queue[k] + self.queued
+                for q in range(count):
+                    score[q] = rise[q] * own
+        return vlog(mass)
 
     cdef inline void add_node(
         self, Py_ssize_t d, Py_ssize_t n, RowBlock* r, const Point* p, vec weight, RowBlock* mean, int order
@@ -261,7 +320,7 @@ cdef class GroupedSum(ModeSum):
         cdef Py_ssize_t a, k, j, m = min(self.cell_count, d * d), s = self.capacity
         cdef Py_ssize_t pairs = pair(self.family.predictors, 0)
         cdef vec share
-        for k in range(self.family.predictors if n else 0):
+        for k in range(self.family.predictors):
             add_scaled(mean.d1 + k * s, weight, r.d1 + k * s, n)
         add_scaled(self.mean_g, weight, p.g, d)
         for k in range(m):
@@ -270,7 +329,7 @@ cdef class GroupedSum(ModeSum):
             )
         if order == GRADIENT:
             return
-        for k in range(pairs if n else 0):
+        for k in range(pairs):
             add_scaled(mean.d2 + k * s, weight, r.d2 + k * s, n)
             for a in range(d if m else 0):
                 add_scaled(self.moments + (a * pairs + k) * s, weight * p.u[a], r.d2 + k * s, n)

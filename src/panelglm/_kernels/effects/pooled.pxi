@@ -1,11 +1,16 @@
 # Independent rows. The caller's columns are read in place, a block at a time.
 
+cdef enum:
+    LOAD_RUN = 8  # vectors of the first predictor that stay in registers while its columns are read
+
+
 cdef class PooledSum(Sum):
     """`starts` holds the first row of each fit of a batch, and then the number of rows."""
 
     cdef Py_ssize_t* part_rows
     cdef (vec*) block, observed, leverages
     cdef Py_ssize_t supposed  # the outcome that every row is taken to have, or -1
+    cdef Py_ssize_t leading  # the first columns, if they and any intercept are all of the first predictor
     cdef public bint outer  # the information is the sum of the outer products of the rows' scores
 
     def __init__(self, Source source not None, starts=None):
@@ -18,7 +23,7 @@ cdef class PooledSum(Sum):
         self.prepare(source, source.entries, BLOCK)
         self.block = self.vectors((source.width + 1 + pair(self.family.predictors, 0)) * self.capacity)
         self.observed, self.supposed = self.block + source.width * self.capacity, -1
-        self.leverages = self.observed + self.capacity
+        self.leverages, self.leading = self.observed + self.capacity, source.leading_columns()
         self.segment_parts = self.indices(self.segments + 1)
         self.part_rows = self.indices(self.segments + source.rows // 1024 + 1)
         for s in range(self.segments):
@@ -36,6 +41,35 @@ cdef class PooledSum(Sum):
     cdef void take_params(self, const double* params) noexcept nogil:
         pass
 
+    cdef inline void load_leading(
+        self, Py_ssize_t row, const double* params, Py_ssize_t reached
+    ) noexcept nogil:
+        """A whole block of the leading columns. Their predictor is summed while memory is awaited."""
+        cdef Py_ssize_t i, j, k, columns = self.leading, stride = self.capacity
+        cdef bint intercept = self.source.predictor_start[1] > columns
+        cdef const double** table = self.source.data
+        cdef const double* offset = table[self.source.offset_at[0]] if self.source.offset_at[0] >= 0 else NULL
+        cdef const double* data
+        cdef (const double*) centres = self.source.centre, scales = self.source.scale
+        cdef (vec*) block = self.block, out
+        cdef vec centre, scale, slope, x, base = params[0] if intercept else 0.0
+        cdef vec[LOAD_RUN] eta
+        for i in range(BLOCK // LOAD_RUN):
+            for k in range(LOAD_RUN):
+                eta[k] = load(offset + row + k * LANES) + base if offset else base
+            for j in range(columns):
+                data, out = table[j] + row, block + j * stride + i * LOAD_RUN
+                centre, scale, slope = centres[j], scales[j], params[intercept + j]
+                if j >= reached:
+                    for k in range(LOAD_RUN * LANES // 8):  # by cache line
+                        prefetch(data + BLOCK * LANES + 8 * k)
+                for k in range(LOAD_RUN):
+                    out[k] = x = (load(data + k * LANES) - centre) * scale
+                    eta[k] = eta[k] + slope * x
+            out, row = self.rows.eta + i * LOAD_RUN, row + LOAD_RUN * LANES
+            for k in range(LOAD_RUN):
+                out[k] = eta[k]
+
     cdef void load_block(self, Py_ssize_t row, Py_ssize_t count, const double* params) noexcept nogil:
         """The last vector is padded with copies of the last row, of weight zero."""
         cdef Py_ssize_t j, i, whole = count // LANES, n = (count + LANES - 1) // LANES
@@ -44,8 +78,13 @@ cdef class PooledSum(Sum):
         cdef vec* out
         cdef double centre, scale
         cdef Py_ssize_t reached = self.upcoming.fetched  # the columns that the last block's products fetched
-        self.upcoming.count, self.upcoming.row, self.upcoming.fetched = 0, row + count, 0
-        for j in range(self.source.width):
+        cdef Py_ssize_t loaded = self.leading if count == BLOCK * LANES else 0
+        if loaded:
+            self.load_leading(row, params, reached)
+        for j in range(loaded):
+            self.upcoming.columns[j] = self.source.data[j]
+        self.upcoming.count, self.upcoming.row, self.upcoming.fetched = loaded, row + count, 0
+        for j in range(loaded, self.source.width):
             out, data = self.block + j * self.capacity, self.source.data[j]
             centre = self.source.centre[j] if j < columns else 0.0
             scale = self.source.scale[j] if j < columns else 1.0
@@ -70,7 +109,8 @@ cdef class PooledSum(Sum):
         if self.supposed >= 0:
             copy(self.observed, self.block + columns * self.capacity, n * LANES)
             fill(self.block + columns * self.capacity, n, self.supposed)
-        self.bind(self.block, self.capacity, n, params, self.rows.eta)
+        self.refer(self.block, self.capacity, n)
+        self.predict(loaded > 0, self.block, self.capacity, params, self.rows.eta)
 
     cdef inline Py_ssize_t passes(self, int order) noexcept nogil:
         """Over each block: one, or one for each outcome that is supposed."""

@@ -69,6 +69,32 @@ cdef class Source(Arena):
             self.cells[j].values = <double*>self.hold(values, cnp.NPY_DOUBLE, self.rows)
             self.cells[j].column = <Py_ssize_t*>self.hold(positions, cnp.NPY_INTP, size)
 
+    cdef Py_ssize_t leading_columns(self) noexcept:
+        """How many the first predictor has, if they are the table's first, as given and in order; else 0."""
+        cdef Py_ssize_t e, count = self.predictor_start[1], intercept = count > 0 and self.column[0] == -1
+        for e in range(count):
+            if self.column[e] != e - intercept or self.level[e] >= 0:
+                return 0
+            if e >= intercept and self.data[e - intercept] == NULL:
+                return 0
+        return count - intercept
+
+    cdef inline bint only_selects(self, Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+        """Whether each column of predictor a, times each of b's, is the latter or zero.
+
+        So it is with a shape's column of ones, and among thresholds, which are dummies of the outcome.
+        """
+        cdef Py_ssize_t e, j
+        cdef bint by_level = False
+        for e in range(self.predictor_start[a], self.predictor_start[a + 1]):
+            if self.column[e] != -1:
+                return False
+            by_level |= self.level[e] >= 0
+        for j in range(self.predictor_start[b], self.predictor_start[b + 1] if by_level else 0):
+            if self.level[j] < 0 or self.column[j] < -1:
+                return False
+        return True
+
     cdef inline void add_cells(
         self, Py_ssize_t row, double sign, double* out, Py_ssize_t stride
     ) noexcept nogil:

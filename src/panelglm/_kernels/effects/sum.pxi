@@ -103,7 +103,11 @@ cdef class Sum(Objective):
         self, vec* block, Py_ssize_t stride, Py_ssize_t n, const double* params, vec* eta
     ) noexcept nogil:
         """Make `x` and `rows` refer to this block of the table, and write its predictors to eta."""
-        cdef Py_ssize_t e, i, k, first
+        self.refer(block, stride, n)
+        self.predict(0, block, stride, params, eta)
+
+    cdef inline void refer(self, vec* block, Py_ssize_t stride, Py_ssize_t n) noexcept nogil:
+        cdef Py_ssize_t e, i, k
         cdef vec* spare = self.masked
         cdef vec* y = block + self.source.columns * stride
         cdef (vec*) target, column
@@ -118,7 +122,14 @@ cdef class Sum(Objective):
                     spare[i] = where(equal(target[i], level), column[i], 0.0)
                 self.x[e] = spare
                 spare += self.capacity
-        for k in range(self.family.predictors):
+
+    cdef inline void predict(
+        self, Py_ssize_t known, const vec* block, Py_ssize_t stride, const double* params, vec* eta
+    ) noexcept nogil:
+        """Write the predictors after the first `known`."""
+        cdef Py_ssize_t k, first, n = self.rows.n
+        cdef vec* target
+        for k in range(known, self.family.predictors):
             target, first = eta + k * self.capacity, self.source.predictor_start[k]
             if self.source.offset_at[k] < 0:
                 fill(target, n, 0.0)
@@ -141,7 +152,6 @@ cdef class Sum(Objective):
     cdef void add_rows(self, int order, double* out) noexcept nogil:
         """Add the block's value, X' d1 and the lower triangle of X' d2 X."""
         cdef Py_ssize_t a, b, n = self.rows.n
-        cdef const Py_ssize_t* start = self.source.predictor_start
         out[0] += lane_sum(total(self.rows.value, n))
         self.entry_dots(self.rows.d1, 0, n, self.lane_sums, 1)
         for a in range(self.source.entries):
@@ -149,13 +159,27 @@ cdef class Sum(Objective):
         if order > GRADIENT:
             for a in range(self.family.predictors):
                 for b in range(a + 1):
-                    add_gram(
-                        self.x + start[a], start[a + 1] - start[a],
-                        self.x + start[b], start[b + 1] - start[b],
-                        self.rows.d2 + pair(a, b) * self.capacity, n,
-                        out + 1 + self.size * (1 + start[a]) + start[b], self.size, a == b,
-                        &self.upcoming,
-                    )
+                    self.add_products(a, b, out + 1 + self.size)
+
+    cdef inline void add_products(self, Py_ssize_t a, Py_ssize_t b, double* hessian) noexcept nogil:
+        """Of the entries of predictor a with those of b, which is no later."""
+        cdef const Py_ssize_t* start = self.source.predictor_start
+        cdef const Py_ssize_t* level = self.source.level
+        cdef const vec* d2 = self.rows.d2 + pair(a, b) * self.capacity
+        cdef Py_ssize_t e, j, width = start[b + 1] - start[b]
+        cdef double own
+        if not self.source.only_selects(a, b):
+            add_gram(
+                self.x + start[a], start[a + 1] - start[a], self.x + start[b], width, d2, self.rows.n,
+                hessian + self.size * start[a] + start[b], self.size, a == b, &self.upcoming,
+            )
+            return
+        lane_dots(d2, self.x + start[b], width, 0, self.rows.n, self.lane_sums, 1)
+        for j in range(start[b], start[b + 1]):
+            own = lane_sum(self.lane_sums[j - start[b]])
+            for e in range(max(start[a], j), start[a + 1]):
+                if level[e] < 0 or level[e] == level[j]:
+                    hessian[e * self.size + j] += own
 
 
 cdef extern from "<atomic>" nogil:

@@ -147,3 +147,31 @@ def log_factorial(y):
             store_some(out + i, tabled_log_rising(load_some(values + i, n - i), &table).v, n - i)
             i += LANES
     return result
+
+
+def log_factorial_totals(y, weights, starts=None):
+    """Their weighted sum, or each fit's, without an array by row, whose pages would cost more than it."""
+    cdef Py_ssize_t n = len(y), fits = 1 if starts is None else len(starts) - 1, s, i, end, _vector
+    cdef Py_ssize_t[2] whole = [0, n]
+    cdef const Py_ssize_t* start = &whole[0] if starts is None else ints(starts, fits + 1)
+    cdef const double* values = floats(y, n)
+    cdef const double* w = floats(weights, n) if weights is not None else NULL
+    result = np.empty(fits)
+    cdef double* out = floats(result, fits)
+    cdef vec counts, weight, run
+    cdef RisingTable table
+    table.rising, table.filled = rising_from(1.0), False
+    with nogil:
+        for s in range(fits):
+            i, end, out[s] = max(start[s], 0), min(start[s + 1], n), 0.0
+            while i < end:
+                run = 0.0  # short runs keep the rounding small
+                for _vector in range(min(256, (end - i + LANES - 1) // LANES)):
+                    if i + LANES <= end:
+                        counts, weight = load(values + i), load(w + i) if w else splat(1.0)
+                    else:
+                        counts = padded(values + i, end - i, 0.0)
+                        weight = padded(w + i, end - i, 0.0) if w else splat(1.0)
+                    run, i = run + weight * tabled_log_rising(counts, &table).v, i + LANES
+                out[s] += lane_sum(run)
+    return result if starts is not None else out[0]

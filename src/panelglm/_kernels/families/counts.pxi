@@ -147,19 +147,20 @@ cdef inline void two_part_rows(const KernelFamily* f, RowBlock r, int likelihood
         first += STAGED
 
 
-cdef inline void add_theta_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
+cdef inline void add_theta_terms(const KernelFamily* f, RowBlock r) noexcept nogil:
     cdef RisingTable own
     cdef RisingTable* table = r.table if r.table else &own
-    cdef double theta = exp(shape_of(f, r))
-    cdef Py_ssize_t i
+    cdef double theta = exp(shape_of(f, &r))
+    cdef Py_ssize_t i, last = f.predictors - 1
+    cdef bint varying = f.varying
     cdef Jet term
     if not r.table or table.rising.theta != theta:
         table.rising, table.filled = rising_from(theta), False
     for i in range(r.n):
-        if not f.varying:
+        if not varying:
             term = tabled_log_rising(r.y[i], table)
         elif all_lanes(equal(r.y[i] * r.y[i], r.y[i])):  # 0 and 1, most of sparse counts, add nothing
             continue
         else:
-            term = log_rising_by_row(r.y[i], shape_at(f, r, i))
-        add_term(r, i, r.w[i], term, f.predictors - 1)
+            term = log_rising_by_row(r.y[i], shape_at(f, &r, i))
+        add_term(&r, i, r.w[i], term, last)

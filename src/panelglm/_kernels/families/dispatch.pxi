@@ -90,7 +90,7 @@ cdef void add_eta_free_terms(const KernelFamily* f, RowBlock* r) noexcept nogil:
     if f.likelihood == GLM and f.shaped:
         add_dispersion_terms(f, r)
     elif f.likelihood in (NEGBIN, INFLATED, HURDLE, APART, TRUNCATED) and f.shaped:
-        add_theta_terms(f, r)
+        add_theta_terms(f, r[0])
     elif f.likelihood == ORDINAL and f.link == LOGIT and not f.shaped:
         add_logit_gaps(f, r[0])
     elif f.likelihood == BETA:

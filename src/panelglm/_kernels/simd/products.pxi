@@ -6,11 +6,11 @@ cdef inline Py_ssize_t pair(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
 
 
 cdef inline vec total(const vec* v, Py_ssize_t n) noexcept nogil:
-    cdef vec s = 0.0
+    cdef vec even = 0.0, odd = 0.0
     cdef Py_ssize_t i
-    for i in range(n):
-        s = s + v[i]
-    return s
+    for i in range(n // 2):
+        even, odd = even + v[2 * i], odd + v[2 * i + 1]
+    return even + odd + v[n - 1] if n % 2 else even + odd
 
 
 cdef inline void fill(vec* v, Py_ssize_t n, vec value) noexcept nogil:
@@ -63,28 +63,35 @@ cdef inline void add_columns(
         add_scaled(out, b[j], x[j], n)
 
 
+cdef inline void dots_at_once(
+    Py_ssize_t width, const vec* v, vec** x, Py_ssize_t count, Py_ssize_t first, Py_ssize_t n,
+    vec* out, Py_ssize_t stride,
+) noexcept nogil:
+    """The first `width` of `lane_dots`. If there are fewer, the last is repeated."""
+    cdef Py_ssize_t i, k
+    cdef vec[6] s
+    cdef vec* column[6]
+    for k in range(width):
+        s[k], column[k] = 0.0, x[min(k, count - 1)] + first
+    for i in range(n):
+        for k in range(width):
+            s[k] = s[k] + v[i] * column[k][i]
+    for k in range(width):
+        out[min(k, count - 1) * stride] = s[k]
+
+
 cdef inline void lane_dots(
     const vec* v, vec** x, Py_ssize_t count, Py_ssize_t first, Py_ssize_t n,
     vec* out, Py_ssize_t stride,
 ) noexcept nogil:
     """out[j * stride] = sum of v[i] x[j][first + i], lane by lane."""
-    cdef Py_ssize_t i, k, j = 0
-    cdef vec[4] s
-    cdef vec* column[4]
-    while j + 1 < count:  # four sums take no longer than one, whose additions wait on each other
-        for k in range(4):
-            s[k], column[k] = 0.0, x[min(j + k, count - 1)] + first
-        for i in range(n):
-            for k in range(4):
-                s[k] = s[k] + v[i] * column[k][i]
-        for k in range(4):
-            out[min(j + k, count - 1) * stride] = s[k]
-        j += 4
-    if j < count:
-        s[0], column[0] = 0.0, x[j] + first
-        for i in range(n):
-            s[0] = s[0] + v[i] * column[0][i]
-        out[j * stride] = s[0]
+    while count > 4:  # several sums take no longer than one, whose additions wait on each other
+        dots_at_once(6, v, x, count, first, n, out, stride)
+        x, out, count = x + 6, out + 6 * stride, count - 6
+    if count > 1:
+        dots_at_once(4, v, x, count, first, n, out, stride)
+    elif count == 1:
+        dots_at_once(1, v, x, count, first, n, out, stride)
 
 
 cdef inline bint all_zero(vec** x, Py_ssize_t count, Py_ssize_t n) noexcept nogil:
