@@ -47,7 +47,7 @@ def _cut_with_pyarrow(body: memoryview, table: WrittenTable) -> list[pd.Series]:
         pyarrow.csv.ReadOptions(block_size=1 << 22, column_names=list(types)),
         pyarrow.csv.ParseOptions(delimiter=table.sep),
         pyarrow.csv.ConvertOptions(
-            column_types=types, null_values=missing, decimal_point=table.mark
+            check_utf8=False, column_types=types, null_values=missing, decimal_point=table.mark
         ),
     )
     if not str(cells.columns[-1][-1]).isprintable():
@@ -61,14 +61,19 @@ def _series(cells: Any, as_text: bool) -> pd.Series:
     import pyarrow.compute as pc
 
     if cells.type == "double":
-        return pd.Series(np.require(cells, requirements="W"), copy=False)
+        return pd.Series(np.require(cells.to_numpy(), requirements="W"), copy=False)
     # A cast is slow to refuse words, so the first cell is tried alone.
     if not as_text and cells[0].as_py().lstrip("-").isdigit():
         with suppress(ValueError):
-            values, lengths = cells.cast("int64"), pc.binary_length(cells)
-            padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(lengths, 1))  # 007, and 0x1F
-            if pc.max(lengths).as_py() <= 15 and not pc.any(padded).as_py():
-                return pd.Series(np.require(values, requirements="W"), copy=False)
+            values = np.require(cells.cast("int64").to_numpy(), requirements="W")
+            lengths = pc.binary_length(cells).to_numpy()
+            # 007 is small for its length, which is quicker to see than its zero; 0xFFFFF is not.
+            sizes = range(1, longest := lengths.max())
+            padded = any(((lengths > k) & (values >= 0) & (values < 10**k)).any() for k in sizes)
+            is_hex = longest > 6 and (pc.starts_with(cells, "0").to_numpy() & (lengths > 6)).any()
+            if longest <= 15 and not padded and not is_hex:
+                return pd.Series(values, copy=False)
+    cells.validate(full=True)  # as UTF-8, which the numbers need no check for
     if pc.any(pc.starts_with(cells, " ")).as_py():
         raise ValueError("pyarrow does not see a quote that follows a space.")
     return cells.to_pandas(types_mapper=pd.ArrowDtype)
