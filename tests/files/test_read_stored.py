@@ -109,6 +109,16 @@ def test_index_of_consecutive_ids_is_a_column(tmp_path, suffix):
     assert read(tmp_path / f"a.{suffix}", columns=["id"])["id"].tolist() == [101, 102]
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_folder_whose_index_is_consecutive_in_some_files(tmp_path, step):
+    pytest.importorskip("pyarrow")
+    indexes = [pd.RangeIndex(1, 4), pd.Index([5, 9, 10]), pd.RangeIndex(20, 26, 2)][::step]
+    for k, ids in enumerate(indexes):
+        pd.DataFrame({"x": ids / 2}, ids.rename("id")).to_parquet(tmp_path / f"{k}.parquet")
+    found = read(tmp_path)
+    assert found["id"].tolist() == (2 * found["x"]).tolist() == [*np.concatenate(indexes)]
+
+
 def folder_of(folder, *parts, ordered=True):
     pytest.importorskip("pyarrow")
     for k, levels in enumerate(parts):

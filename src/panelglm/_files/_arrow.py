@@ -18,19 +18,22 @@ def read_arrow(format: str, path: Path, options: FileOptions) -> pd.DataFrame:
     dataset = datasets.dataset(path, format=format, partitioning="hive")
     if not (files := list(dataset.get_fragments())):
         raise DataError("the folder has no Parquet files in it.")
-    schemas = [dataset.schema, *(file.physical_schema for file in files)]
+    ranges = [_index_range(file) for file in files]
+    counted = {name: arrow.null() for own in ranges for name in own}
+    schemas = [dataset.schema, *(file.physical_schema for file in files), arrow.schema(counted)]
     schema = arrow.unify_schemas(schemas, promote_options="permissive")
-    stored = [name for name in schema.names if not name.startswith("__index_level_")]
-    ranges = _index_ranges(files)
-    chosen = select([*stored, *(name for name in ranges if name not in stored)], options)
-    wanted = [name for name in chosen.values() if name in stored]
-    table = dataset.replace_schema(schema).to_table(columns=wanted)
+    chosen = select([n for n in schema.names if not n.startswith("__index_level_")], options)
+    table = dataset.replace_schema(schema).to_table(columns=list(chosen.values()))
     described = (schema.pandas_metadata or {}).get("columns", [])
     ordered = [c["name"] for c in described if (c["metadata"] or {}).get("ordered")]
 
     def load(name: str) -> pd.Series:
-        if name not in stored:
-            return pd.Series(ranges[name])
+        if name in counted:  # in some files of a folder it may be a column
+            parts = [
+                own.get(name) or file.to_table(schema, columns=[name])[name].to_pylist()
+                for file, own in zip(files, ranges, strict=True)
+            ]
+            return pd.Series([value for part in parts for value in part])
         column, as_text = table[name], options.is_text(name)
         if not arrow.types.is_dictionary(column.type):
             if name in ordered and column.type == arrow.string() and not as_text:
@@ -47,16 +50,14 @@ def read_arrow(format: str, path: Path, options: FileOptions) -> pd.DataFrame:
     return tidy(load, chosen, options)
 
 
-def _index_ranges(files: list[Any]) -> dict[str, list[int]]:
+def _index_range(file: Any) -> dict[str, range]:
     """pandas stores an index of evenly spaced integers as a description, not as a column."""
-    found: dict[str, list[int]] = {}
-    for file in files:
-        for index in (file.physical_schema.pandas_metadata or {}).get("index_columns", []):
-            if isinstance(index, dict) and index["name"] is not None:
-                values = range(index["start"], index["stop"], index["step"])
-                found.setdefault(str(index["name"]), []).extend(values)
-    rows = sum(file.count_rows() for file in files) if found else 0
-    return {name: values for name, values in found.items() if len(values) == rows}
+    for index in (file.physical_schema.pandas_metadata or {}).get("index_columns", []):
+        if isinstance(index, dict) and index["name"] not in (None, *file.physical_schema.names):
+            values = range(index["start"], index["stop"], index["step"])
+            if len(values) == file.count_rows():  # a partition keeps the whole frame's description
+                return {str(index["name"]): values}
+    return {}
 
 
 def _no_order(name: str) -> DataError:
