@@ -83,7 +83,7 @@ def test_merged_cells_of_an_ods_sheet(tmp_path):
         ods_row(covered, covered, ods_cell("2"), copies=2),
         "<table:table-row-group>",
         ods_row(ods_cell("b", rows=2), ods_cell("c"), ods_cell("3")),
-        ods_row(covered, ods_cell(), ods_cell("4")),
+        ods_row(ods_cell("hidden", tag="covered-table-cell"), ods_cell(), ods_cell("4")),
         "</table:table-row-group>",
         ods_row(copies=1_000_000),
     ]
@@ -93,6 +93,15 @@ def test_merged_cells_of_an_ods_sheet(tmp_path):
         expected = {"id": [*"aaabb"], "firm": [*"aaac", "none"], "x": [1, 2, 2, 3, 4]}
         assert read(path, sheet=sheet).fillna("none").to_dict("list") == expected
     assert read(path, sheet="gaps")["id"].isna().tolist() == [False, True, False]
+
+
+def test_an_ods_merge_ends_at_the_next_value(tmp_path):
+    """pandas gives a merge the number of its last row for a span."""
+    pytest.importorskip("python_calamine")
+    ids = [ods_cell("a", rows=3), ods_cell(), ods_cell("b"), ods_cell("c", rows=6), ods_cell()]
+    rows = [ods_row(cell, ods_cell("1")) for cell in ids]
+    write_ods(tmp_path / "data.ods", only=[ods_row(ods_cell("id"), ods_cell("x")), *rows])
+    assert read(tmp_path / "data.ods")["id"].tolist() == [*"aabcc"]
 
 
 TABLE = [["id", "job", "wage"], [1, "a", 10], [2, "b", 20], [3, "a", 30]]

@@ -1,6 +1,8 @@
 """Read a sheet of an Excel or OpenDocument workbook."""
 
+from collections import defaultdict
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import iterparse
 from zipfile import ZipFile
@@ -14,6 +16,7 @@ from panelglm._files._spelling import Stored
 from panelglm._files._table import WrittenTable
 
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+_ODS_TYPE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}value-type"
 
 
 def read_excel(path: Path, options: FileOptions) -> pd.DataFrame:
@@ -40,23 +43,28 @@ def read_excel(path: Path, options: FileOptions) -> pd.DataFrame:
 
 def _ods_merges(path: Path, sheet: str, width: int) -> list[tuple[tuple[int, int], ...]]:
     """The first and last cell of each merge over rows, in the first `width` columns."""
-    merges: list[tuple[tuple[int, int], ...]] = []
-    top = 0
+    top, columns = 0, defaultdict(list)  # of each value in a column, its row and the rows it spans
     with ZipFile(path) as archive, archive.open("content.xml") as content:
         for _, element in iterparse(content):
             if element.tag == f"{_ODS}table-row":
                 right = 0
                 for cell in element:  # equal cells, like equal rows, are stored once with a count
                     left, right = right, right + int(cell.get(f"{_ODS}number-columns-repeated", 1))
-                    if (bottom := top + int(cell.get(f"{_ODS}number-rows-spanned", 1)) - 1) > top:
-                        merges += [((top, k), (bottom, k)) for k in range(left, min(right, width))]
+                    if cell.tag == f"{_ODS}table-cell" and cell.get(_ODS_TYPE):
+                        for k in range(left, min(right, width)):
+                            columns[k].append((top, int(cell.get(f"{_ODS}number-rows-spanned", 1))))
                 top += int(element.get(f"{_ODS}number-rows-repeated", 1))
                 element.clear()
             elif element.tag == f"{_ODS}table":
                 if element.get(f"{_ODS}name") == sheet:
                     break
-                merges, top = [], 0
-    return merges
+                top, columns = 0, defaultdict(list)
+    return [
+        ((first, k), (min(first + span, following) - 1, k))  # pandas writes spans that are too long
+        for k, values in columns.items()
+        for (first, span), (following, _) in pairwise([*values, (top, 0)])
+        if span > 1
+    ]
 
 
 def _written(value: object) -> str:
