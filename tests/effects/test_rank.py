@@ -51,3 +51,14 @@ def test_an_age_that_a_person_cannot_have_in_that_year_is_not_predicted(people):
     fit = pg.fit("y ~ x + fe(id[age]) + fe(year)", people, "gaussian")
     new = people[:2].assign(age=people.age[:2] + [0, 1])
     assert fit.predict(new).isna().tolist() == [False, True]
+
+
+def test_a_hidden_dependence_is_found_among_hundreds_of_plain_ones():
+    """Each state's intercept is its people's, and the years' trend is that of the ages."""
+    rng, states, people, years = np.random.default_rng(0), 300, 600, 4
+    person, year = np.divmod(np.arange(people * years), years)
+    data = pd.DataFrame({"id": person, "year": year, "state": person % states})
+    data["age"] = (rng.integers(7000, 20000, people)[person] + 365 * year) / 365.25
+    data["x"], data["y"] = rng.normal(size=(2, len(data)))
+    fit = pg.fit("y ~ x + fe(id) + fe(state[age]) + fe(year)", data, "gaussian")
+    assert fit.df_resid == len(data) - 1 - people - states - (years - 2)

@@ -139,6 +139,9 @@ class Projection:
         """Kernels do not pickle, and are made again."""
         return {name: own for name, own in vars(self).items() if name != "kernels"}
 
+    def made_plain(self) -> "Projection":
+        return Projection(self.design, self.asked_threads, None, True, self.groups.grouping)
+
     @property
     def threads(self) -> int:
         return thread_count(self.asked_threads) if self.design.rows >= MANY_ROWS else 1

@@ -19,12 +19,12 @@ def rank_of(projection: Projection, weights: Floats | None) -> tuple[int, bool]:
     found = projection.rank(weights)
     if not _may_hide(projection):
         return found.rank, found.exact
-    # The mask is of the slopes as given, so it does not carry over to orthonormal ones.
+    # Probes are spared what is known, but the mask does not carry over to orthonormal slopes.
     sloped = any(factor.slopes for factor in projection.factors)
-    pinned = _sizes(projection) == 0 if sloped else found.redundant
-    known = int(np.count_nonzero(found.redundant) - np.count_nonzero(pinned))
-    hidden = len(_unseen(projection, weights, pinned)) - known if known < MOST_PROBES else 0
-    return found.rank - max(hidden, 0), found.exact
+    probed = projection.made_plain() if sloped else projection
+    known = probed.rank(weights) if sloped else found
+    hidden = len(_unseen(probed, weights, known.redundant))
+    return min(found.rank, known.rank - hidden), known.exact and hidden < MOST_PROBES
 
 
 def redundant_unknowns(plain: Projection, weights: Floats) -> Mask:

@@ -190,8 +190,7 @@ def _fitted_dummies(projection: Projection) -> Any:
 
 def _plain_equations(projection: Projection, weights: Floats) -> LevelEquations:
     """S for those dummies, with the redundant unknowns at zero."""
-    plain = Projection(projection.design, projection.asked_threads, plain=True)
-    weights = np.ascontiguousarray(weights)
+    plain, weights = projection.made_plain(), np.ascontiguousarray(weights)
     return equations_under(plain, weights, redundant_unknowns(plain, weights))
 
 
