@@ -7,15 +7,11 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats, Grouping
+from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._effects.ascent import COLLINEAR, Optimum, least_pivot, limited_inverse
 from panelglm._effects.coded_intercepts import absorbed_likelihood
 from panelglm._effects.conditional import check_varies_within
-from panelglm._effects.intercepts import (
-    PERFECT,
-    AbsorbedLikelihood,
-    is_perfect,
-    suits_grouped_kernel,
-)
+from panelglm._effects.intercepts import PERFECT, is_perfect, suits_grouped_kernel
 from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.rank import rank_of
 from panelglm._effects.rescaled import Rescaled, is_rescaled, spread_within

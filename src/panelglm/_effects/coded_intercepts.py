@@ -12,9 +12,9 @@ import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping, Mask
 from panelglm._dummies import are_coded, repay_codes_beside_effects
+from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._effects.ascent import COLLINEAR, JointAscent
 from panelglm._effects.coded_columns import ColumnsLeft, SparseColumns
-from panelglm._effects.intercepts import AbsorbedLikelihood
 from panelglm._effects.projection import Problem
 from panelglm._effects.rescaled import Rescaled, is_rescaled
 from panelglm._effects.separated import Move

@@ -10,10 +10,10 @@ import numpy as np
 
 from panelglm._design import Design, Floats, Grouping
 from panelglm._effects.absorbed import Absorbed
+from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._effects.coded_intercepts import CodedIntercepts, keeps_codes
 from panelglm._effects.corrections import times
 from panelglm._effects.feedback import Feedback, less_effects, products
-from panelglm._effects.intercepts import AbsorbedLikelihood
 from panelglm._errors import BiasError
 from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Found

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from panelglm._design import Floats, Grouping, Ints
-from panelglm._effects.intercepts import AbsorbedLikelihood
+from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._errors import DataError, ModelError
 from panelglm._estimation.lagged import strands
 from panelglm._estimation.orthonormal import orthonormal_effects

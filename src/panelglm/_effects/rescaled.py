@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from panelglm._design import MAIN, Floats
-from panelglm._effects.intercepts import AbsorbedLikelihood
+from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._estimation.data import Data, add_each
 from panelglm._estimation.layout import Layout
 from panelglm._families.base import Family

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from panelglm._design import Design, Floats, Ints, Mask
-from panelglm._effects.intercepts import AbsorbedLikelihood
+from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._effects.projection import LevelEquations, Projection, effects_in
 from panelglm._effects.rank import redundant_unknowns
 from panelglm._estimation.covariance import Covariance
