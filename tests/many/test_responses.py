@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -215,9 +216,42 @@ def test_linear_responses_keep_their_digits_on_a_poor_design(gap):
     assert_same(fits, 4, pg.fit("y ~ a + b", data | {"y": matrix[:, 4]}, weights="w"), 1e-6)
 
 
-@pytest.mark.parametrize("most", [0, 10**6])
-def test_sandwiches_by_row_with_and_without_stored_products(most, monkeypatch):
-    monkeypatch.setattr("panelglm._batch.linear.MOST_PAIRS", most)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("cluster", [None, "short", "long", "any"])
+@pytest.mark.parametrize(
+    ("rows", "count", "size"), [(64, 1, 1), (67, 9, 3), (128, 24, 4), (259, 59, 5), (700, 25, 14)]
+)
+def test_shared_sandwiches_of_any_shape(rows, count, size, cluster, layout):
+    rng, row = np.random.default_rng(7), np.arange(rows)
+    x, y = rng.normal(size=(rows, size)), rng.normal(size=(rows, count))
+    ids = {None: row, "short": row // 2, "long": 9 * row**2 // rows**2, "any": row % 32}[cluster]
+    options = {"vcov": "HC1"} if cluster is None else {"cluster": ids}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pg.PanelGLMWarning)  # of few clusters
+        fits = pg.fit_arrays(x, LAYOUTS[layout](y).T, **options)
+    moves, members = np.linalg.pinv(x), np.unique(ids)[:, None] == ids
+    scores = np.einsum("gi,ji,ik->kgj", members, moves, y - x @ moves @ y, optimize=True)
+    factor = len(members) / (len(members) - 1) * (rows - 1) / (rows - size)
+    expected = factor * scores.swapaxes(1, 2) @ scores
+    np.testing.assert_allclose(fits.se**2, expected.diagonal(0, 1, 2), rtol=1e-9)
+    if size > 1:
+        gap = fits.coef["x0"] - fits.coef[f"x{size - 1}"]
+        variance = expected[:, 0, 0] + expected[:, -1, -1] - 2 * expected[:, 0, -1]
+        np.testing.assert_allclose(fits.wald(f"x0 = x{size - 1}").statistic, gap**2 / variance)
+
+
+@pytest.mark.parametrize("options", [{}, {"vcov": "HC1"}, {"cluster": "id"}])
+def test_huge_means_and_close_fits_equal_the_single_fit(options):
+    rng, rows = np.random.default_rng(8), 200
+    x, noise = rng.normal(size=(2, rows))
+    data = {"x": x, "id": np.arange(rows) // 4}
+    columns = [mean + noise for mean in (0, 300, 1e4, 1e7)] + [1 + 2 * x + 1e-7 * noise]
+    fits = pg.fit_many("~ x", data, responses=np.column_stack(columns), **options)
+    for k, y in enumerate(columns):
+        assert_same(fits, k, pg.fit("y ~ x", data | {"y": y}, **options), 1e-7)
+
+
+def test_sandwiches_by_row_with_an_aliased_column():
     right, matrix = "x + I(2 * x) + f", np.random.default_rng(4).normal(size=(len(SITE), 5))
     fits = pg.fit_many(f"~ {right}", SITE, responses=matrix, vcov="HC3")
     alone = pg.fit(f"y ~ {right}", SITE.assign(y=matrix[:, 3]), vcov="HC3")

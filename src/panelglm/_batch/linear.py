@@ -24,46 +24,28 @@ from panelglm._results.fitted import Fitted
 from panelglm._rows import Outcome
 
 MOST_CELLS = 2**26  # of the design, written out
-MOST_PAIRS = 2**22  # cells of the products of its columns, which are kept while they are so few
 SEED = 0x9E3779B97F4A7C15  # of the stand-in, which a simulated predictor must not equal
 CANCELLED = 1e-5  # residuals with a smaller share of the squares are worked out one by one
 
 
 class Influence(NamedTuple):
-    """What the responses' sandwiches share. Without clusters, each row is one."""
+    """What the responses' sandwiches share, with a column for each row in the clusters' order."""
 
+    axes: Floats
     moves: Floats  # of the coefficients, for a unit of each row's residual
-    axes: Floats  # with a column of zeros for each aliased coefficient
     order: Ints | None
-    starts: Ints
-    pairs: Floats | None = None  # without clusters: the products of each row's moves, two by two
+    starts: Ints | None  # None if each row is a cluster
 
     @classmethod
-    def of(cls, plain: "Factored", clusters: tuple[Grouping, ...], factor: float) -> "Influence":
-        moves, (rows, rank) = plain.axes @ (plain.transform.T * factor**0.5), plain.axes.shape
-        axes = np.zeros(moves.shape)
-        axes[:, :rank] = plain.axes
+    def of(cls, plain: "Factored", clusters: tuple[Grouping, ...]) -> "Influence":
+        axes, order, starts = plain.axes.T, None, None
         if clusters:
-            return cls(moves, axes, *core.sort_by_group(clusters[0].codes, clusters[0].count))
-        power = LEVERAGE_POWERS.get(plain.fitted.options.vcov or "", 0)
-        moves /= (1 - (axes**2).sum(axis=1, keepdims=True)) ** power
-        a, b = np.tril_indices(moves.shape[1])
-        pairs = moves.take(a, 1) * moves.take(b, 1) if rows * len(a) <= MOST_PAIRS else None
-        return cls(moves, axes, None, np.arange(rows + 1), pairs)
-
-    def sandwiches(self, y: Floats, lengths: Floats) -> Floats:
-        """Of each row of `y`, which has those lengths along the axes."""
-        size = self.moves.shape[1]
-        if size > lengths.shape[1]:
-            lengths = np.pad(lengths, ((0, 0), (0, size - lengths.shape[1])))
-        if self.pairs is None:
-            shared = self.axes, self.moves, self.order, self.starts
-            return core.residual_products(y, np.ascontiguousarray(lengths), *shared)
-        squares = lengths @ self.axes.T
-        squares -= y
-        squares *= squares
-        a, b = np.sort(np.indices((size, size)), axis=0)
-        return (squares @ self.pairs).take(b * (b + 1) // 2 + a, 1)
+            order, starts = core.sort_by_group(clusters[0].codes, clusters[0].count)
+            axes = axes if order is None else axes.take(order, 1)
+        moves = plain.transform @ axes
+        if power := LEVERAGE_POWERS.get(plain.fitted.options.vcov or ""):
+            moves /= (1 - _squares(axes.T)) ** power
+        return cls(axes, moves, order, starts)
 
 
 class Factored(NamedTuple):
@@ -94,7 +76,7 @@ class Factored(NamedTuple):
         left[unsound | core.constant_responses(y)] = np.nan
         if self.influence is None:
             return lengths, left
-        return lengths, left, self.influence.sandwiches(own, lengths)
+        return lengths, left, core.ResidualProducts(*self.influence).of(own, sums[1:])
 
     def records(self, blocks: Iterable[Floats], wanted: Mask) -> Records:
         """Of all the blocks' responses. Those that are not `wanted` are left blank."""
@@ -160,9 +142,9 @@ def _robust(plain: Factored, design: Design, y: Floats) -> Factored | None:
     if not plain.axes.size:
         return None
     clusters = tuple(grouping_named(design, name) for name in wanted.clusters)
-    found = plain._replace(influence=Influence.of(plain, clusters, 1.0)).project(y[None])[2][0]
-    factor = wanted.matrix.trace() / found.trace()
-    return plain._replace(influence=Influence.of(plain, clusters, factor))
+    robust = plain._replace(influence=(influence := Influence.of(plain, clusters)))
+    influence.moves[:] *= np.sqrt(wanted.matrix.trace() / robust.project(y[None])[2][0].trace())
+    return robust
 
 
 def factored(spec: Spec, design: Design, recipe: Recipe) -> Factored | None:

@@ -28,6 +28,7 @@ from panelglm._rows import ByFit, Rows
 
 MOST_CELLS = 2**27  # of an array: 1 GB
 MOST_DUMMIES = 1000
+CONTRAST_CELLS = 2**21  # of the arrays for contrasts whose degrees of freedom are found together
 STACKED_CELLS, STACKED_COLUMNS = 2**24, 100  # past these a stack saves too little for its memory
 MOST_PADDING = 4  # a stacked fit's clusters, over the mean number
 
@@ -59,27 +60,45 @@ class BellMcCaffrey(Reference):
         kept = contrasts @ self.own @ contrasts.T - lost
         return kept.sum(axis=-3), kept, lost, shared
 
-    def _wishart(self, contrasts: Floats) -> Floats:
+    def _wishart(self, contrasts: Floats) -> float:
         mean, kept, lost, shared = self._terms(contrasts)
-        # A mean that only absorbed intercepts give has no variance here.
-        sound: ByFit = np.isfinite(mean).all(axis=(-2, -1))
-        sound &= (mean.diagonal(0, -2, -1) > 0).all(axis=-1)
-        mean = np.where(sound[..., None, None], mean, np.eye(len(contrasts)))
-        scale = mean.diagonal(0, -2, -1)[..., None, :] ** -0.5
-        unit = whitener_of(mean * scale * _turned(scale)) * scale
-        count, unit = unit.any(axis=-1).sum(axis=-1), unit[..., None, :, :]
-        kept, lost, shared = (own @ _turned(unit) for own in (unit @ kept, unit @ lost, shared))
+        if not (np.isfinite(mean).all() and (mean.diagonal() > 0).all()):
+            return float(self._clusters - 1)  # as for a mean that only absorbed intercepts give
+        scale = mean.diagonal() ** -0.5
+        unit = whitener_of(mean * np.outer(scale, scale)) * scale
+        kept, lost, shared = (own @ unit.T for own in (unit @ kept, unit @ lost, shared))
         variance = _spread(kept) - _spread(lost) + _spread_of_pairs(shared)
-        plain = np.array(self._clusters - 1.0)
-        return np.divide(count * (count + 1), variance, out=plain, where=sound)
+        return float(len(unit) * (len(unit) + 1) / variance)
+
+    def _diagonals(self, contrasts: Floats, shared: Floats) -> tuple[Floats, Floats, Floats]:
+        """Those of the first three `_terms`, with a leading axis of contrasts as `shared` has."""
+        lost = np.einsum("...c,...c->...", shared, shared)
+        kept = _forms(contrasts, self.own) - lost
+        return kept.sum(axis=-1), kept, lost
+
+    def _satterthwaite(self, contrasts: Floats) -> Floats:
+        """As `_wishart` gives for each alone, when its matrices are numbers."""
+        shared = np.tensordot(contrasts, self.shared, (1, -1))
+        mean, kept, lost = self._diagonals(contrasts, shared)
+        sound = np.isfinite(mean) & (mean > 0)
+        mean = np.where(sound, mean, 1.0)[..., None]
+        short = shared if shared.shape[-2] < shared.shape[-1] else _turned(shared)
+        pairs = (short @ _turned(short)).reshape(*sound.shape, -1)
+        first, second, third = (((own / mean) ** 2).sum(axis=-1) for own in (kept, lost, pairs))
+        plain = np.full(sound.shape, self._clusters - 1.0)
+        return np.divide(1.0, first - second + third, out=plain, where=sound)
 
     def each(self, contrasts: Floats) -> Floats:
-        df = [self._wishart(own[None]) for own in contrasts]
-        return np.reshape(df, (len(df), *np.shape(self.clusters))).T
+        df = np.empty((len(contrasts), *np.shape(self.clusters)))
+        step = max(CONTRAST_CELLS * contrasts.shape[1] // (self.shared.size + 1), 1)
+        step = min(step, CONTRAST_CELLS // (contrasts.shape[1] ** 2 + 1) + 1)
+        for first in range(0, len(df), step):
+            df[first : first + step] = self._satterthwaite(contrasts[first : first + step])
+        return df.T
 
     def joint(self, contrasts: Floats) -> float:
         """Hotelling's. It is NaN where too few clusters bear on so many contrasts."""
-        df = float(self._wishart(contrasts)) - len(contrasts) + 1
+        df = self._wishart(contrasts) - len(contrasts) + 1
         return df if df > 0 else np.nan
 
     def shrinkage(self, df: float, count: int) -> float:
@@ -107,6 +126,10 @@ class _Mixed(BellMcCaffrey):
         mean, kept, lost = (contrasts @ m @ contrasts.T for m in (self.mean, self.own, self.lost))
         return mean, kept, lost, self.shared @ contrasts.T
 
+    def _diagonals(self, contrasts: Floats, shared: Floats) -> tuple[Floats, Floats, Floats]:
+        mean, kept, lost = (_forms(contrasts, m) for m in (self.mean, self.own, self.lost))
+        return mean, kept, lost
+
     def discreet(self) -> Reference:
         return self
 
@@ -120,6 +143,11 @@ def _mixed(blocks: Floats) -> Floats:
 
 def _turned(matrices: Floats) -> Floats:
     return matrices.swapaxes(-2, -1)
+
+
+def _forms(contrasts: Floats, matrices: Floats) -> Floats:
+    """Contrasts by the matrices' leading axes."""
+    return np.tensordot(contrasts[:, :, None] * contrasts[:, None], matrices, ((1, 2), (-2, -1)))
 
 
 def _spread(blocks: Floats) -> ByFit:
@@ -201,7 +229,7 @@ def _adjusted(
     for clusters, blocks in _by_cluster(rows, codes):
         fit = (owners[clusters],) if fits else ()
         basis, residuals = blocks[..., :-1] @ to_basis[fit], blocks[..., -1]
-        leverages, axes = np.linalg.eigh(basis @ _turned(basis))
+        leverages, axes = core.eigen(basis @ _turned(basis))
         powers = np.where(leverages < 1 - 1e-9, 1 - leverages, np.inf) ** -0.5
         influence = axes @ (powers[..., None] * (_turned(axes) @ basis @ to_values[fit]))
         at = *fit, places[clusters]

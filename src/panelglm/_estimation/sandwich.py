@@ -30,7 +30,7 @@ from panelglm._estimation.score_sums import (
     sum_scores,
 )
 from panelglm._estimation.serial import serial_of
-from panelglm._estimation.solve import Solution, least, some
+from panelglm._estimation.solve import Solution, some
 from panelglm._families.base import Notice
 from panelglm._kernels import EXPECTED, core
 from panelglm._options import SAMPLING, Options
@@ -240,12 +240,11 @@ class Sandwich:
         """Whether they are next to nothing in some direction of the coefficients."""
         own = np.s_[..., : self.model.layout.coefficients, : self.model.layout.coefficients]
         information = self.solution.information[own]
-        if products.ndim == 3:  # a trace bounds the ratio in every direction, and never raises
-            inverse = core.invert(products[own])
-            ratios = np.einsum("sij,sij->s", inverse, information) * self.dispersion
-            return ~((ratios < 1e5) & (least(inverse.diagonal(0, 1, 2)) > 0))
+        least_share = 1e-5 * self.dispersion
+        if products.ndim == 3:
+            return ~core.exceeds(products[own], information, np.full(len(products), least_share))
         try:
-            np.linalg.cholesky(products[own] - information * (1e-5 * self.dispersion))
+            np.linalg.cholesky(products[own] - information * least_share)
         except np.linalg.LinAlgError:
             return True
         return False
@@ -320,12 +319,13 @@ def _score_sums(
     parted: bool,
 ) -> list[ScoreSums]:
     names = {name for own in choices for name in own}
-    rows, unscaled = likelihood.rows, options.vcov in (None, "HC0", "HC1", CR2)
+    rows, serial = likelihood.rows, serial_of(options.vcov) is not None
+    unscaled = serial or options.vcov in (None, "HC0", "HC1", CR2)
     pooled = unscaled and effects.has_leverages and not rows.design.has_codes
-    if pooled and not names and rows.copies is None:
+    if pooled and not (names or serial) and rows.copies is None:
         return [row_sums(likelihood, solution.params)]
     scores: Any
-    if pooled and all(choices):
+    if pooled and (serial or all(choices)):
         scores, units = PooledScores(likelihood, solution.params), None
     elif settings.equations is not None:
         scores, units = settings.equations.scores(likelihood, names)
@@ -334,7 +334,7 @@ def _score_sums(
     if options.vcov in LEVERAGE_POWERS:
         left = 1 - _leverages(likelihood, solution, options.vcov)
         scores = scores * (left ** -LEVERAGE_POWERS[options.vcov])[:, None]
-    if serial_of(options.vcov) is not None:
+    if serial:
         return [_serial_sums(likelihood, options, scores, units)]
     # The likelihood's scores do not sum to zero at REML's variances.
     centred, corrected = bool(options.reml), _is_corrected(effects, settings)
@@ -363,8 +363,10 @@ def _serial_sums(
     periods = count_informative(likelihood, design.periods)
     if np.all(periods < 2):  # a stacked fit gets no finite covariance, and says so alone
         raise DataError(f'vcov="{options.vcov}" needs two periods or more; use "HC1".')
-    way = Way(serial.products(likelihood.rows, scores), periods)
-    return sum_scores(likelihood, scores, None, ())._replace(ways=(way,))
+    rows = likelihood.rows
+    way = Way(serial.products(rows, scores), periods)
+    count = rows.observations(likelihood.informative_rows())
+    return ScoreSums((way,), np.zeros(0), 0.0, count, {}, None)
 
 
 def _merge_each(parts: list[list[ScoreSums]]) -> list[ScoreSums]:

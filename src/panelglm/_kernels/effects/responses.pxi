@@ -3,6 +3,8 @@
 cdef enum:
     ABREAST = 3  # vectors of responses in a tile
     AXES_AT_ONCE = 4
+    STRETCH = 64  # rows of a tile whose residuals are held at once
+    QUEUED = 16  # clusters whose scores are multiplied together
 
 
 cdef inline void add_projections(
@@ -148,55 +150,181 @@ def constant_responses(const double[:, :] y):
     return result
 
 
-def residual_products(const double[:, :] y, lengths, axes, directions, order, starts):
-    """The meat of a sandwich for each row of y, whose residuals are y - lengths axes'.
+cdef class ResidualProducts(Arena):
+    """The meat of each response's sandwich. A score is a residual times its column of `directions`.
 
-    A score is a residual times its row of `directions`. The clusters are as `sort_by_group` gives them.
+    Those and the `axes` have the rows in the clusters' `order`, which is as `sort_by_group` gives it.
+    Without `starts`, each row is a cluster. A vector lies across the responses.
     """
-    cdef Py_ssize_t fits = y.shape[0], n = y.shape[1], size = axes.shape[1], count = len(starts) - 1
-    cdef Py_ssize_t tile, lane, c, i, j, k, row, queued, step = y.strides[1] // <Py_ssize_t>sizeof(double)
-    cdef const Py_ssize_t* start = ints(starts, count + 1)
-    cdef const Py_ssize_t* rows = ints(order, n) if order is not None else NULL
-    cdef const double* given = floats(lengths, fits * size)
-    cdef const double* axis = floats(axes, n * size)
-    cdef const double* direction = floats(directions, n * size)
-    result = np.empty((fits, size, size))
-    cdef double* out = floats(result, fits * size * size)
-    cdef Arena arena = Arena()
-    # Each lane has a response. The clusters' scores queue up, to be multiplied many at a time.
-    cdef vec* length = arena.vectors(size * (3 + size + BLOCK))
-    cdef vec* dots = length + size
-    cdef vec* products = dots + size
-    cdef vec* scores = products + size * size
-    cdef vec** queue = arena.pointers(size)
-    cdef Py_ssize_t[8] place
-    cdef vec residual
-    with nogil:
-        for tile in range((fits + LANES - 1) // LANES):
+
+    cdef (const double*) axes, directions
+    cdef (const Py_ssize_t*) order, start
+    cdef Py_ssize_t rows, rank, size, each, cluster
+    cdef (vec*) lengths, residuals, scores, sums
+
+    def __init__(self, axes, directions, order, starts):
+        self.rank, self.size, self.rows = len(axes), len(directions), axes.shape[1]
+        self.axes = <double*>self.hold(axes, cnp.NPY_DOUBLE, self.rank * self.rows)
+        self.directions = <double*>self.hold(directions, cnp.NPY_DOUBLE, self.size * self.rows)
+        self.order = <Py_ssize_t*>self.hold(order, cnp.NPY_INTP, self.rows)
+        if starts is not None:
+            self.start = <Py_ssize_t*>self.hold(starts, cnp.NPY_INTP, len(starts))
+            if starts[0] != 0 or starts[len(starts) - 1] != self.rows:
+                raise IndexError("the clusters must hold all the rows")
+        self.each = (self.size + AXES_AT_ONCE) * ABREAST
+        self.lengths = self.vectors((self.rank + AXES_AT_ONCE) * ABREAST)
+        self.residuals, self.scores = self.vectors(STRETCH * ABREAST), self.vectors(QUEUED * self.each)
+        self.sums = self.vectors((pair(self.size, 0) + AXES_AT_ONCE) * ABREAST)
+
+    def of(self, const double[:, :] y, lengths):
+        """`lengths` along the axes have a column a response."""
+        cdef Py_ssize_t fits = y.shape[0], size = self.size, first = 0, row, n, j, k, lane
+        cdef Py_ssize_t between = y.strides[0] // 8, down = y.strides[1] // 8, wide = ABREAST * LANES
+        cdef const double* given = floats(lengths, self.rank * fits)
+        cdef Py_ssize_t[ABREAST * 8] place
+        if y.shape[1] != self.rows:
+            raise ValueError("the responses must have the rows of the axes")
+        result = np.empty((fits, size, size))
+        cdef double* out = floats(result, fits * size * size)
+        with nogil:
+            fill(self.lengths, (self.rank + AXES_AT_ONCE) * ABREAST, 0.0)
+            while first < fits:
+                for lane in range(wide):
+                    k = min(first + lane, fits - 1)
+                    place[lane] = k * between
+                    for j in range(self.rank):
+                        (<double*>self.lengths)[j * wide + lane] = given[j * fits + k]
+                fill(self.sums, (pair(size, 0) + AXES_AT_ONCE) * ABREAST, 0.0)
+                fill(self.scores, QUEUED * self.each if self.start else 0, 0.0)
+                row = self.cluster = 0
+                while row < self.rows:
+                    n = min(STRETCH, self.rows - row)
+                    for k in range(ABREAST):
+                        self.load_rows(&y[0, 0], place + k * LANES, between, down, row, n, self.residuals + k)
+                    self.subtract_fit(row, n)
+                    if self.start:
+                        self.add_clusters(row, n)
+                    else:
+                        self.add_rows(row, n)
+                    row += n
+                if self.cluster % QUEUED:
+                    self.multiply_scores(self.cluster % QUEUED)
+                for lane in range(min(wide, fits - first)):
+                    for j in range(size):
+                        for k in range(j + 1):
+                            out[j * size + k] = (<double*>self.sums)[pair(j, k) * wide + lane]
+                            out[k * size + j] = out[j * size + k]
+                    out += size * size
+                first += wide
+        return result
+
+    cdef inline void load_rows(
+        self, const double* y, const Py_ssize_t* place, Py_ssize_t between, Py_ssize_t down, Py_ssize_t row,
+        Py_ssize_t n, vec* out,
+    ) noexcept nogil:
+        cdef Py_ssize_t done = 0, i, lane
+        cdef bint adjacent = between == 1 and place[LANES - 1] - place[0] == LANES - 1
+        cdef const double* own
+        cdef vec[8] v
+        while down == 1 and not self.order and done + LANES <= n:
             for lane in range(LANES):
-                k = min(tile * LANES + lane, fits - 1)
-                place[lane] = &y[k, 0] - &y[0, 0]
-                for j in range(size):
-                    (<double*>(length + j))[lane], queue[j] = given[k * size + j], scores + j * (BLOCK + 1)
-            fill(products, size * size, 0.0)
-            for c in range(count):
-                queued = c % BLOCK
-                if queued == 0:
-                    fill(scores, size * (BLOCK + 1), 0.0)
-                for i in range(start[c], start[c + 1]):
-                    row = rows[i] if rows else i
-                    residual = gather(&y[0, 0] + row * step, place)
-                    for j in range(size):
-                        residual = residual - axis[row * size + j] * length[j]
-                    for j in range(size):
-                        k = j * (BLOCK + 1) + queued
-                        scores[k] = scores[k] + direction[row * size + j] * residual
-                for j in range(size if queued == BLOCK - 1 or c == count - 1 else 0):
-                    lane_dots(queue[j], queue, j + 1, 0, queued + 1, dots, 1)
-                    add_scaled(products + j * size, 1.0, dots, j + 1)
-            for lane in range(min(LANES, fits - tile * LANES)):
-                for j in range(size * size):
-                    out[j] = (<double*>(products + j))[lane]
-                mirror(out, size)
-                out += size * size
-    return result
+                v[lane] = load(y + place[lane] + row + done)
+                prefetch(y + place[lane] + row + done + STRETCH)
+            interleave(v, LANES, LANES)
+            for lane in range(LANES):
+                out[(done + lane) * ABREAST] = v[lane]
+            done += LANES
+        for i in range(done, n):
+            own = y + (self.order[row + i] if self.order else row + i) * down
+            out[i * ABREAST] = load(own + place[0]) if adjacent else gather(own, place)
+
+    cdef void subtract_fit(self, Py_ssize_t row, Py_ssize_t n) noexcept nogil:
+        cdef Py_ssize_t first = 0, i, a, b
+        cdef const double* axes[AXES_AT_ONCE]
+        cdef vec[ABREAST * AXES_AT_ONCE] lengths
+        cdef vec[ABREAST] v
+        cdef vec* residuals = self.residuals
+        while first < self.rank:
+            for b in range(AXES_AT_ONCE):
+                axes[b] = self.axes + min(first + b, self.rank - 1) * self.rows + row
+            for a in range(ABREAST * AXES_AT_ONCE):
+                lengths[a] = self.lengths[first * ABREAST + a]
+            for i in range(n):
+                for a in range(ABREAST):
+                    v[a] = residuals[i * ABREAST + a]
+                for b in range(AXES_AT_ONCE):
+                    for a in range(ABREAST):
+                        v[a] = v[a] - axes[b][i] * lengths[b * ABREAST + a]
+                for a in range(ABREAST):
+                    residuals[i * ABREAST + a] = v[a]
+            first += AXES_AT_ONCE
+
+    cdef inline void project(
+        self, vec* sums, const double** factors, Py_ssize_t first, Py_ssize_t n
+    ) noexcept nogil:
+        cdef Py_ssize_t a
+        cdef const double* residuals[ABREAST]
+        for a in range(ABREAST):
+            residuals[a] = <double*>(self.residuals + first * ABREAST + a)
+        add_projections(sums, residuals, ABREAST * LANES, 0, factors, n, True, False)
+
+    cdef void add_rows(self, Py_ssize_t row, Py_ssize_t n) noexcept nogil:
+        """The squared residuals, times the products of the directions two by two."""
+        cdef Py_ssize_t j = 0, k = 0, first = 0, b, i
+        cdef double[AXES_AT_ONCE * STRETCH] products
+        cdef const double* factors[AXES_AT_ONCE]
+        cdef (const double*) left, right
+        multiply(self.residuals, self.residuals, self.residuals, n * ABREAST)
+        while j < self.size:
+            for b in range(AXES_AT_ONCE):
+                left = self.directions + min(j, self.size - 1) * self.rows + row
+                right = self.directions + min(k, self.size - 1) * self.rows + row
+                for i in range(n // LANES):
+                    i *= LANES
+                    store(products + b * STRETCH + i, load(left + i) * load(right + i))
+                for i in range(n - n % LANES, n):
+                    products[b * STRETCH + i] = left[i] * right[i]
+                factors[b] = products + b * STRETCH
+                j, k = j + (k == j), 0 if k == j else k + 1
+            self.project(self.sums + first * ABREAST, factors, 0, n)
+            first += AXES_AT_ONCE
+
+    cdef void add_clusters(self, Py_ssize_t row, Py_ssize_t n) noexcept nogil:
+        cdef Py_ssize_t at = row, end, first, b
+        cdef const double* factors[AXES_AT_ONCE]
+        cdef vec* scores
+        while at < row + n:
+            end, first = min(self.start[self.cluster + 1], row + n), 0
+            scores = self.scores + self.cluster % QUEUED * self.each
+            while first < self.size:
+                for b in range(AXES_AT_ONCE):
+                    factors[b] = self.directions + min(first + b, self.size - 1) * self.rows + at
+                self.project(scores + first * ABREAST, factors, at - row, end - at)
+                first += AXES_AT_ONCE
+            at = end
+            if end == self.start[self.cluster + 1]:
+                self.cluster += 1
+                if self.cluster % QUEUED == 0:
+                    self.multiply_scores(QUEUED)
+
+    cdef void multiply_scores(self, Py_ssize_t count) noexcept nogil:
+        """Three by three, which the registers hold. The queue is then empty."""
+        cdef Py_ssize_t a, j, k, c, u, v
+        cdef vec[9] s
+        cdef const vec* own
+        for a in range(ABREAST):
+            for j in range(0, self.size, 3):
+                for k in range(0, j + 1, 3):
+                    for u in range(9):
+                        s[u] = 0.0
+                    for c in range(count):
+                        own = self.scores + c * self.each + a
+                        for u in range(3):
+                            for v in range(3):
+                                s[3 * u + v] = s[3 * u + v] + own[(j + u) * ABREAST] * own[(k + v) * ABREAST]
+                    for u in range(3):
+                        for v in range(3):
+                            if k + v <= j + u < self.size:
+                                c = pair(j + u, k + v) * ABREAST + a
+                                self.sums[c] = self.sums[c] + s[3 * u + v]
+        fill(self.scores, count * self.each, 0.0)

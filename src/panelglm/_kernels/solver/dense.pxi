@@ -175,6 +175,73 @@ def exceeds(matrices, others, factors):
     return result[:fits] > 0
 
 
+cdef inline void rotate(vec* u, vec* v, vec cosine, vec sine, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        u[i], v[i] = cosine * u[i] - sine * v[i], sine * u[i] + cosine * v[i]
+
+
+cdef bint jacobi_sweep(vec* a, vec* axes, Py_ssize_t n, vec negligible) noexcept nogil:
+    """Rotate each cell off the diagonal to zero in turn. Returns whether any was not so."""
+    cdef Py_ssize_t gap, p, q, i
+    cdef bint moved = False
+    cdef lanemask live
+    cdef vec cell, half, tangent, cosine, first, second
+    for gap in range(n - 1, 0, -1):
+        for p in range(n - gap):
+            q = p + gap
+            cell, first, second = a[p * n + q], a[p * n + p], a[q * n + q]
+            live = less(negligible, vabs(cell))
+            if not any_lane(live):
+                continue
+            moved, half = True, 0.5 * (second - first)
+            tangent = cell / (vabs(half) + vsqrt(half * half + cell * cell))
+            tangent = where(live, where(less(half, 0.0), -tangent, tangent), 0.0)
+            cosine = 1.0 / vsqrt(1.0 + tangent * tangent)
+            rotate(a + p * n, a + q * n, cosine, tangent * cosine, n)
+            rotate(axes + p * n, axes + q * n, cosine, tangent * cosine, n)
+            a[p * n + p], a[q * n + q] = first - tangent * cell, second + tangent * cell
+            a[p * n + q] = a[q * n + p] = where(live, 0.0, cell)
+            for i in range(n):
+                a[i * n + p], a[i * n + q] = a[p * n + i], a[q * n + i]
+    return moved
+
+
+def eigen(matrices):
+    """The eigenvalues of a list of symmetric matrices, in no order, and their vectors as columns."""
+    matrices = contiguous(matrices)
+    cdef Py_ssize_t tile, lane, i, j, count = len(matrices), n = extent(matrices, 1)
+    if n > SMALL:
+        return np.linalg.eigh(matrices)
+    values, vectors = np.empty((count, n)), np.empty((count, n, n))
+    cdef const double* given = floats(matrices, count * n * n)
+    cdef double* value = floats(values, count * n)
+    cdef double* vector = floats(vectors, count * n * n)
+    cdef vec[SMALL * SMALL] a, axes  # with a matrix in each lane
+    cdef Py_ssize_t[8] place
+    cdef vec largest
+    with nogil:
+        for tile in range((count + LANES - 1) // LANES):
+            for lane in range(LANES):
+                place[lane] = min(tile * LANES + lane, count - 1) * n * n
+            largest = 1e-130  # below which squares would underflow
+            for i in range(n):
+                for j in range(i + 1):
+                    a[i * n + j] = a[j * n + i] = gather(given + i * n + j, place)
+                    axes[i * n + j] = axes[j * n + i] = <double>(i == j)
+                    largest = vmax(largest, vabs(a[i * n + j]))
+            for i in range(50):  # fewer than ten are usual
+                if not jacobi_sweep(a, axes, n, 1e-16 * largest):
+                    break
+            for lane in range(min(LANES, count - tile * LANES)):
+                for i in range(n):
+                    value[i] = (<double*>(a + i * n + i))[lane]
+                    for j in range(n):
+                        vector[j * n + i] = (<double*>(axes + i * n + j))[lane]
+                value, vector = value + n, vector + n * n
+    return values, vectors
+
+
 cdef sparse_product(transform, matrix):
     """transform @ matrix, passing over the transform's zeros."""
     cdef Py_ssize_t i, j, m = len(transform), n = len(matrix), width = matrix.shape[1]
