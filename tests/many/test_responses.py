@@ -257,3 +257,17 @@ def test_sandwiches_by_row_with_an_aliased_column():
     alone = pg.fit(f"y ~ {right}", SITE.assign(y=matrix[:, 3]), vcov="HC3")
     assert_same(fits, 3, alone, 1e-8)
     assert fits.wald("fq = fr").statistic[3] == pytest.approx(alone.wald("fq = fr").statistic)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+@pytest.mark.parametrize("kind", ["float64", "float32", "mixed"])
+def test_a_frame_of_responses_gives_the_fits_of_its_columns(kind, family):
+    frame = pd.DataFrame(COUNTS[:, :3].astype(float), SITE.index, ["a", "b", 7])
+    frame.iloc[5, 0] = np.nan
+    frame = frame.astype({"b": int} if kind == "mixed" else kind)
+    fits = pg.fit_many("~ x", SITE, family, responses=frame)
+    assert fits.coef.index.tolist() == ["a", "b", "7"] and fits["b"].formula == "b ~ x"
+    for name, column in frame.items():
+        assert_same(fits, str(name), pg.fit("y ~ x", SITE.assign(y=column), family), 1e-8)
+    with pytest.raises(pg.ModelError, match="different ones"):
+        pg.fit_many("~ x", SITE, family, responses=frame.set_axis(["a", "b", "a"], axis=1))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from panelglm._batch.kept import Kept, detached
-from panelglm._batch.records import Records, tabulated
+from panelglm._batch.records import Records, by_columns, tabulated
 from panelglm._batch.spec import Spec
 from panelglm._design import Design, Floats, Grouping, Ints, Mask
 from panelglm._errors import PanelGLMError, PanelGLMWarning, collecting_warnings, kind_of
@@ -81,17 +81,16 @@ class Factored(NamedTuple):
     def records(self, blocks: Iterable[Floats], wanted: Mask) -> Records:
         """Of all the blocks' responses. Those that are not `wanted` are left blank."""
         count, size, first = len(wanted), len(self.transform), 0
-        coef = core.spacious(size * count).reshape(size, count)  # as a frame holds its columns
-        squares = np.empty(count)
+        coef, squares = by_columns(count, size), np.empty(count)
         matrix = None if self.influence is None else np.empty((count, size, size))
         for y in blocks:
             span, first = slice(first, first + len(y)), first + len(y)
             lengths, squares[span], *robust = self.project(y)
-            np.matmul(self.transform, lengths.T, out=coef[:, span])
+            np.matmul(self.transform, lengths.T, out=coef[span].T)
             if matrix is not None:
                 matrix[span] = robust[0]
         squares[~wanted] = np.nan
-        return self._tabulated(coef.T, squares, matrix)
+        return self._tabulated(coef, squares, matrix)
 
     def _tabulated(self, coef: Floats, squares: Floats, matrix: Floats | None) -> Records:
         fitted = self.fitted

@@ -25,6 +25,7 @@ from panelglm._errors import (
 )
 from panelglm._estimation.finish import estimate
 from panelglm._estimation.model import Model
+from panelglm._kernels import core
 from panelglm._results import coefficients
 
 LOGLIK, NOBS, CONVERGED = range(3)
@@ -102,6 +103,11 @@ class Records:
                 self.warnings[kind] = int(fits[k]), warning
 
 
+def by_columns(rows: int, columns: int) -> Floats:
+    """An empty table that lies as a frame's does, on huge pages if it is large."""
+    return core.spacious(rows * columns).reshape(columns, rows).T
+
+
 def tabulated(kept: Kept) -> Records:
     """A row for each fit of a stack, which is blank unless the stack solved it."""
     fitted, estimates = kept.fitted, kept.fitted.estimates
@@ -109,12 +115,12 @@ def tabulated(kept: Kept) -> Records:
     coef, se = estimates.values[:, :count], np.sqrt(matrix.diagonal(0, -2, -1)[..., :count])
     df = np.broadcast_to(fitted.reference.each(np.eye(count)), coef.shape)
     if matrix.ndim == 2 and estimates.dispersion is not None:
-        se = np.multiply.outer(se, np.sqrt(estimates.dispersion)).T
+        se = np.multiply.outer(np.sqrt(estimates.dispersion), se, out=by_columns(*coef.shape))
     if estimates.aliased is not None:
         coef = coef.copy("K")
         coef[:, estimates.aliased] = se[:, estimates.aliased] = np.nan
-    facts = np.ones((3, len(coef))).T
-    facts[:, LOGLIK], facts[:, NOBS] = estimates.loglik, estimates.nobs
+    facts = by_columns(len(coef), 3)
+    facts[:, LOGLIK], facts[:, NOBS], facts[:, CONVERGED] = estimates.loglik, estimates.nobs, 1
     if len(kept.fits) < len(coef):
         blank = np.ones(len(coef), bool)
         blank[kept.places] = False
@@ -126,8 +132,10 @@ def tabulated(kept: Kept) -> Records:
 
 def _end_to_end(tables: Sequence[Records]) -> Records:
     """Of tables with the same columns."""
-    coef, se, facts = map(
-        np.concatenate, zip(*((t.coef, t.se, t.facts) for t in tables), strict=True)
+    count = sum(len(table.coef) for table in tables)
+    coef, se, facts = (
+        np.concatenate(own, out=by_columns(count, own[0].shape[1]))
+        for own in zip(*((t.coef, t.se, t.facts) for t in tables), strict=True)
     )
     row, first = tables[0].df[:1], 0
     if all(own.df.strides[0] == 0 and np.array_equal(own.df[:1], row) for own in tables):

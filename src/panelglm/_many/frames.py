@@ -202,6 +202,17 @@ def _name_of_response(names: list[str], known: dict[int, str], k: int) -> str:
     return known.get(k) or (names[k] if names else response_name(k))
 
 
+def _one_block(source: Table) -> np.ndarray | None:
+    """The matrix of floats that a frame views. Taking a column costs more than its linear fit."""
+    frame = getattr(source, "frame", None)
+    if not isinstance(frame, pd.DataFrame) or frame.shape[1] < 2:
+        return None
+    first, last = (frame.iloc[:, k].to_numpy() for k in (0, -1))
+    if first.dtype.kind != "f" or first.base is None or first.base is not last.base:
+        return None
+    return frame.to_numpy() if set(frame.dtypes) == {first.dtype} else None
+
+
 def _responses(given: Any, table: Table) -> tuple[list[str], MatrixColumns]:
     """Their names, which those of a bare matrix lack."""
     if is_matrix(given):
@@ -218,6 +229,8 @@ def _responses(given: Any, table: Table) -> tuple[list[str], MatrixColumns]:
                 "same rows, under the same index; align the two frames."
             )
         given = source.names()
+        if (matrix := _one_block(source)) is not None and len(set(given)) == check_fits(len(given)):
+            return list(given), open_matrix(matrix, "responses", table.rows)
     names = _names("responses", given, source)
     return names, NamedColumns([source.array(name) for name in names], table.rows)
 
