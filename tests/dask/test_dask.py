@@ -24,6 +24,7 @@ MORE = {
     "conditional-poisson": ("sparse ~ x + strata(unit)", "poisson", {}),
     "conditional-multinomial": ("grade ~ x + strata(unit)", "multinomial", {}),
     "corrected": ("yes ~ x + fe(unit)", "binomial", {"bias_correction": True}),
+    "uneven-weights": ("yes ~ x + fe(unit)", "binomial", {"weights": "size"}),
     "within": ("y ~ x + fe(h:t)", "gaussian", {}),
     "laplace": ("count ~ x + (1 | unit)", "negbin", {"quadrature": 1}),
     "random-ordinal": ("grade ~ x + (1 | unit)", "ordinal", {"quadrature": 9}),

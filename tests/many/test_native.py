@@ -46,7 +46,7 @@ CASES = [
     ),
     ("binomial", " + fe(id)", {"weights": "w"}),
     ("binomial", " + fe(id)", {"weights": "w", "weight_type": "sampling"}),
-    ("binomial", " + fe(pair)", {"weights": "positive"}),
+    ("binomial", " + fe(pair)", {"weights": "positive", "bias_correction": True}),
     ("hurdle_poisson", "", PAIRS),
     ("zip", "", {}),
     ("zip", "", PAIRS),

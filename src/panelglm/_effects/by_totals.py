@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from panelglm._design import Design, Floats, Ints, Mask
-from panelglm._effects.conditioned import unevenly_weighted, unit_of
+from panelglm._effects.conditioned import counted_trials, unevenly_weighted, unit_of
 from panelglm._effects.intercepts import is_perfect
 from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.totals import Totals
@@ -149,9 +149,10 @@ class ByTotals:
 
     def _variances(self) -> Floats:
         """Of the intercepts that are estimated in each row's predictor."""
-        total, information = np.zeros(len(self.short)), self.trials * self.information
+        total, weighted = np.zeros(len(self.short)), self.weights
+        each = 1.0 if (own := counted_trials(self.model.rows)[1]) is None else own
         for levels in self.model.design.absorbed:
-            own = 1 / level_sums(levels, information)
+            own = level_sums(levels, weighted * each) / level_sums(levels, weighted) ** 2
             own = own.clip(max=MOST_VARIANCE * self.link.typical_sd**2)[levels.codes]
             total += own * ~self.short if levels is self.unit else own
         return total

@@ -12,7 +12,7 @@ from panelglm._effects.coded_columns import CodesLeft
 from panelglm._effects.groups import INTERCEPT_EFFECT
 from panelglm._effects.strata import GivenSuccesses
 from panelglm._estimation.data import add_each
-from panelglm._families.base import Family, not_whole
+from panelglm._families.base import Family, level_sums, not_whole
 from panelglm._kernels import core
 from panelglm._options import SAMPLING
 from panelglm._rows import ByFit, Rows
@@ -41,14 +41,18 @@ def unevenly_weighted(rows: Rows) -> Mask | np.bool_:
     return ~np.isclose(weights, means[unit.codes], rtol=1e-12, atol=0)
 
 
+def partial_trials(rows: Rows) -> Mask:
+    """The rows whose trials or successes are not whole."""
+    if (trials := counted_trials(rows)[0]) is None:
+        return np.asarray(rows.y != rows.y.round())
+    return not_whole(trials) | not_whole(trials * rows.y)
+
+
 def can_condition(rows: Rows) -> ByFit:
     """Whether the rows are whole trials, not too many, with one weight in each unit."""
-    if (trials := counted_trials(rows)[0]) is None:
-        odd, few = rows.y != rows.y.round(), True
-    else:
-        odd = not_whole(trials) | not_whole(trials * rows.y)
-        few = rows.reduce(trials) <= max(MOST_TRIALS, 2 * len(trials))
-    return few & ~rows.reduce(odd | unevenly_weighted(rows), np.logical_or)
+    trials = counted_trials(rows)[0]
+    few = trials is None or rows.reduce(trials) <= max(MOST_TRIALS, 2 * len(trials))
+    return few & ~rows.reduce(partial_trials(rows) | unevenly_weighted(rows), np.logical_or)
 
 
 def can_stack_trials(rows: Rows) -> bool:
@@ -93,6 +97,12 @@ class RowMoments(NamedTuple):
     residuals: Floats
     # With these weights, least squares within units has nearly the likelihood's information.
     weights: Floats
+
+
+def within_scale(unit: Grouping, weights: Floats) -> Floats:
+    """By row, what makes up for the share of these weights that their unit's mean takes."""
+    shared = level_sums(unit, weights * weights) / level_sums(unit, weights) ** 2
+    return (1 / (1 - shared.clip(max=0.5)))[unit.codes]
 
 
 class WrittenLeft(NamedTuple):
@@ -168,9 +178,7 @@ class Trials:
         sizes = np.abs(residuals)
         weights = sizes * (1 - (sizes if rows.weights is None else sizes / rows.weights)).clip(0)
         # Hajek's approximation, scaled so that the variances in each unit have the right sum.
-        totals = np.bincount(unit.codes, weights, unit.count) + 1e-150
-        shared = np.bincount(unit.codes, weights * weights, unit.count) / totals**2
-        weights *= (1 / (1 - shared.clip(max=0.5)))[unit.codes]
+        weights *= within_scale(unit, weights)
         if self.owners is not None:
             residuals, weights = (
                 np.bincount(self.owners, v, self.size) for v in (residuals, weights)

@@ -46,12 +46,12 @@ class Conditioned(Debiased):
         counts = dict(zip((own.name for own in design.absorbed), lengths.intercepts, strict=True))
         units = counts.pop(unit.name)
         others = max(sum(counts.values()) - len(counts), 1)
-        if lengths.trials < ENOUGH_ROWS * others and model.layout.coefficients:
+        if not self._holds(lengths.trials, others) and model.layout.coefficients:
             return Stepped().search(model.but(effects=Stepped()))
         # The bias is in proportion to the other intercepts, and the error to the root of the rows.
         material = lengths.trials < others * max(others, MANY_ROWS)
         model = copied(model)
-        model.effects = ConditionedAndCorrected() if material else Conditioned()
+        model.effects = self._variant(material)
         likelihood, notices, separation = model.likelihood, tuple[Notice, ...](), None
         quick = likelihood.short and not likelihood.coded
         if not (quick and likelihood.ascend(model.unit, model.to_screen)):
@@ -75,6 +75,13 @@ class Conditioned(Debiased):
         absorbed = likelihood.plain.rank() - unit.count
         separation = separation and separation._replace(inverse=inverse)
         return Found(model, model.objective(), solution, absorbed, notices, separation=separation)
+
+    def _holds(self, trials: float, others: float) -> bool:
+        """Whether the bias of so many intercepts of other factors can be corrected."""
+        return trials >= ENOUGH_ROWS * others
+
+    def _variant(self, corrected: bool) -> "Conditioned":
+        return ConditionedAndCorrected() if corrected else Conditioned()
 
     def null_effects(self, model: Model, values: Floats | None) -> dict[str, Floats]:
         plain = plain_model(model)

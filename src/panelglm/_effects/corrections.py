@@ -11,6 +11,7 @@ import numpy as np
 from panelglm._design import Design, Floats, Grouping
 from panelglm._effects.absorbed import Absorbed
 from panelglm._effects.ascent import limited_inverse
+from panelglm._effects.conditioned import counted_trials
 from panelglm._errors import ModelError
 from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Effects, Found
@@ -19,7 +20,7 @@ from panelglm._estimation.model import Model
 from panelglm._estimation.score_sums import count_informative
 from panelglm._estimation.separation import Separation, at_its_limit, lost_slopes
 from panelglm._estimation.solve import Solution, greatest
-from panelglm._families.base import Family, level_sums
+from panelglm._families.base import MOST_LEVERAGE, Family, level_sums
 from panelglm._families.links import LOGIT
 from panelglm._kernels import CONVERGED, EXPECTED, OBSERVED, STALLED, core
 from panelglm._options import SAMPLING
@@ -28,6 +29,7 @@ from panelglm._rows import ByFit, Rows
 FEWEST_ROWS = 5  # a level; one step leaves a probit 6% too low at four, and 27% at three
 FEWEST_FOR_ALL = 4  # rows an intercept, over all the factors
 FEWEST_FOR_MARGINS = 3
+MOST_UNEVEN = 1.0  # in `_check_uneven`; simulations then leave up to half a standard error of bias
 MOST_STEPS = 100
 NUDGE = 1e-4  # of log(theta), for the slope of the bias
 SUSPECT_SLOPE = 4.0  # of a standardised column; separation leaves a larger one
@@ -38,12 +40,18 @@ class Lengths(NamedTuple):
     """Over the rows that carry information."""
 
     trials: ByFit
-    intercepts: tuple[ByFit, ...]  # by absorbed factor
+    # By absorbed factor. One that uneven weights estimate with twice the variance counts twice.
+    intercepts: tuple[ByFit, ...]
+    loss: ByFit  # the mean of those multiples
 
     @classmethod
     def of(cls, model: Model) -> "Lengths":
-        trials, *intercepts = model.total("apply", _lengths, merge=add_each)
-        return cls(trials, tuple(intercepts))
+        trials, *each = model.total("apply", _lengths, merge=add_each)
+        if model.outcome.weight_type != SAMPLING:
+            return cls(trials, tuple(each), 1.0)
+        worth = np.maximum(model.total("apply", _effective_trials), 1e-150)
+        counts = np.round(trials / worth, 9).clip(min=1.0) * each
+        return cls(trials, tuple(counts), np.maximum(counts.sum(0) / np.maximum(sum(each), 1), 1))
 
     @property
     def shortest(self) -> ByFit:
@@ -61,10 +69,11 @@ class Lengths(NamedTuple):
         return (shares.sum(axis=0) - shares.max(axis=0) * but_units) * shares.sum(axis=0)
 
     def described(self, model: Model) -> str:
-        return " and ".join(
+        each = " and ".join(
             f"{own.name!r} has {self.trials / max(count, 1):.1f}"
             for own, count in zip(model.design.absorbed, self.intercepts, strict=True)
         )
+        return each + " (rows of uneven weights count for less)" * bool(self.loss > 1)
 
 
 def _width(design: Design, levels: Grouping) -> int:
@@ -72,25 +81,45 @@ def _width(design: Design, levels: Grouping) -> int:
     return 1 + len(design.slope_columns(levels.name))
 
 
-def _lengths(likelihood: Likelihood) -> tuple[ByFit, ...]:
+def _trials(likelihood: Likelihood) -> Floats:
+    """The independent ones in each row, if it carries information."""
     rows, kept = likelihood.rows, likelihood.informative_rows()
     each = rows.trials if rows.weight_type == SAMPLING else rows.weights
     if likelihood.family.rows_to_correct:  # whose trials are not independent
         each = rows.copies
     each = np.ones(len(rows.y), bool) if each is None else each
-    trials = 1.0 * rows.reduce(each if kept is None else each * kept)
-    return trials, *(
+    return each if kept is None else each * kept
+
+
+def _lengths(likelihood: Likelihood) -> tuple[ByFit, ...]:
+    rows = likelihood.rows
+    return 1.0 * rows.reduce(_trials(likelihood)), *(
         count_informative(likelihood, own) * _width(rows.design, own)
         for own in rows.design.absorbed
     )
+
+
+def _effective_trials(likelihood: Likelihood) -> Floats:
+    """For each factor, the sum over its levels of Kish's (sum w)^2 / sum w^2."""
+    rows, trials = likelihood.rows, _trials(likelihood)
+    weights, found = trials * _weights_of_trials(rows), []
+    for levels in rows.design.absorbed:
+        squares = level_sums(levels, weights * _weights_of_trials(rows))
+        found.append(rows.reduce(weights * (level_sums(levels, weights) / squares)[levels.codes]))
+    return np.array(found)
+
+
+def _weights_of_trials(rows: Rows) -> Floats:
+    weights = counted_trials(rows)[1]
+    assert weights is not None
+    return weights
 
 
 def _mean_weights(rows: Rows, levels: Grouping, curvature: Floats) -> Floats | None:
     """Sampling weights multiply a level's bias, where more rows would leave it as it is."""
     if rows.weight_type != SAMPLING or rows.weights is None:
         return None
-    each = rows.weights / (1.0 if rows.trials is None else rows.trials.clip(1e-300))
-    return level_sums(levels, each * curvature) / level_sums(levels, curvature)
+    return level_sums(levels, _weights_of_trials(rows) * curvature) / level_sums(levels, curvature)
 
 
 def bias_by_curvature(rows: Rows, levels: Grouping, curvature: Floats) -> Floats:
@@ -100,23 +129,52 @@ def bias_by_curvature(rows: Rows, levels: Grouping, curvature: Floats) -> Floats
     return shares if means is None else shares * means
 
 
+def _bias_of_uneven(
+    likelihood: Likelihood, predictors: Floats, weights: Floats, curvature: Floats, levels: Grouping
+) -> Floats | float:
+    """What the slopes gain where a level's weights go with its rows' predictors or outcomes.
+
+    The chances of outcomes in such a sample are not the model's, so the rows' own derivatives stand
+    in for the expectations.
+    """
+    rows, predictor = likelihood.rows, np.arange(len(predictors))
+    if (means := _mean_weights(rows, levels, curvature)) is None:
+        return 0.0
+    ratios = np.where(weights > 0, means[levels.codes] / _weights_of_trials(rows), 1.0)
+    if np.allclose(ratios, 1.0, 1e-12, 0.0):
+        return 0.0
+    kernel = family_by_row(likelihood).kernel
+    _, d1, d2, d3 = core.family_derivatives(kernel, rows.y, weights, predictors, OBSERVED, True)
+    information = np.abs(level_sums(levels, curvature))[levels.codes]
+    # The fitted intercept leaves this share of the variance of a row's score.
+    left = 1 - (curvature / information).clip(0, MOST_LEVERAGE) * (2 - ratios)
+    pulls = (1 - ratios) * d1[0] / np.maximum(information * left, 1e-150)
+    variances = level_sums(levels, pulls * d1[0])[levels.codes] / information
+    return np.asarray(pulls * d2[predictor * (predictor + 1) // 2] + d3 * variances / 2)
+
+
+def _bias_of_even(
+    likelihood: Likelihood, predictors: Floats, weights: Floats, curvature: Floats, levels: Grouping
+) -> tuple[Floats, Floats]:
+    family, rows = family_by_row(likelihood), likelihood.rows
+    if (means := _mean_weights(rows, levels, curvature)) is None:
+        return family.intercept_bias(rows.y, weights, predictors, curvature, levels)
+    mean = means[levels.codes]
+    own = family.intercept_bias(rows.y, weights / mean, predictors, curvature / mean, levels)
+    return own[0] * mean, own[1] * mean
+
+
 def bias_by_row(
-    likelihood: Likelihood, predictors: Floats, weights: Floats, factors: tuple[Grouping, ...]
+    likelihood: Likelihood, predictors: Floats, weights: Floats, only_uneven: bool
 ) -> tuple[Floats, Floats, Floats]:
     """The bias of each row's slopes in its predictors, and of its value; and its curvatures."""
     family, rows = family_by_row(likelihood), likelihood.rows
     curvatures = -family.derivatives(rows.y, weights, predictors, EXPECTED)[2]
-    slopes, value, curvature = np.zeros_like(predictors), np.zeros(len(rows.y)), curvatures[0]
-    for levels in factors:
-        if (means := _mean_weights(rows, levels, curvature)) is not None:
-            mean = means[levels.codes]
-            own = family.intercept_bias(
-                rows.y, weights / mean, predictors, curvature / mean, levels
-            )
-            own = own[0] * mean, own[1] * mean
-        else:
-            own = family.intercept_bias(rows.y, weights, predictors, curvature, levels)
-        slopes += own[0] * _width(rows.design, levels)
+    slopes, value = np.zeros_like(predictors), np.zeros(len(rows.y))
+    for levels in rows.design.absorbed:
+        given = likelihood, predictors, weights, curvatures[0], levels
+        own = (0.0, 0.0) if only_uneven else _bias_of_even(*given)
+        slopes += (own[0] + _bias_of_uneven(*given)) * _width(rows.design, levels)
         value += own[1] * _width(rows.design, levels)
     return slopes, value, curvatures
 
@@ -127,13 +185,15 @@ def fitted_weights(likelihood: Likelihood) -> Floats:
     return np.ones(len(likelihood.y)) if weights is None else weights
 
 
-def _score_bias(likelihood: Any, params: Floats, share: ByFit) -> tuple[Floats, ByFit, ByFit]:
+def _score_bias(
+    likelihood: Any, params: Floats, share: ByFit, only_uneven: bool = False
+) -> tuple[Floats, ByFit, ByFit]:
     """In the params; that of the value; and the slope of theta's in log(theta)."""
     family, rows, design = family_by_row(likelihood), likelihood.rows, likelihood.rows.design
     predictors, kept = likelihood.predictors(params), likelihood.informative_rows()
     weights = fitted_weights(likelihood)
     weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
-    slopes, value, curvatures = bias_by_row(likelihood, predictors, weights, design.absorbed)
+    slopes, value, curvatures = bias_by_row(likelihood, predictors, weights, only_uneven)
     # The intercepts move to take up this much of the bias, which then reaches no slope.
     if not slopes[0].any():
         taken = slopes[0]
@@ -162,7 +222,7 @@ def _score_bias(likelihood: Any, params: Floats, share: ByFit) -> tuple[Floats, 
 
     bias.append(of_theta(slopes))
     predictors[-1] += NUDGE
-    nudged = of_theta(bias_by_row(likelihood, predictors, weights, design.absorbed)[0])
+    nudged = of_theta(bias_by_row(likelihood, predictors, weights, only_uneven)[0])
     return np.array(bias).T, excess, (nudged - bias[-1]) / NUDGE
 
 
@@ -233,7 +293,24 @@ class Debiased(Absorbed):
                 f"but {lengths.described(model)}. Report the coefficients, or use "
                 'family="gaussian" or (1 | id); bias_correction=False gives the biased effects.'
             )
-        return plain_model(model)
+        plain = plain_model(model)
+        return plain.but(effects=Evened()) if lengths.loss > 1 else plain
+
+
+class Evened(Absorbed):
+    """The plain estimates, less only the bias that uneven weights add, which averages keep."""
+
+    maximises = False
+
+    def search(self, model: Model) -> Found:
+        found = super().search(model)
+        solution = found.solution
+        if not model.layout.coefficients or solution.status != CONVERGED:
+            return found
+        model, separation = at_its_limit(found.model.fork(), found)
+        inverse = solution.inverse if separation is None else separation.inverse
+        bias = model.total("apply", _score_bias, solution.params, 1.0, True, merge=add_each)[0]
+        return stepped(found._replace(model=model), solution.params - times(inverse, bias))
 
 
 class Corrected(Debiased):
@@ -282,7 +359,9 @@ class Corrected(Debiased):
             binomial = binomial | model.data.over_rows(_is_binary, merge=all)
         if np.all(binomial):
             return np.ones_like(solution.value)
-        left = np.maximum(model.total("apply", _observations) - sum(Lengths.of(model)[1]), 1)
+        left = np.maximum(
+            model.total("apply", _observations) - sum(Lengths.of(model).intercepts), 1
+        )
         return np.where(binomial, 1.0, model.total("pearson", solution.params) / left)[()]
 
     def _check_length(self, model: Model, lengths: Lengths, dispersion: ByFit) -> None:
@@ -307,6 +386,18 @@ class Corrected(Debiased):
         return isinstance(other, Corrected) or super().contains(other)
 
 
+def _check_uneven(model: Model, lengths: Lengths) -> None:
+    """What such weights add to the bias is corrected only to first order."""
+    left = lengths.second_order() * (1 - lengths.loss**-2.0)
+    if model.data.singles_out(left * np.sqrt(lengths.trials / lengths.loss) > MOST_UNEVEN):
+        raise ModelError(
+            "Sampling weights that vary within levels bias the estimates of "
+            f'family="{model.family.name}" under fe(), by more than a correction removes here: '
+            f"of informative rows a level, {lengths.described(model)}. Give each unit one weight, "
+            "such as its longitudinal one; bias_correction=False gives the biased estimates."
+        )
+
+
 class Adjusted(Absorbed):
     """For a family with theta: the root of the score less its bias, however short the panel."""
 
@@ -319,6 +410,7 @@ class Adjusted(Absorbed):
         if not model.layout.size:
             return found
         self._check_length(model)
+        _check_uneven(model, lengths := Lengths.of(model))
         data.singles_out(not family.link.unbounded)
         if data.singles_out(greatest(np.abs(plain.params[..., :-1])) > SUSPECT_SLOPE):
             model, separation = at_its_limit(model.fork(), found)
@@ -331,7 +423,7 @@ class Adjusted(Absorbed):
             data.group_count(k) * _width(model.design, own)
             for k, own in enumerate(model.design.absorbed)
         )
-        share = 1 - (levels - found.absorbed) / np.maximum(sum(Lengths.of(model).intercepts), 1)
+        share = 1 - (levels - found.absorbed) / np.maximum(sum(lengths.intercepts), 1)
         params, step = plain.params.copy(), np.zeros_like(plain.params)
         # The maximum is often at an infinite theta, where the root is not.
         vague = (plain.inverse[..., -1, -1] * model.unit > 1) | (abs(params[..., -1]) > FARTHEST)

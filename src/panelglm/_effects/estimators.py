@@ -9,18 +9,21 @@ from panelglm._effects.conditioned_estimators import Conditioned, ConditionedAnd
 from panelglm._effects.corrections import Adjusted, AdjustedScore, Corrected
 from panelglm._effects.dynamic import Dynamic, lag_columns
 from panelglm._effects.long_dynamic import LongDynamic, has_long_correction
+from panelglm._effects.paired import Paired
+from panelglm._effects.pairs import can_pair
 from panelglm._effects.refined import Refined, Stepped
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Effects
 from panelglm._estimation.lagged import biases_lags, linking_effects
 from panelglm._estimation.solve import some
 from panelglm._families.base import Family
-from panelglm._options import Options
+from panelglm._options import SAMPLING, Options
 
 ESTIMATORS = (
     Absorbed,
     Conditioned,
     ConditionedAndCorrected,
+    Paired,
     Corrected,
     Refined,
     Adjusted,
@@ -82,6 +85,8 @@ class FixedEffects(Absorbed):
                     data.singles_out(True)
                     return Absorbed()  # which writes no trials out
                 return Conditioned()
+            if outcome.weight_type == SAMPLING and data.usual(data.over_rows(can_pair, merge=all)):
+                return Paired() if data.singles_out(True) else Absorbed()  # pairs are not stacked
         return Stepped()
 
     def named(self, name: str) -> Effects:

@@ -79,7 +79,9 @@ class Stepped(Corrected):
         separation: Separation | None,
     ) -> Found:
         model, link = found.model, found.model.family.link
-        doubt = _doubt(lengths, dispersion) * (IN_LOGIT if link is LOGIT else link.distribution)
+        # What uneven weights add is no smaller in a logit, and their tails make it noisy too.
+        share = np.minimum(IN_LOGIT + lengths.loss - 1, 1) if link is LOGIT else link.distribution
+        doubt = _doubt(lengths, dispersion) * share * (1 + 2 * (lengths.loss - 1) ** 2)
         showing = doubt * np.clip(lengths.shortest, SHORT, LONG) / SHORT > NEGLIGIBLE
         if not model.data.singles_out(showing):
             return stepped(found, params)

@@ -1,0 +1,133 @@
+"""Sampling weights that vary within the units of fe() leave no bias, or the fit is refused."""
+
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import brentq
+from scipy.special import expit, ndtr
+
+import panelglm as pg
+
+ONE_WAY, TWO_WAY = "y ~ x + fe(id)", "y ~ x + fe(id) + fe(t)"
+WEIGHTS = ["independent", "by x", "by y", "by both"]
+SAMPLED = {"weights": "w", "weight_type": "sampling"}
+
+
+def survey(kind, units, waves, law="logit", seed=0):
+    """The slope is 1 and theta 2. Where the weights go with y, rows are lost as they say."""
+    rng, n = np.random.default_rng(seed), units * waves
+    unit, wave = np.divmod(np.arange(n), waves)
+    effect = rng.normal(0, 0.8, units)[unit]
+    eta = effect + (x := rng.normal(effect / 2))
+    if law == "negbin":
+        y = rng.poisson(rng.gamma(2, np.exp(eta + 1) / 2))
+    else:
+        y = 1 * (rng.random(n) < {"logit": expit, "probit": ndtr}[law](eta))
+    high = y > 2 * (law == "negbin")
+    chance = {"by y": 0.25 + 0.55 * high, "by both": 0.9 - 0.6 * (high == (x > 0))}.get(kind, 1.0)
+    logs = {"independent": rng.normal(size=n), "by x": rng.normal(0.7 * x, 0.5)}.get(kind, 0.0)
+    data = {"id": unit, "t": wave, "x": x, "eta": eta, "y": y, "w": np.exp(logs) / chance}
+    return pd.DataFrame(data)[rng.random(n) < chance].reset_index(drop=True)
+
+
+def binary(data, formula=ONE_WAY, **options):
+    return pg.fit(formula, data, "binomial", **SAMPLED | options)
+
+
+@pytest.mark.parametrize("formula", [ONE_WAY, TWO_WAY])
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_a_logit_is_centred_on_the_truth_with_the_right_errors(kind, formula):
+    fits = [binary(survey(kind, 1000, 6, seed=seed), formula) for seed in range(40)]
+    slopes, errors = np.array([(fit.coef["x"], fit.se["x"]) for fit in fits]).T
+    assert "weighted pairs" in fits[0].method
+    assert abs(slopes.mean() - 1) < 3 * slopes.std() / len(fits) ** 0.5
+    assert_allclose(errors.mean(), slopes.std(), rtol=0.3)
+
+
+@pytest.mark.parametrize("waves", [2, 3, 4])
+def test_units_of_unequal_weight_whose_rows_are_lost_by_their_outcomes(waves):
+    data = survey("by both", 40_000, waves)
+    data["w"] *= np.random.default_rng(1).lognormal(0, 0.5, 40_000)[data.id]
+    fit = binary(data)
+    assert abs(fit.coef["x"] - 1) < 2.6 * fit.se["x"] < 0.2
+
+
+def test_the_slope_solves_the_weighted_pairs_equation():
+    """Every unit has the same weights in some order, so none counts for more than another."""
+    data = survey("independent", 60, 4)
+    data["w"] = 1.0 + (data.t + data.id) % 4
+    pairs = [
+        (won.w * lost.w, won.x - lost.x)
+        for _, rows in data.groupby("id")
+        for won, lost in product(rows.itertuples(), repeat=2)
+        if won.y > lost.y
+    ]
+    weights, gaps = np.transpose(pairs)
+    slope = brentq(lambda b: weights * gaps @ expit(-b * gaps), -5, 5)
+    assert_allclose(binary(data).coef["x"], slope, rtol=1e-7)
+
+
+@pytest.mark.parametrize("formula", [ONE_WAY, TWO_WAY])
+def test_the_order_the_weights_scale_and_weightless_rows_do_not_matter(formula):
+    data = survey("by y", 200, 10)
+    other = pd.concat([data.assign(w=1e6 * data.w), data[::3].assign(w=0.0, y=1)])
+    other = other.sample(frac=1, random_state=0)
+    assert_allclose(binary(other, formula).tidy(), binary(data, formula).tidy(), rtol=1e-5)
+
+
+def test_trials_are_the_rows_written_out():
+    data = survey("independent", 100, 3)
+    again = data.assign(y=1 * (np.random.default_rng(1).random(len(data)) < expit(data.eta)))
+    grouped = binary(data.assign(y=data.y + again.y), "cbind(y, 2 - y) ~ x + fe(id)")
+    written = binary(pd.concat([data, again]))
+    assert_allclose(grouped.coef, written.coef, rtol=1e-7)
+    assert_allclose(grouped.se, written.se, rtol=0.01)
+
+
+@pytest.mark.parametrize("formula", [ONE_WAY, TWO_WAY])
+def test_batches_scans_and_saved_fits_agree(formula, tmp_path):
+    data = survey("by both", 200, 8).assign(site=lambda own: own.id % 2)
+    fit = binary(own := data[data.site == 0], formula)
+    fits = pg.fit_many(formula, data, "binomial", by="site", **SAMPLED)
+    assert_allclose(fits.tidy().loc[0], fit.tidy(), rtol=1e-6)
+    found = pg.scan(formula.replace("x + ", ""), own, "binomial", ["x"], test="wald", **SAMPLED)
+    assert_allclose(found.loc["x", ["estimate", "se"]], [fit.coef["x"], fit.se["x"]], rtol=1e-6)
+    fit.save(tmp_path / "fit")
+    loaded = pg.load(tmp_path / "fit")
+    assert loaded.method == fit.method
+    assert_allclose(loaded.tidy(), fit.tidy())
+    assert_allclose(loaded.predict(own), fit.predict())
+
+
+def test_margins_are_those_of_the_population():
+    data = survey("by both", 2000, 30)
+    estimate, se = binary(data).margins().loc["x", ["estimate", "se"]]
+    truth = np.average(expit(data.eta) * expit(-data.eta), weights=data.w)
+    assert abs(estimate - truth) < 2.6 * se < 0.01
+
+
+def test_a_long_probit_is_centred_on_the_truth():
+    fit = binary(survey("by both", 1000, 60, "probit"), link="probit")
+    assert abs(fit.coef["x"] - 1) < 2.6 * fit.se["x"]
+
+
+@pytest.mark.parametrize("link", ["probit", "cloglog", "cauchit"])
+def test_other_links_refuse_what_the_weights_make_short(link):
+    data = survey("independent", 60, 20, "probit")
+    assert binary(data.assign(w=1.5), link=link).converged
+    with pytest.raises(pg.ModelError, match=r"uneven weights count for less.*a logit"):
+        binary(data, link=link)
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_negbin_is_centred_on_the_truth_or_refused(kind):
+    fit = pg.fit(ONE_WAY, survey(kind, 600, 30, "negbin"), "negbin", **SAMPLED)
+    assert abs(fit.coef["x"] - 1) < 2.6 * fit.se["x"]
+    assert abs(fit.theta - 2) < 2.6 * fit.theta_se
+    short = survey(kind, 3000, 5, "negbin")
+    with pytest.raises(pg.ModelError, match="Give each unit one weight"):
+        pg.fit(ONE_WAY, short, "negbin", **SAMPLED)
+    assert pg.fit(ONE_WAY, short, "negbin", bias_correction=False, **SAMPLED).converged
