@@ -117,6 +117,16 @@ def corrected(link: str, law: str, units: int, waves: int, **more: Any) -> Case:
     return Case(name, draw, formula, "binomial", {"link": link}, STEP, interval, thinning=thinning)
 
 
+def weighted(what: str, law: str, tie: str, units: int, waves: int, **more: Any) -> Case:
+    name = f"{what}, {law}, weights tied to {tie}, {units:,} units of {waves} waves"
+    draw = partial(truths.unevenly_weighted, law, tie, units, waves)
+    family, link = (law, {}) if law == "negbin" else ("binomial", {"link": law})
+    given = WEIGHTED | link | {"weight_type": "sampling"}
+    return Case(name, draw, FE, family, given, {"bias_correction": False}, thinning=2)._replace(
+        **more
+    )
+
+
 PLAIN, FE, TWO_WAY = "y ~ x", "y ~ x + fe(id)", "y ~ x + fe(id) + fe(t)"
 STRATA, RANDOM = "y ~ x + strata(id)", "y ~ x + (1 | id)"
 NESTED, CROSSED = "y ~ x + (1 | other/id)", "y ~ x + (1 | id) + (1 | other)"
@@ -256,6 +266,16 @@ SECTIONS = {
              as_r=DUMMIES, thinning=2),
         Case("Its theta, 6 waves", partial(confounded, "negbin", 150, 6), FE, "negbin",
              as_r=DUMMIES, interval=log_theta, thinning=2),
+    ],
+    "Sampling weights that vary within the units of `fe()`": [
+        *(weighted("Slope", "logit", tie, 300, 6) for tie in ("nothing", "x", "y", "x and y")),
+        weighted("Slope", "logit", "x and y", 3000, 2),
+        weighted("Two-way slope", "logit", "nothing", 300, 6, formula=TWO_WAY),
+        weighted("Margin", "logit", "x and y", 300, 24, interval=margin),
+        weighted("Slope", "probit", "nothing", 300, 6, may_refuse=True),
+        weighted("Slope", "probit", "x and y", 200, 40),
+        weighted("Slope", "negbin", "x and y", 300, 12),
+        weighted("Theta", "negbin", "nothing", 200, 12, interval=log_theta),
     ],
     "Averages of a binary `fe()`": [
         averaged(0, "bimodal", 5000, 4),

@@ -62,6 +62,17 @@ def only(data: Columns, kept: np.ndarray) -> Columns:
     return {name: column[kept] for name, column in data.items()}
 
 
+def unevenly_weighted(law: str, tie: str, units: int, waves: int, rng: Generator) -> Columns:
+    """Sampling weights that vary within units. Those tied to y undo a loss of rows."""
+    data, rows = confounded(law, units, waves, rng), units * waves
+    x, high = data["x"], data["y"] > 2 * (law == "negbin")
+    chance = {"y": 0.25 + 0.55 * high, "x and y": 0.9 - 0.6 * (high == (x > 0))}.get(tie, 1.0)
+    logs = {"nothing": rng.normal(size=rows), "x": rng.normal(0.7 * x, 0.5)}.get(tie, 0.0)
+    data = only(data | {"w": np.exp(logs) / chance}, rng.random(rows) < chance)
+    slopes = SLOPE * expit(data["eta"]) * expit(-data["eta"])
+    return data | {"truth": np.average(slopes, weights=data["w"])}  # a logit's margin
+
+
 # Independent rows.
 
 

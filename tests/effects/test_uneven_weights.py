@@ -106,7 +106,9 @@ def test_margins_are_those_of_the_population():
     data = survey("by both", 2000, 30)
     estimate, se = binary(data).margins().loc["x", ["estimate", "se"]]
     truth = np.average(expit(data.eta) * expit(-data.eta), weights=data.w)
-    assert abs(estimate - truth) < 2.6 * se < 0.01
+    with pytest.warns(pg.BiasWarning):
+        plain = binary(data, bias_correction=False).margins().loc["x", "estimate"]
+    assert abs(estimate - truth) < min(2 * se, abs(plain - truth) / 3)
 
 
 def test_a_long_probit_is_centred_on_the_truth():

@@ -52,8 +52,8 @@ def _log_weights(rows: Rows) -> tuple[Floats, Floats, Floats]:
     assert each is not None
     counts = (each > 0) * (1.0 if trials is None else trials.round())
     logs = np.log(np.where(each > 0, each, 1.0))
-    sizes, totals = (np.bincount(unit.codes, own, unit.count) for own in (counts, counts * logs))
-    return logs, sizes, totals
+    sums: Any = [np.bincount(unit.codes, own, unit.count) for own in (counts, counts * logs)]
+    return logs, sums[0], sums[1]
 
 
 def _weight_sums(rows: Rows) -> Floats:
