@@ -12,6 +12,7 @@ from panelglm._extras import Deferred, is_dask
 from panelglm._results import coefficients
 from panelglm._results.fitted import Fitted, Sample
 from panelglm._results.pipeline import updated
+from panelglm._results.series import by_term
 
 if TYPE_CHECKING:
     from panelglm._batch.bootstrap import Bootstrap
@@ -85,7 +86,7 @@ class Fit:
         return self._fitted.estimates.method
 
     def _by_term(self, values: np.ndarray) -> pd.Series:
-        return coefficients.by_term(values, self._fitted.parameters.names)
+        return by_term(values, self._fitted.parameters.names)
 
     @cached_property
     def coef(self) -> pd.Series:

@@ -15,6 +15,7 @@ from panelglm._errors import DataError, choose
 from panelglm._results import coefficients
 from panelglm._results.distributions import critical_value
 from panelglm._results.fitted import Fitted
+from panelglm._results.series import by_term
 from panelglm._simulate.replicates import check_replicates, seed_sequence
 
 
@@ -122,7 +123,7 @@ def bootstrap(fitted: Fitted, reps: int, seed: Any, cluster: Any, executor: Any)
         for fits, own in zip(cuts, seeds.spawn(len(cuts)), strict=True)
     ]
     table = run(spec if executor is None else spec.threaded(None), slabs, names, executor)
-    coef = pd.Series(coefficients.coefficients(fitted), coefficients.term_index(names))
+    coef = by_term(coefficients.coefficients(fitted), names)
     result = Bootstrap(spec, population, coef, table)
     table.warn_of_failures(result.failed, "finite estimate of some term, and do not enter its se")
     return result

@@ -187,9 +187,13 @@ def _response(frame: Frame) -> Response:
     if not has_levels:
         return Response(name, frame.floats(node, value), ordered=True)
     factor = frame.coded(node, value, RESPONSE)
+    # Codes made just now give up their memory: fresh pages cost as much as a pass of the fit.
+    fresh = isinstance(value, Numbers) and factor.codes.itemsize == 8
+    codes = factor.codes.view(np.float64) if fresh else np.empty(len(factor.codes))
+    np.copyto(codes, factor.codes)
     return Response(
         name,
-        factor.codes.astype(np.float64),
+        codes,
         tuple(level_names(factor.levels)),
         factor.ordered,
         classes=pd.Index(

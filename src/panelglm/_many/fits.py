@@ -17,9 +17,10 @@ from panelglm._inference import multiplicity
 from panelglm._many import inference
 from panelglm._many.origins import Origin, edited
 from panelglm._many.predictions import crossed, predictions
-from panelglm._results.coefficients import term_index, wald_columns
+from panelglm._results.coefficients import wald_columns
 from panelglm._results.distributions import critical_value, two_sided_tail
 from panelglm._results.fitted import Fitted
+from panelglm._results.series import term_index
 
 
 class UnknownFitError(PanelGLMError, KeyError):

@@ -1,7 +1,6 @@
 """The coefficients as users see them: NaN if aliased, infinite if separated."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,25 +10,12 @@ from numpy.typing import ArrayLike
 from panelglm._design import Floats, Mask
 from panelglm._results.distributions import critical_value, two_sided_tail
 from panelglm._results.fitted import Fitted
+from panelglm._results.series import term_index
 from panelglm._rows import ByFit
 
 # Most nonlinear functions depend a little on every coefficient. An interval still covers 92% of the
 # time if a sandwich misses this share of the variance.
 MISSED = 0.25
-
-
-@lru_cache(maxsize=256)
-def _index(names: tuple[str, ...]) -> pd.Index:
-    return pd.Index(names, dtype=object)
-
-
-def term_index(names: tuple[str, ...]) -> pd.Index:
-    """A view, so that renaming one fit's index leaves the others alone."""
-    return _index(names).view()
-
-
-def by_term(values: Floats, names: tuple[str, ...]) -> pd.Series:
-    return pd.Series(values, term_index(names), copy=False)
 
 
 def coefficients(fitted: Fitted) -> Floats:
