@@ -34,7 +34,7 @@ class Counts(Family):
             self.refuse(rows.design, "counts", bad, "values that are not whole numbers")
 
     def constant(self, rows: Rows) -> ByFit:
-        return -rows.weighted_sum(core.log_factorial(rows.y))
+        return -core.log_factorial_totals(rows.y, rows.weights, rows.starts)
 
     def saturated(self, rows: Rows, log_shape: Floats | float) -> Floats:
         counts, index = rows.y, np.arange(len(rows.y))
