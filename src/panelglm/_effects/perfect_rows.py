@@ -75,9 +75,13 @@ class PerfectRows:
         return not self._regression(self._live() & ~doubtful, True).frees(doubtful).any()
 
     def drop_by_pairs(self, by_effects: bool = True) -> bool:
-        """Those that the intercepts of any two factors predict. Whether there were any."""
+        """Those that the intercepts of any two factors predict, and those that a group's own slope
+        only just does. Whether there were any.
+        """
         projection, count = self.problem.projection, len(self.certificates)
         size = len(self.origin.params)
+        if found := separated.by_narrow_gaps(projection, self.sides, self._live(), size):
+            self._drop(found, by_effects)
         while found := separated.by_pairs(projection, self.sides, self._live(), size):
             self._drop(found, by_effects)
             if len(projection.factors) < 2:

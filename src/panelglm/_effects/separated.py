@@ -5,7 +5,7 @@ of them outward while it moves no other row. Everything here is on the sorted ro
 """
 
 from graphlib import TopologicalSorter
-from itertools import combinations
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from panelglm._kernels import core
 
 SUSPECT = 0.1  # a row's outward move in a Newton step, once little is left to gain
 FAR = 40.0  # a predictor at which a mean is on its edge to the last digit
+TIED, NARROW = 1e-11, 1e-4  # gaps between a group's values, as shares of their range
 
 
 class Move(NamedTuple):
@@ -66,6 +67,30 @@ def _by_levels(projection: Projection, sides: Floats, live: Mask, size: int) -> 
     means = np.bincount(codes, sides * live) / np.bincount(codes, live).clip(1)
     eta = core.taken(np.trunc(means), codes)
     move = Move(np.zeros(size), np.zeros(0), eta)
+    return Certificate(live & (eta != 0), move) if eta.any() else None
+
+
+def by_narrow_gaps(
+    projection: Projection, sides: Floats, live: Mask, size: int
+) -> Certificate | None:
+    """The groups whose own slope parts their outcomes by so little that a search would crawl."""
+    first, starts = projection.first, projection.groups.starts[:-1]
+    if not len(first.columns):
+        return None
+    eta = np.zeros(len(sides))
+
+    def greatest(values: Floats, rows: Mask) -> Floats:
+        return np.maximum.reduceat(np.where(live & rows, values, -np.inf), starts)
+
+    for column, sign in product(first.columns, (1.0, -1.0)):
+        x = sign * column
+        below, above = greatest(x, sides <= 0), -greatest(-x, sides >= 0)
+        gaps, spans = above - below, greatest(x, live) + greatest(-x, live)
+        narrow = (gaps > TIED * spans.clip(0)) & (gaps < NARROW * spans)
+        rows = np.flatnonzero(narrow[first.codes])
+        own = first.codes[rows]
+        eta[rows] = 2 * (x[rows] - below[own]) / gaps[own] - 1
+    move = Move(np.zeros(size), np.zeros(1), eta)
     return Certificate(live & (eta != 0), move) if eta.any() else None
 
 
