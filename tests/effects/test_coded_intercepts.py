@@ -197,6 +197,23 @@ def test_trends_by_level_do_not_depend_on_the_origin(formula, family, coded, kee
     assert_allclose(fit.tidy().iloc[-8:][["estimate", "se"]], expected, rtol=2e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("written_out", [False, True])
+@pytest.mark.parametrize("origin", [202401, 20240101])
+@pytest.mark.parametrize(("level", "others"), [("region", "fe(t)"), ("g", "fe(g) + fe(t)")])
+def test_trends_in_dates_beside_periods(level, others, origin, written_out, keep_codes, tmp_path):
+    """One trend is aliased, so another date in the same period has no prediction."""
+    data, formula = panel(), f"count ~ x + factor({level}):day + fe(id) + {others}"
+    expected = pg.fit(formula, data.assign(day=data.t), "poisson")
+    keep_codes([matrix] + [coded_intercepts] * (not written_out))
+    data = data.assign(day=origin + data.t)
+    fit = pg.fit(formula, data, "poisson")
+    assert_allclose([fit.coef, fit.se], [expected.coef, expected.se], rtol=1e-5)
+    fit.save(tmp_path / "fit")
+    for own in (fit, pg.load(tmp_path / "fit")):
+        assert_allclose(own.predict(data), expected.predict(), rtol=1e-5)
+        assert own.predict(data.assign(day=data.day + 2)).isna().all()
+
+
 MORE_THAN_UNITS = "event ~ x + factor(g) + fe(id) + fe(firm[w, t])", "binomial", {}
 
 
@@ -279,6 +296,7 @@ PANEL, FEW = {"panel": ("id", "t")}, {"cluster": "third", "vcov": "CR2"}
         ("y ~ factor(g %% 125) * I(20240101 + t)", "gaussian", {}),
         ("y ~ factor(g):I(20240101 + t)", "gaussian", {}),
         ("count ~ factor(id %% 250):I(20240101 + t) + fe(id)", "poisson", {}),
+        ("y ~ factor(g):I(20240101 + t) + fe(id) + fe(g) + fe(t)", "gaussian", {}),
     ],
 )
 def test_no_dummies_are_written_out(formula, family, options, monkeypatch):
@@ -294,7 +312,9 @@ def test_no_dummies_are_written_out_after_the_fit():
     data = panel(2000, 10, 250)
     fixed, random = (pg.fit(f"y ~ factor(g) + {own}", data) for own in ("fe(id)", "(1 | id)"))
     fits = pg.fit_many("y ~ factor(g)", data, by="treated")
+    summed = pg.fit("y ~ x + I(2 * x) + C(g, sum)", data)
     for run in (
+        lambda: summed.predict(data, interval=0.9),
         lambda: fixed.predict(interval=0.9),
         lambda: pg.hausman(fixed, random),
         lambda: fits.predict(data),

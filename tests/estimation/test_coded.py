@@ -100,6 +100,16 @@ def test_dates_times_a_factor_predict_as_days_do(data, terms):
     pd.testing.assert_frame_equal(dated, counted, rtol=1e-5)
 
 
+@pytest.mark.parametrize("terms", ["x + I(2 * x) + C(a, sum) * day", "region + a * day"])
+def test_aliased_columns_leave_a_date_its_margin(data, terms):
+    dated, counted = (
+        pg.fit(f"c ~ {terms}", own, "poisson").margins(terms="day")[["estimate", "se"]]
+        for own in (data, data.assign(day=data.day - 20240101))
+    )
+    assert counted.notna().all(axis=None)
+    pd.testing.assert_frame_equal(dated, counted, rtol=1e-4)
+
+
 @pytest.mark.parametrize("terms", ["region + a * x", "C(a, sum) * day"])
 def test_partitions_share_their_codes(data, terms):
     frame = pytest.importorskip("dask.dataframe").from_pandas(data, npartitions=3)

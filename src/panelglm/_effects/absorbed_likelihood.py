@@ -288,9 +288,16 @@ class AbsorbedLikelihood(AbsorbedLevels):
         main, values = self.rows.design.main, self.layout.values(move.params)
         given = Matrix(main.names, main.columns, False, {}, fixed)
         explained = given.linear(values[: len(main.columns)], len(self.y))
-        return self.projection.effects(
-            move.eta - self.projection.in_order(explained), move.unknowns
-        )
+        basis, order = self.layout.bases[MAIN], self.projection
+        if basis.recoding is None or (name := basis.recoding.absorber) is None:
+            return order.effects(move.eta - order.in_order(explained), move.unknowns)
+        # The unknowns go with the solver's columns, whose origins differ by that factor's levels.
+        [factor] = (own for own in self.rows.design.absorbed if own.name == name)
+        slopes = move.params[: len(self.columns)] * basis.scale
+        moved = Matrix((), self.columns, False, {}, fixed).linear(slopes, len(self.y))
+        effects = order.effects(move.eta - order.in_order(moved), move.unknowns)
+        effects[name][:, 0] -= (explained - moved)[factor.owners(np.arange(len(moved)))]
+        return effects
 
     def effects(self, params: Floats) -> dict[str, Floats]:
         """As with dummies, the first level of each factor but the formula's first is zero.

@@ -83,13 +83,12 @@ class Data(ABC):
         for part, intercept, _ in parameters.widths:
             centred = intercept or self.design.part(part).intercept
             coded = recode and any_coded(self.design.part(part).columns)
-            found = recoded(self.design, part, centred, self.over_rows) if coded else None
-            recoding = None if found is None else found[0]
+            recoding = recoded(self.design, part, centred, self.over_rows) if coded else None
             scaling = self.over_rows(scaling_of, part, centred, recoding, merge=merge_scalings)
             basis = bases[part] = standard_basis(scaling, intercept)
-            if found is not None:
+            if recoding is not None:
                 own = slice(not intercept, None)
-                transform = found[1][own, own] @ basis.transform
+                transform = recoding.back[own, own] @ basis.transform
                 bases[part] = basis._replace(transform=transform, recoding=recoding)
         return bases
 

@@ -24,6 +24,8 @@ OverRows = Callable[..., Any]  # `Data.over_rows`
 class Recoding(NamedTuple):
     contrasts: list[int]  # their positions
     origins: dict[int, float]  # by position
+    back: Floats  # the user's coefficients from the new ones, both with an intercept first
+    absorber: str | None = None  # the factor whose intercepts make up for any other origins
 
     def columns(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         columns = list(given)
@@ -40,25 +42,17 @@ class Recoding(NamedTuple):
         return tuple(columns)
 
 
-def recoded(
-    design: Design, part: str, centred: bool, over_rows: OverRows
-) -> tuple[Recoding, Floats] | None:
-    """And the user's coefficients from those of the new columns, both with an intercept first."""
-    matrix, back = design.part(part), None
-    recoding = Recoding([j for j, own in enumerate(matrix.columns) if type(own) is Contrast], {})
-    if recoding.contrasts:
+def recoded(design: Design, part: str, centred: bool, over_rows: OverRows) -> Recoding | None:
+    matrix = design.part(part)
+    contrasts = [j for j, own in enumerate(matrix.columns) if type(own) is Contrast]
+    recoding = Recoding(contrasts, {}, np.empty(0))
+    if contrasts:
         if not over_rows(_has_margins, part, centred, merge=all):
             return None
-        back = _from_treatment(matrix, recoding)
-    columns = recoding.columns(matrix.columns)
-    if any(cells.values is not None for cells, _ in by_cells(columns)):
-        origins, margins = _origins(design, part, recoding, over_rows)
-        if origins:
-            recoding = recoding._replace(origins=origins)
-            back = np.eye(1 + len(columns)) if back is None else back
-            for j, margin in margins.items():
-                back[:, 1 + j] -= origins[j] * back[:, 1 + margin]
-    return None if back is None else (recoding, back)
+        recoding = recoding._replace(back=_from_treatment(matrix, recoding))
+    if any(cells.values is not None for cells, _ in by_cells(recoding.columns(matrix.columns))):
+        recoding = _with_origins(design, part, recoding, over_rows)
+    return recoding if recoding.contrasts or recoding.origins else None
 
 
 def _has_margins(rows: Rows, part: str, centred: bool) -> bool:
@@ -93,34 +87,33 @@ def _from_treatment(matrix: Matrix, recoding: Recoding) -> Floats:
     return np.asarray(np.linalg.solve(by_dummies.T, less_margins.T).T, float)
 
 
-def _origins(
-    design: Design, part: str, recoding: Recoding, over_rows: OverRows
-) -> tuple[dict[int, float], dict[int, int]]:
-    """Of the columns that may have one; and the dummy that makes up for it, unless effects do."""
+def _with_origins(design: Design, part: str, recoding: Recoding, over_rows: OverRows) -> Recoding:
+    """For the columns where a factor's intercepts make up for one, or else the cell's own dummy."""
     depth, high = over_rows(_ends, part, recoding, merge=np.maximum.reduce)
     with np.errstate(invalid="ignore"):
         ranges, middles = high + depth, (high - depth) / 2
     far = (np.abs(middles) > FAR * ranges) & (ranges > ROUNDING * np.abs(middles))
     if not far.any():
-        return {}, {}
+        return recoding
     far |= ranges == 0
-    absorbed = np.zeros(len(far), bool)
-    if part == MAIN and _eliminated(design):
-        absorbed = over_rows(_hold_whole_groups, recoding, merge=np.logical_and.reduce)
+    absorbed, absorber = np.zeros(len(far), bool), None
+    for factor in _with_intercepts(design) if part == MAIN else ():
+        whole = over_rows(_hold_whole_groups, recoding, factor.name, merge=np.logical_and.reduce)
+        if (far & whole).sum() > absorbed.sum():
+            absorbed, absorber = far & whole, factor.name
     shared = over_rows(_shared_rows, part, recoding)
     same = np.triu((shared == shared.diagonal()) & (shared == shared.diagonal()[:, None]), 1)
     same[np.isfinite(high)] = False  # those have numbers of their own
-    margins = {j: int(same[:, j].argmax()) for j in _places(far & ~absorbed & same.any(axis=0))}
-    return {j: middles[j] for j in [*margins, *_places(far & absorbed)]}, margins
+    beside_dummies = far & ~absorbed & same.any(axis=0)
+    back = recoding.back if recoding.contrasts else np.eye(1 + len(far))
+    for j in np.flatnonzero(beside_dummies):
+        back[:, 1 + j] -= middles[j] * back[:, 1 + same[:, j].argmax()]
+    origins = {j: middles[j] for j in np.flatnonzero(beside_dummies | absorbed).tolist()}
+    return Recoding(recoding.contrasts, origins, back, absorber)
 
 
-def _places(chosen: Mask) -> list[int]:
-    return np.flatnonzero(chosen).tolist()
-
-
-def _eliminated(design: Design) -> Grouping | None:
-    """The factor whose intercepts take up whatever the columns leave."""
-    return design.absorbed_by_size[0] if design.absorbed else design.strata
+def _with_intercepts(design: Design) -> list[Grouping]:
+    return design.absorbed_by_size if design.strata is None else [design.strata]
 
 
 def _ends(rows: Rows, part: str, recoding: Recoding) -> Floats:
@@ -134,9 +127,9 @@ def _ends(rows: Rows, part: str, recoding: Recoding) -> Floats:
     return ends[:, :-1]
 
 
-def _hold_whole_groups(rows: Rows, recoding: Recoding) -> Mask:
-    columns, groups = recoding.columns(rows.design.main.columns), _eliminated(rows.design)
-    assert groups is not None
+def _hold_whole_groups(rows: Rows, recoding: Recoding, factor: str) -> Mask:
+    columns = recoding.columns(rows.design.main.columns)
+    [groups] = (own for own in _with_intercepts(rows.design) if own.name == factor)
     whole = np.ones(len(columns) + 1, bool)
     for (codes, _, _), positions in by_cells(columns):
         usual = groups.owners(codes.astype(np.intp))[groups.codes]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats, Matrix
-from panelglm._dummies import Dummy, by_cells, join_columns
+from panelglm._dummies import Contrast, Dummy, by_cells, join_columns
 from panelglm._errors import ModelError, choose
 from panelglm._estimation.covariance import LEAST_SHARE, Covariance, Unmultiplied
 from panelglm._estimation.model import Model
@@ -195,11 +195,13 @@ def _widths(
 
 
 def _on_codes(fitted: Fitted, design: Design) -> bool:
-    """Random effects have errors of their own, and make each row's gradient dense. A factor times
-    a number that is far from zero needs the digits that only a factored covariance keeps.
+    """Random effects and contrasts make each row's gradient dense. A factor times a number
+    that is far from zero needs the digits that only a factored covariance keeps.
     """
     covariance = fitted.estimates.covariance
     if not design.has_codes or design.random or covariance.unknown is not None:
+        return False
+    if any(Contrast in map(type, part.columns) for part in design.parts.values()):
         return False
     sets = (cells for part in design.parts.values() for cells, _ in by_cells(part.columns))
     return covariance.factored is None or all(cells.values is None for cells in sets)

@@ -13,7 +13,7 @@ import numpy as np
 from panelglm._design import MAIN, SHAPE, Design, Floats, Mask, Matrix
 from panelglm._dummies import Dummy, any_coded
 from panelglm._errors import EstimabilityWarning, warn
-from panelglm._estimation.basis import Products
+from panelglm._estimation.basis import Basis, Products
 from panelglm._estimation.coded import least_squares
 from panelglm._estimation.data import InMemory, add_each
 from panelglm._estimation.effects import Known
@@ -27,6 +27,7 @@ NOTICEABLE = 1e-5  # a departure along a null vector, whose columns have a sprea
 # A group's null effect gives away its value of an absorbed column. A file has only the remainder
 # after this, which still shows all but one in 1,600 of the rows that have another value.
 PERIOD = 2.0**-5
+FARTHEST = 500.0  # that a column should move a row, so that rounding stays below what is noticeable
 
 
 class Doubt(IntFlag):
@@ -78,11 +79,12 @@ def null_vectors(fitted: Fitted) -> dict[str, Floats]:
     model = fitted.model()
     screened = model.layout.bases.items()
     lost = {p: b.aliased for p, b in screened if b.aliased is not None and b.aliased.any()}
-    plain = model.but(bases=model.data.bases(model.parameters, recode=False)) if lost else model
-    return {part: _null_vector(plain, part, lost) for part in lost}
+    recoded = any(basis.recoding for _, basis in screened)
+    plain = model.but(bases=model.data.bases(model.parameters, recoded)) if lost else model
+    return {part: _null_vector(plain, part, model.layout.bases[part]) for part in lost}
 
 
-def _null_vector(plain: Model, part: str, lost: dict[str, Mask]) -> Floats:
+def _null_vector(plain: Model, part: str, screened: Basis) -> Floats:
     """Aliased columns get random weights, and the others undo them on the informative rows."""
     from scipy.linalg import lstsq
 
@@ -91,18 +93,23 @@ def _null_vector(plain: Model, part: str, lost: dict[str, Mask]) -> Floats:
     shifts = {block.part for block in plain.layout.blocks if block.shift and part == MAIN}
     before = {name: bases[name] for name in shifts if len(bases[name].centre)}
     unit, own = outcome.weight / outcome.nobs, bases[part]
-    if not before and any_coded(plain.design.part(part).columns):  # too many to write out
-        origin = np.zeros(len(own.transform))
-        products = plain.total("apply", least_squares, part, origin, merge=add_each)[2]
+    # Cross-products are quicker on codes, but lose too many digits of nearly collinear columns.
+    if not before and any_coded(plain.design.part(part).columns) and screened.mixture is None:
+        zeros = np.zeros(len(own.transform))
+        products = plain.total("apply", least_squares, part, zeros, merge=add_each)[2]
     else:
         products = plain.total("products", part, before, unit, merge=Products.merge).triangle
     aliased = np.zeros(products.shape[1], bool)
-    aliased[-len(own.centre) :] = lost[part][own.intercept :]
+    assert screened.aliased is not None
+    aliased[-len(own.centre) :] = screened.aliased[own.intercept :]
     weights = aliased * np.random.default_rng(len(aliased)).uniform(1, 2, len(aliased))
+    for j, origin in own.recoding.origins.items() if own.recoding else ():
+        weights[j - len(own.scale)] /= max(abs(origin) * own.scale[j] / FARTHEST, 1.0)
     if not aliased.all():
         kept = products[:, ~aliased]
         weights[~aliased] = lstsq(kept, -products @ weights, lapack_driver="gelsy")[0]
-    weights[np.abs(weights) < 1e-11] = 0.0
+    rounding = 1e-11 if screened.mixture is None else 1e-7  # near collinearity enlarges it
+    weights[np.abs(weights) < rounding] = 0.0
     vectors, first, constant = {}, int(own.intercept), weights[0] * own.intercept
     for name, basis in (before | {part: own}).items():
         # A constant column has no scale.
@@ -111,8 +118,12 @@ def _null_vector(plain: Model, part: str, lost: dict[str, Mask]) -> Floats:
         )
         # A basis is centred on values of rows, which a file must not hold.
         slopes, centre = weights[first : first + len(scale)] * scale, basis.centre * scale
-        vectors[name] = [slopes, centre.round() / scale]
-        constant += slopes @ (vectors[name][1] - basis.centre)
+        rounded = centre.round() / scale
+        constant += slopes @ (rounded - basis.centre)
+        if basis.recoding is not None:
+            given = basis.recoding.back[:, 1:] @ slopes
+            constant, slopes = constant + given[0] + (given[1:] - slopes) @ rounded, given[1:]
+        vectors[name] = [slopes, rounded]
         first += len(scale)
     by_part = (vectors.get(p, np.zeros((2, len(m.names)))) for p, m in plain.design.parts.items())
     absorbed = plain.design.absorbed or plain.design.strata is not None
