@@ -158,3 +158,21 @@ def test_many_rows_are_screened_as_few_are(extra, effects, monkeypatch):
     by_qr = pg.fit(formula, data, weights="w").tidy()
     monkeypatch.setattr("panelglm._estimation.model.MANY_ROWS", 0)
     pd.testing.assert_frame_equal(pg.fit(formula, data, weights="w").tidy(), by_qr, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    ["x + a + b", "region + a", "b * factor(a == 'a03') + a", "a + region:b", "a + offset(x)"],
+)
+@pytest.mark.parametrize("weights", [None, "w"])
+def test_many_counts_with_unequal_rates_fit_as_their_pattern_does(data, terms, weights):
+    """Only a large fit starts from its factors' totals. Some levels are empty or never count."""
+    scaled = data.rare * np.where(data.a < "a05", 300, 1)
+    few = data.assign(y=scaled).query("region != 'r1' or b != 'b2'")
+    small, large = (
+        pg.fit(f"y ~ {terms}", own, "poisson", weights=weights, vcov="model")
+        for own in (few, pd.concat([few] * 16))
+    )
+    assert large.converged
+    np.testing.assert_array_equal(large.coef.isna(), small.coef.isna())
+    np.testing.assert_allclose(large.predict()[: len(few)], small.predict(), rtol=1e-6, atol=1e-6)

@@ -5,12 +5,18 @@ from functools import partial
 import numpy as np
 
 from panelglm._design import MAIN, Floats, Parts
+from panelglm._estimation.coded import CodedLikelihood
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import LOOSE, ROUGH
 from panelglm._families.base import Family, Pilot
 from panelglm._families.continuous import LEAST_SQUARES
-from panelglm._kernels import GRADIENT, INVALID
+from panelglm._families.links import LOG
+from panelglm._kernels import GRADIENT, INVALID, core
 from panelglm._rows import ByFit, Rows
+
+LEVEL_ROWS = 150  # that a sample has for each coefficient
+# The columns are screened at the start, so no level's rate may be next to nothing there.
+FEW_COUNTS, MOST_RATIO = 5.0, 20.0
 
 
 def _offsets(rows: Rows, by: np.ufunc) -> ByFit:
@@ -55,8 +61,37 @@ def pooled_start(model: Model, checked: bool = True) -> tuple[Floats, int]:
     if pilots := model.family.pilots(model.parameters):
         return from_pilots(model, pilots, checked), 0
     if model.layout.bases[MAIN].intercept or model.family.link.distribution:
-        return without_slopes(model), model.to_screen
+        return _with_margins(model, without_slopes(model)), model.to_screen
     return regression_start(model), model.to_screen
+
+
+def _with_margins(model: Model, params: Floats) -> Floats:
+    """Match each large factor's totals in turn, in a sample of the rows.
+
+    From equal rates, a Newton step is far off for the levels whose rates differ most.
+    """
+    own, family = model.bound, model.family
+    if not (isinstance(own, CodedLikelihood) and params.ndim == 1 and model.data.large):
+        return params
+    if not (family.link is LOG and family.variance_kernel == "MU" and len(own.offsets) == 1):
+        return params
+    feeds = [feed for feed in own.table.feeds if feed[1] is None]
+    rows = slice(None, None, len(own.y) // (LEVEL_ROWS * len(params)) | 1)
+    weights = 1.0 if own.weights is None else own.weights[rows]
+    offset = 0.0 if own.offsets[0] is None else own.offsets[0][rows]
+    counts = own.y[rows] * weights
+    means = np.exp(params[0] + offset) * weights * np.ones(len(counts))
+    for codes, _, entry, scale, _ in feeds:
+        free, cells, totals = entry >= 0, codes[rows].astype(np.intp), []
+        for values in (counts, means):
+            sums = core.sum_by_code(values[:, None], cells, len(entry))[:, 0]
+            totals.append(np.where(free, sums, sums[~free].sum()) + FEW_COUNTS * model.unit)
+        ratios = (totals[0] / totals[1]).clip(1 / MOST_RATIO, MOST_RATIO)
+        means *= core.taken(ratios, cells)
+        baseline = ratios[free.argmin()]
+        params[entry[free]] = np.log(ratios[free] / baseline) / scale[free]
+        params[0] += np.log(baseline)
+    return params
 
 
 def regression_start(model: Model) -> Floats:
