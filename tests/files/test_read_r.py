@@ -88,6 +88,7 @@ COLUMNS = {
     "missing range": (encode([89.0, 90.0], LABELLED, na_range=[90.0, np.inf]), [89, None]),
     "integer range": (encode([90, NA_INTEGER], LABELLED, na_range=[90, 99]), [None, None]),
     "Date": (encode([18263.0, np.nan], ["Date"]), [DAY, None]),
+    "infinite Date": (encode([18263.0, np.inf], ["Date"]), [DAY, None]),
     "IDate": (encode([18263, NA_INTEGER], ["IDate", "Date"]), [DAY, None]),
     "POSIXct": (encode([1577966400.0, np.nan], ["POSIXct", "POSIXt"]), [NOON, None]),
     "zone": (encode([1577890800.0, 1577934000.0], ["POSIXct"], tzone=["Asia/Tokyo"]), [DAY, NOON]),
@@ -101,6 +102,13 @@ COLUMNS = {
 def test_a_column_is_read_by_its_class(load, kind):
     column, expected = COLUMNS[kind]
     assert [None if pd.isna(v) else v for v in load(frame(2, x=column))["x"]] == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_rs_own_missing_number_draws_no_warning(load):
+    missing = [bytes.fromhex("7ff00000000007a2")]
+    found = load(frame(1, x=vector(14, missing, {}), day=vector(14, missing, {"class": ["Date"]})))
+    assert np.log(found["x"]).isna().all() and found["day"].isna().all()
 
 
 def test_a_matrix_or_frame_within_gives_several_columns(load):

@@ -103,6 +103,8 @@ def _convert(node: Node, encoding: str) -> pd.Series:
     column = pd.Series(np.ma.getdata(values) if isinstance(values, np.ndarray) else values)
     if column.dtype.kind in "ib":
         column = column.convert_dtypes().mask(np.ma.getmaskarray(values))
+    elif column.dtype.kind == "f":  # R's NA is a signalling NaN, on which arithmetic warns
+        column = pd.Series(np.where(column.isna(), np.nan, column))
     if "factor" in classes:
         levels = ["NA" if level is None else level for level in attribute("levels")]  # addNA()
         names = level_names(dict(enumerate(levels, 1)))
@@ -114,7 +116,8 @@ def _convert(node: Node, encoding: str) -> pd.Series:
         column = column.mask(column.between(*span))
     if "Date" in classes or "POSIXct" in classes:
         seconds = np.floor(column.astype(float)) * 86400 if "Date" in classes else column
-        times = pd.Series((seconds.astype(float) * 1e6).round().to_numpy().astype("M8[us]"))
+        micro = (seconds.astype(float) * 1e6).round().replace([np.inf, -np.inf], np.nan)
+        times = pd.Series(micro.to_numpy().astype("M8[us]"))
         zone = next(iter(attribute("tzone")), "") or "UTC"
         return times.dt.tz_localize("UTC").dt.tz_convert(zone).dt.tz_localize(None)
     return column
