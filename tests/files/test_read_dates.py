@@ -43,6 +43,12 @@ def test_mixed_spellings_months_and_times(tmp_path, written, expected):
     assert load(tmp_path, written)["day"].tolist() == pd.to_datetime(expected).tolist()
 
 
+@pytest.mark.skipif(pd.__version__ < "3", reason="Older pandas parses the years 1677 to 2262 only.")
+def test_a_date_that_stands_for_no_end(tmp_path):
+    days = load(tmp_path, ["2020-01-05", "9999-12-31 23:59:59", "1600-01-01"])["day"]
+    assert days.dt.year.tolist() == [2020, 9999, 1600]
+
+
 def test_levels_sort_by_time(tmp_path):
     frame = load(tmp_path, DAYS.repeat(2).strftime("%d %b %Y"))
     fit = pg.fit("y ~ factor(day)", frame)

@@ -47,7 +47,9 @@ def to_dates(
     as_text = f"keep the column as text with text=[{name!r}]"
     stamps = "1970-01-01 " + found[1].fillna("00:00").str.upper()
     clocks = pd.to_datetime(stamps, format="mixed", utc=True, errors="coerce")
-    certain, since_midnight = _parse(days, _CERTAIN), clocks - pd.Timestamp(0, tz="UTC")
+    # In nanoseconds the sum would overflow for 9999-12-31, which databases write for "no end".
+    since_midnight = (clocks - pd.Timestamp(0, tz="UTC")).dt.as_unit("us")
+    certain = _parse(days, _CERTAIN)
     readings = {
         key: certain.fillna(_parse(days, ORDERS[key])) + since_midnight
         for key in ([order] if order else ORDERS)
