@@ -210,6 +210,51 @@ def test_row_names_of_write_table(load, content):
     np.testing.assert_equal(frame["x"].tolist(), [0.5, np.nan, 2])
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('"x"\n"1" 0.5\n"2" 2\n', [0.5, 2]),
+        ('"g"\t"x"\n"Ann"\t"a"\tNA\n"Bo"\t"c"\t2\n', [np.nan, 2]),
+        ('"g"\t"x"\n"Ann"\t"a"\tTRUE\n"Bo"\t"c"\tFALSE\n', [True, False]),
+        ('"w" "x"\n1,5 0,5\n2,5 1,5\n', [0.5, 1.5]),
+    ],
+)
+def test_other_shapes_of_write_table(load, content, expected):
+    np.testing.assert_equal(load(content)["x"].tolist(), expected)
+
+
+@pytest.mark.parametrize("sep", [" ", ",", "\t", ";"])
+@pytest.mark.parametrize("above", [0, 300])
+@pytest.mark.parametrize("quote", ['\\"', '""'])
+@pytest.mark.parametrize(
+    "labels",
+    [['q"z'], ['5" disk, "big"'], ['end"', 'end"'], ["C:\\a\\", "b"], ["C:\\a\\", 'q"z']],
+    ids=str,
+)
+def test_a_quote_in_a_label_is_escaped_or_doubled(load, sep, above, quote, labels):
+    labels = ["a"] * above + labels
+    cells = [label.replace('"', quote) for label in labels]
+    rows = [f'"{k + 1}"{sep}"{cell}"{sep}0.5\n' for k, cell in enumerate(cells)]
+    assert load(f'"g"{sep}"x"\n' + "".join(rows))["g"].tolist() == labels
+
+
+def test_csv_keeps_a_backslash_before_a_doubled_quote(load):
+    assert load('g,x\n"a\\""b",1\n"c\\""",2\n')["g"].tolist() == ['a\\"b', 'c\\"']
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_the_half_of_a_time_is_not_taken_for_row_names(load, quote):
+    rows = [f"{quote}{k}{quote} 0.5 2020-01-01 0{k}:00:00\n" for k in range(1, 4)]
+    with pytest.raises(DataError, match="line 2 has 4 cells.*put quotes"):
+        load('"id" "x" "time"\n' + "".join(rows))
+
+
+@pytest.mark.parametrize("above", [1, 300])
+def test_statas_kinds_of_missing_value(load, above):
+    frame = load("kids,wage\n" + "2,0.5\n" * above + ".a,.z\n")
+    assert frame.dtypes.eq(float).all() and frame.iloc[-1].isna().all()
+
+
 def test_unquoted_decimal_commas_are_not_taken_for_row_names(load):
     with pytest.raises(DataError, match="line 2 has 3 cells.*R's row names"):
         load("id,x\n1,2,5\n2,3,5\n3,4,5\n")

@@ -28,6 +28,7 @@ from panelglm._files._table import WrittenTable
 
 _SEPARATORS = "\t;|,"  # a tie goes to the earlier, since commas also occur in numbers and words
 _LINE = re.compile(rb"(?!\Z)([^\r\n]*)(?:\r\n?|\n|\Z)")
+_QUOTED = rb'(?<![^\s;|,])"(%s)"(?![^\s;|,])'  # a whole cell, under any usual separator
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 # Control bytes that text lacks, even in UTF-16 if it has no byte order mark and is mostly ASCII.
 _BINARY = re.compile(rb"(?s)(?!\xff\xfe|\xfe\xff).*?(?:[\x01-\x08\x0e-\x19]|\0{4})")
@@ -77,8 +78,9 @@ def read_delimited(path: Path, options: FileOptions) -> pd.DataFrame:
 
 
 def _read(content: memoryview, options: FileOptions) -> pd.DataFrame:
-    if np.asarray(content).min(initial=1) == 0:
+    if _has(content, b"\0"):
         raise UnicodeError("it has NUL bytes")
+    content = _with_doubled_quotes(content) if _has(content, b"\\") else content
     content = content[:-1] if content[-1:] == b"\x1a" else content  # DOS's end-of-file mark
     lines = (line[1].decode() + "\n" for line in _LINE.finditer(content))
     count = SAMPLE_ROWS + (options.header or 0)
@@ -101,6 +103,25 @@ def _read(content: memoryview, options: FileOptions) -> pd.DataFrame:
                 if table.only_data(columns := cut_clean(body, table)):
                     return table.from_columns(columns, str)
     return table.from_rows([*rows[start:], *records], lambda k: f"line {ends[start + k] + 1}")
+
+
+def _has(content: memoryview, byte: bytes) -> bool:
+    """A view has no quick search of its own, so pieces that fit the cache are copied."""
+    return any(byte in bytes(content[k : k + (1 << 17)]) for k in range(0, len(content), 1 << 17))
+
+
+def _with_doubled_quotes(content: memoryview) -> memoryview:
+    """R's write.table puts a backslash before a quote in a cell, where CSV doubles the quote.
+
+    A cell of CSV may end with a backslash, so the rule that leaves fewer stray quotes is taken.
+    """
+    if not re.search(rb'\\"', content):
+        return content
+    doubled, escaped = (_QUOTED % cell for cell in (rb'[^"]*(?:""[^"]*)*', rb'(?:\\"|[^"])*'))
+    strays = re.sub(doubled, b"", content).count(b'"')
+    if not strays or strays <= re.sub(escaped, b"", content).count(b'"'):
+        return content
+    return memoryview(re.sub(escaped, lambda m: b'"%s"' % m[1].replace(b'\\"', b'""'), content))
 
 
 def _without_notes(body: memoryview, reach: int, table: WrittenTable) -> memoryview:
@@ -151,7 +172,10 @@ def _separator(lines: list[str]) -> str:
         widths = Counter(len(_cells(line, sep)) for line in sample)
         return max((count for width, count in widths.items() if width >= least), default=0)
 
-    if sample and re.match(r'"[^"]*" (?:"|[\d-]|NA\b)', sample[-1]):  # as R's write.table writes
+    if sample and (
+        re.fullmatch(r'"[^"]*"(?: "[^"]*")+\n', sample[0])
+        or re.match(r'"[^"]*" (?:"|[\d-]|NA\b)', sample[-1])
+    ):  # as R's write.table writes
         return " "
     best = max(_SEPARATORS, key=agreement)
     if agreement(best) * 2 > len(sample):
@@ -165,7 +189,7 @@ def _mend_header(lines: list[str], sep: str) -> None:
     above = max(comments - 1, 0)
     names = _cells(lines[above].removeprefix("# "), sep)
     rows = [_cells(line, sep) for line in lines[above + 1 :] if line.strip()]
-    if not rows or not any(map(is_number, rows[0])):
+    if not rows or not any(is_number(cell) or cell in ("NA", "TRUE", "FALSE") for cell in rows[0]):
         return
     if comments and len(rows[0]) == len(names):
         lines[above] = lines[above].removeprefix("# ")
@@ -173,5 +197,6 @@ def _mend_header(lines: list[str], sep: str) -> None:
         labels = [row[0] for row in rows]
         # Otherwise the extra cell may well be the half of a value with a separator in it.
         marked = lines[1].startswith('"') or sep == "\t" or (sep != "," and labels[0].isdigit())
-        if marked and not comments and len(set(labels)) == len(labels):
-            lines[0] = f'""{sep}{lines[0]}'
+        cut_time = sep == " " and re.search(r"-\d\d \d\d:\d\d", re.sub('"[^"]*"', "", lines[1]))
+        if marked and not comments and not cut_time and len(set(labels)) == len(labels):
+            lines[0] = f"column1{sep}{lines[0]}"

@@ -16,6 +16,7 @@ MISSING = frozenset(
 MISSING_NUMBER = frozenset(
     ["na", "n/a", "n.a.", "nan", "null", "missing", ".", "..", "...", "?", "欠損", "欠測"]
     + ["-", "--", "‐", "–", "—", "―", "−", "ー"]
+    + [f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"]  # Stata's kinds of missing value
 )
 
 
