@@ -247,3 +247,23 @@ def test_a_saved_batch_predicts_each_row_by_its_own_group(run):
         wanted = pg.fit("y ~ x + (1 | id)", rows).predict(rows)
         np.testing.assert_allclose(predicted[rows.index], wanted, rtol=1e-5)
     assert "--interval" in run("predict fits new.csv --interval 0.9", 2)
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["x+factor(day)", "x+fe(day)", "x+(1|day)", "x+fe(day:g)", "x+strata(day) --family poisson"]
+    + ["x --by day", "x+factor(day) --by g", "x+day --text day"],
+)
+@pytest.mark.parametrize("hours", [0, 6])
+def test_predict_matches_dates_however_they_are_spelt(run, model, hours):
+    days = pd.date_range("2020-01-20", periods=4, freq=f"{24 + hours}h", unit="us").repeat(12)
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"day": days, "g": ["a", "b"] * 24, "x": rng.normal(size=48)})
+    data["y"] = rng.poisson(days.day - 18)
+    data.to_csv("iso.csv", index=False)
+    data.to_csv("dmy.csv", index=False, date_format="%d/%m/%Y %H:%M")
+    run(f"fit iso.csv y~{model} --save fit.pglm")
+    expected = run("predict fit.pglm iso.csv")
+    assert not run.err and pd.read_csv(io.StringIO(expected)).notna().all(axis=None)
+    if not (hours and "--text" in model):  # midnight is then written out, so the levels are words
+        assert run("predict fit.pglm dmy.csv") == expected

@@ -20,7 +20,7 @@ from panelglm._cli import arguments as flags
 from panelglm._cli.output import as_csv, as_json, describe
 from panelglm._families import get_family
 from panelglm._files import FileOptions, read_with
-from panelglm._files.fitted import read_like
+from panelglm._files.fitted import are_words, read_like
 from panelglm._formula import parse, plan
 from panelglm._formula.frame import BUILT_IN
 from panelglm._formula.recipe import plan_for
@@ -168,10 +168,11 @@ def _rows_to_predict(fit: Any, arguments: argparse.Namespace, keep: list[str]) -
     if single and (strata := known_strata(fit._fitted)) and recipe.plan.strata:
         levels |= _plain_levels({recipe.plan.strata.name: strata.labels}, recipe.columns)
     elif not single:  # its fits may each have their own levels, so text is taken as written
-        worded = [name for name, own in levels.items() if isinstance(own[0], str)]
+        worded = [name for name, own in levels.items() if are_words(own)]
         reading = replace(reading, text=(*reading.text, *worded))
         keys = {name: fit.coef.index.get_level_values(k).unique() for k, name in enumerate(by)}
-        levels = _plain_levels(keys, by)
+        dated = {n: own for n, own in levels.items() if isinstance(own[0], str) and n not in worded}
+        levels = dated | _plain_levels(keys, by)
     data = read_like(arguments.file, reading, levels)
     data.index += 1
     return data

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,28 @@ from panelglm._errors import DataError, PanelGLMWarning, warn
 from panelglm._files import read_with
 from panelglm._files._options import FileOptions
 from panelglm._files._spelling import fold_letters, fold_width, level_key, to_number
+from panelglm._formula.values import level_name
 
 _WHOLE = re.compile(r"(-?)0*([0-9]+)(?:\.0*)?")
+# Just as `level_name` writes a date, which leaves out midnight and a fraction of zero.
+_DATE_NAME = re.compile(r"\d{4}-\d\d-\d\d(?: (?!00:00:00$)\d\d:\d\d:\d\d(?:\.(?!0{6})\d{6})?)?")
+
+
+def are_words(levels: Sequence[Any]) -> bool:
+    """A saved fit holds dates by name, but a file may spell them in any way."""
+    return isinstance(levels[0], str) and not all(_DATE_NAME.fullmatch(str(v)) for v in levels)
 
 
 def read_like(
     path: str | os.PathLike[str], options: FileOptions, fitted: Mapping[str, Sequence[Any]]
 ) -> pd.DataFrame:
     """`fitted` has the known levels by column. Columns in `options.text` stay as written."""
-    worded = [name for name, levels in fitted.items() if isinstance(levels[0], str)]
+    worded = [name for name, levels in fitted.items() if are_words(levels)]
     frame = read_with(path, replace(options, text=(*options.text, *worded)))
     for name, levels in fitted.items():
         if name not in frame or options.is_text(name):
             continue
-        if name in worded or pd.api.types.infer_dtype(frame[name]) == "string":
+        if isinstance(levels[0], str) or pd.api.types.infer_dtype(frame[name]) == "string":
             codes, spellings = pd.factorize(frame[name])
             labels = _respell(name, spellings.tolist(), levels, options)
             frame[name] = np.array([*labels, None], object)[codes]
@@ -52,7 +61,7 @@ def _respell(
         alike.setdefault(_loosely(level, decimal), []).append(level)
     labels, guesses = [], []
     unseen: dict[str, str] = {}
-    for spelling in map(str, spellings):
+    for spelling in (level_name(v) if isinstance(v, datetime) else str(v) for v in spellings):
         text = fold_width(spelling)
         near = alike.get(_loosely(spelling, decimal), [])
         if spelling in same or text in same:
