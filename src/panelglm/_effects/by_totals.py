@@ -65,7 +65,13 @@ class ByTotals:
     fine = True  # see `Totals`
 
     def __init__(
-        self, model: Model, fixed: Floats, intercepts: Floats, others: Floats, free: Mask
+        self,
+        model: Model,
+        fixed: Floats,
+        intercepts: Floats,
+        others: Floats,
+        free: Mask,
+        shrinkage: float,
     ) -> None:
         self.model, self.link, self.fixed = model, model.family.link, fixed
         self.unit, self.trials = unit_of(model.design), trials_in(model.rows)
@@ -73,6 +79,12 @@ class ByTotals:
         free = free & (self.trials > 0)
         sizes = np.bincount(self.unit.codes, self.trials * free, self.unit.count)
         self.short: Mask = free & (sizes <= LONGEST)[self.unit.codes]
+        if self.several:
+            # The levels' mean predictors have the plain slopes' bias, and shrinking removes most of
+            # it. The effects alone will not do, since they also make up for the columns' means.
+            trials = self.trials * free
+            levels = others + self._projection.spread(trials * fixed, trials)
+            others = others - (1 - shrinkage) * levels * free
         self._tabulate(others)
 
     def residuals(self, gaps: Floats) -> Floats:
@@ -98,11 +110,17 @@ class ByTotals:
 
     def move(self, gaps: Floats | float, moves: Floats | float) -> None:
         """Add the slopes' `moves`, and let the intercepts take what those leave of the `gaps`."""
-        step = self.spread(self.weights * (gaps - moves))
-        self.fixed, self.intercepts = self.fixed + moves, self.intercepts + step
-        others = self.others
-        if self.several:  # what a unit's rows share depends on the columns' origins
-            others = others + (step - self._over_units(self.weights * step)).clip(-1, 1)
+        weights, others = self.weights, self.others
+        steps = [
+            self.spread(weights * own) if np.any(own) else np.zeros(len(others))
+            for own in (gaps, moves)
+        ]
+        self.fixed, self.intercepts = self.fixed + moves, self.intercepts + steps[0] - steps[1]
+        if self.several:
+            # What a unit's rows share depends on the columns' origins. So do the levels' shares of
+            # the moves, which must therefore be made up for in full.
+            gained, given = (own - self._over_units(weights * own) for own in steps)
+            others = others + gained.clip(-1, 1) - given
         self._tabulate(others)
 
     def gaps(self) -> Floats:

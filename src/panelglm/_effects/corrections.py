@@ -19,7 +19,7 @@ from panelglm._estimation.likelihood import Likelihood, Penalty, family_by_row
 from panelglm._estimation.model import Model
 from panelglm._estimation.score_sums import count_informative
 from panelglm._estimation.separation import Separation, at_its_limit, lost_slopes
-from panelglm._estimation.solve import Solution, greatest
+from panelglm._estimation.solve import Collinear, Solution, greatest
 from panelglm._families.base import MOST_LEVERAGE, Family, level_sums
 from panelglm._families.links import LOGIT
 from panelglm._kernels import CONVERGED, EXPECTED, OBSERVED, STALLED, core
@@ -33,6 +33,7 @@ MOST_UNEVEN = 1.0  # in `_check_uneven`; simulations then leave up to half a sta
 MOST_STEPS = 100
 NUDGE = 1e-4  # of log(theta), for the slope of the bias
 SUSPECT_SLOPE = 4.0  # of a standardised column; separation leaves a larger one
+FAINT = 1e-3  # a row's information on such a slope
 FARTHEST = 15.0  # a log(theta) that still rises here has no finite root
 
 
@@ -195,18 +196,17 @@ def _score_bias(
     weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
     slopes, value, curvatures = bias_by_row(likelihood, predictors, weights, only_uneven)
     # The intercepts move to take up this much of the bias, which then reaches no slope.
+    curvature = curvatures[0]
     if not slopes[0].any():
         taken = slopes[0]
     elif len(design.absorbed) == 1 and not design.slopes:
         levels = design.absorbed[0]
-        taken = (np.bincount(levels.codes, slopes[0]) / level_sums(levels, curvatures[0]))[
-            levels.codes
-        ]
+        taken = (np.bincount(levels.codes, slopes[0]) / level_sums(levels, curvature))[levels.codes]
     else:
-        positive = np.abs(curvatures[0])
-        working = slopes[0] / np.where(positive > 0, positive, np.inf)
-        taken = working - likelihood.projection.residuals(working[None], positive)[0]
-    bias = list(likelihood.column_sums(slopes[0] - curvatures[0] * taken) * share)
+        curvature = np.abs(curvature)  # a projection takes no negative weights
+        working = slopes[0] / np.where(curvature > 0, curvature, np.inf)
+        taken = working - likelihood.projection.residuals(working[None], curvature)[0]
+    bias = list(likelihood.column_sums(slopes[0] - curvature * taken) * share)
     excess = rows.reduce(value) * share
     if not likelihood.family.shaped:
         return np.array(bias).T, excess, 0.0
@@ -279,6 +279,18 @@ def plain_model(model: Model) -> Model:
     return model.but(effects=Absorbed(), options=model.options._replace(bias_correction=False))
 
 
+def _check_scale(found: Found) -> None:
+    """A group's dummy times a date hardly varies within groups, and so has a huge param.
+
+    The corrections take steps of limited length, so it must first be screened, which rescales it.
+    """
+    model, solution = found.model, found.solution
+    faint = FAINT * model.outcome.weight > solution.information.diagonal(0, -2, -1).T
+    suspect = faint & (np.abs(solution.params.T) > SUSPECT_SLOPE)
+    if model.data.singles_out(suspect[: model.to_screen].any(axis=0)):
+        raise Collinear
+
+
 class Debiased(Absorbed):
     """What the estimators of a binary response under fe() share."""
 
@@ -319,7 +331,7 @@ class Corrected(Debiased):
     name, maximises = "absorbed, corrected", False
 
     def search(self, model: Model) -> Found:
-        found = super().search(model)
+        _check_scale(found := super().search(model))
         model, _, solution = found[:3]
         data, asked = model.data, model.options.bias_correction
         if not model.layout.coefficients or data.singles_out(solution.status != CONVERGED):
@@ -404,7 +416,7 @@ class Adjusted(Absorbed):
     name, corrects_bias = "absorbed, adjusted", True
 
     def search(self, model: Model) -> Found:
-        found = super().search(model)
+        _check_scale(found := super().search(model))
         model, objective, plain = found[:3]
         data, family = model.data, model.family
         if not model.layout.size:

@@ -133,7 +133,7 @@ def _by_totals(model: Model, params: Floats, lengths: Lengths) -> ByTotals:
     perfect = ~kept if separated and kept is not None else is_perfect(intercepts)
     others, free = other_effects(design, effects, perfect)
     intercepts = np.where(free, intercepts, np.copysign(PERFECT, model.rows.y - 0.5))
-    return ByTotals(model, fixed, intercepts, others * lengths.shrinkage, free)
+    return ByTotals(model, fixed, intercepts, others, free, lengths.shrinkage)
 
 
 def _information(panel: ByTotals, equations: Equations, params: Floats) -> Floats:

@@ -58,9 +58,7 @@ class ShortPanel(ByTotals):
     def __init__(self, fitted: Fitted) -> None:
         model = fitted.model()
         self.fitted, lengths, fixed = fitted, Lengths.of(model), fixed_part(fitted)
-        intercepts, others, free = _effects_of(fitted, fixed)
-        # The other factors' effects have the plain slopes' bias. Shrinking removes most of it.
-        super().__init__(model, fixed, intercepts, others * lengths.shrinkage, free)
+        super().__init__(model, fixed, *_effects_of(fitted, fixed), lengths.shrinkage)
         # The units' intercepts leave these slopes no bias.
         exact = not fitted.effects.independent_rows or model.settings.equations is not None
         if self.totals is not None and (self.several or not exact):
