@@ -251,6 +251,21 @@ def test_huge_means_and_close_fits_equal_the_single_fit(options):
         assert_same(fits, k, pg.fit("y ~ x", data | {"y": y}, **options), 1e-7)
 
 
+@pytest.mark.parametrize("layout", ["C", "F"])
+@pytest.mark.parametrize("options", [{}, {"vcov": "HC1"}])
+def test_a_constant_added_to_long_responses_of_few_values_changes_no_slope(options, layout):
+    """Equal values round the same way, so the errors of their sums add up and do not cancel."""
+    rows = 50_003
+    y = 1.0 * (np.random.default_rng(9).random(rows) < 0.3)
+    data = {"x": 1.0 * (np.arange(rows) > rows // 3), "y": y}
+    matrix = LAYOUTS[layout](y[:, None] + [1.1, 14.1, 141.1, 1e4 + 0.1, 4e6 + 0.1, 1.7e9 + 0.1])
+    fits = pg.fit_many("~ x", data, responses=matrix, **options)
+    alone = pg.fit("y ~ x", data, **options)
+    np.testing.assert_allclose(fits.coef["x"], alone.coef["x"], 0, 1e-6 * alone.se["x"])
+    np.testing.assert_allclose(fits.se["x"], alone.se["x"], 1e-9)
+    np.testing.assert_allclose(fits.loglik, alone.loglik, 1e-9)
+
+
 def test_sandwiches_by_row_with_an_aliased_column():
     right, matrix = "x + I(2 * x) + f", np.random.default_rng(4).normal(size=(len(SITE), 5))
     fits = pg.fit_many(f"~ {right}", SITE, responses=matrix, vcov="HC3")

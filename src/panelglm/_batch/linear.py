@@ -25,7 +25,10 @@ from panelglm._rows import Outcome
 
 MOST_CELLS = 2**26  # of the design, written out
 SEED = 0x9E3779B97F4A7C15  # of the stand-in, which a simulated predictor must not equal
-CANCELLED = 1e-5  # residuals with a smaller share of the squares are worked out one by one
+# Residuals with a smaller share of the squares, for each row, are written out and projected again.
+# The rounding of a sum grows as its length does where the values repeat, as dummies' do.
+CANCELLED = 1e-7
+DROWNED = 1e-15  # under this share of them, even a residual's own rounding would show
 
 
 class Influence(NamedTuple):
@@ -69,10 +72,11 @@ class Factored(NamedTuple):
         sums = core.project_responses(own, self.axes.T)
         total, lengths = sums[0], sums[1:].T
         left = total - _squares(lengths)
-        if (close := left < CANCELLED * total).any():
-            residuals = own[close] - lengths[close] @ self.axes.T
-            left[close] = _squares(residuals)
-        unsound = (left <= np.maximum(1e-20 * total, 1e-150)) | (total > 1e150)
+        if (close := left < CANCELLED * len(self.axes) * total).any():
+            again = core.project_responses(own[close] - lengths[close] @ self.axes.T, self.axes.T)
+            lengths[close] += again[1:].T
+            left[close] = again[0] - _squares(again[1:].T)
+        unsound = (left <= np.maximum(DROWNED * total, 1e-150)) | (total > 1e150)
         left[unsound | core.constant_responses(y)] = np.nan
         if self.influence is None:
             return lengths, left
