@@ -284,5 +284,5 @@ def test_a_frame_of_responses_gives_the_fits_of_its_columns(kind, family):
     assert fits.coef.index.tolist() == ["a", "b", "7"] and fits["b"].formula == "b ~ x"
     for name, column in frame.items():
         assert_same(fits, str(name), pg.fit("y ~ x", SITE.assign(y=column), family), 1e-8)
-    with pytest.raises(pg.ModelError, match="different ones"):
+    with pytest.raises(pg.DataError, match="more than one column named 'a'"):
         pg.fit_many("~ x", SITE, family, responses=frame.set_axis(["a", "b", "a"], axis=1))

@@ -152,6 +152,8 @@ def test_mismatched_rows_and_other_bad_requests_raise():
             scan(given)
     with pytest.raises(DataError, match="different index"):
         scan(frame[::-1])
+    with pytest.raises(DataError, match="more than one column named '1'"):
+        scan(pd.DataFrame(DOSES[:, :2], columns=[1, "1"]))
     with pytest.raises(DataError, match="no column 'idd'"):
         scan(["idd"])
     for given in DOSES[:, 0], None, [1, 2], np.zeros((600, 2, 2)):

@@ -1,5 +1,6 @@
 """Columns out of the caller's data, without copies where possible."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -29,6 +30,13 @@ class Table:
 
     def names(self) -> tuple[str, ...]:
         raise NotImplementedError
+
+    def distinct_names(self) -> list[str]:
+        """For reading every column. Labels such as 1 and "1" have the same name."""
+        names = list(self.names())
+        if len(set(names)) < len(names):
+            raise _repeated(Counter(names).most_common(1)[0][0])
+        return names
 
     def array(self, name: str) -> Any:
         """A NumPy or pandas array, or None if there is no such column."""
@@ -82,6 +90,10 @@ class Table:
         return DataError(f"The data has no column {name!r}; its columns are: {listed or 'none'}.")
 
 
+def _repeated(name: str) -> DataError:
+    return DataError(f"The data has more than one column named {name!r}; rename or drop one.")
+
+
 def _trace_of(name: str, value: Numbers | Factor) -> Trace:
     if isinstance(value, Factor):
         return Trace(name, core.checksum(value.codes), value.levels)
@@ -131,9 +143,7 @@ class _PandasTable(Table):
             else:
                 return None
         if not isinstance(position, (int, np.integer)):
-            raise DataError(
-                f"The data has more than one column named {name!r}; rename or drop one."
-            )
+            raise _repeated(name)
         # Making a Series costs ten times as much, which a small fit notices.
         if read := getattr(self.frame, "_get_column_array", None):
             return read(position)

@@ -228,9 +228,9 @@ def _responses(given: Any, table: Table) -> tuple[list[str], MatrixColumns]:
                 f"responses has {source.rows:,} rows and the data has {table.rows:,}. It needs the "
                 "same rows, under the same index; align the two frames."
             )
-        given = source.names()
-        if (matrix := _one_block(source)) is not None and len(set(given)) == check_fits(len(given)):
-            return list(given), open_matrix(matrix, "responses", table.rows)
+        given = source.distinct_names()
+        if (matrix := _one_block(source)) is not None and check_fits(len(given)):
+            return given, open_matrix(matrix, "responses", table.rows)
     names = _names("responses", given, source)
     return names, NamedColumns([source.array(name) for name in names], table.rows)
 

@@ -102,7 +102,7 @@ def open_candidates(
         return columns, pd.RangeIndex(columns.count)
     if names is None:
         table = _aligned(open_table(given), table, isinstance(given, pd.DataFrame))
-        names = list(table.names())
+        names = table.distinct_names()
     for name in names:
         if name not in table:
             raise table.unknown(name)
