@@ -197,6 +197,16 @@ def test_trends_by_level_do_not_depend_on_the_origin(formula, family, coded, kee
     assert_allclose(fit.tidy().iloc[-8:][["estimate", "se"]], expected, rtol=2e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("origin", [2000, 4000])
+def test_intervals_from_a_sandwich_do_not_depend_on_the_origin(origin):
+    def band(data):
+        fit = pg.fit("count ~ x + factor(g) * t + fe(id)", data, "poisson")
+        return fit.predict(data[:9].assign(x=1.0), interval=0.9)
+
+    data = panel()
+    assert_allclose(band(data.assign(t=data.t + origin)), band(data), rtol=2e-6)
+
+
 @pytest.mark.parametrize("written_out", [False, True])
 @pytest.mark.parametrize("origin", [202401, 20240101])
 @pytest.mark.parametrize(("level", "others"), [("region", "fe(t)"), ("g", "fe(g) + fe(t)")])

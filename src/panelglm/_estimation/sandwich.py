@@ -88,12 +88,17 @@ def _own(
         by_fit *= dispersion
     factored = None
     if cancels(model, solution):
-        factored = Unmultiplied(model.layout.transform, own * dispersion)
+        factored = Unmultiplied(model.layout.transform, _symmetric(own) * dispersion)
     if not composite:
         df = df_resid if model.family.profiled else math.inf
         return Covariance(matrix, df, {}, factored=factored)
     count: int = whole(model.total("apply", _count_own_groups))
     return Covariance(matrix, count - 1, dict.fromkeys(composite, count), factored=factored)
+
+
+def _symmetric(sandwich: Floats) -> Floats:
+    """Its rounding cancels between the triangles, but a factorisation reads only one of them."""
+    return (sandwich + sandwich.T) / 2
 
 
 def cancels(model: Model, solution: Solution) -> bool:
@@ -192,11 +197,15 @@ class Sandwich:
         arguments = self.solution, model.settings, options, choices, parted
         return model.total("apply", _score_sums, model.effects, *arguments, merge=_merge_each)
 
-    def _matrix(self, names: Names, sums: ScoreSums, transform: Floats | None = None) -> Floats:
-        """The covariance of the parameters, or of another transform of the params."""
-        transform = self.model.layout.transform if transform is None else transform
+    def _matrix(self, names: Names, sums: ScoreSums) -> Floats:
+        """The covariance of the parameters."""
         meat = _meat(self.model, self.df_resid, names, sums)
-        return core.congruent(transform @ self.solution.inverse, meat)
+        return core.congruent(self.model.layout.transform @ self.solution.inverse, meat)
+
+    def _inner(self, names: Names, sums: ScoreSums) -> Floats:
+        """That of a single fit's params."""
+        meat = _meat(self.model, self.df_resid, names, sums)
+        return _symmetric(core.congruent(self.solution.inverse, meat))
 
     def _described(
         self, names: Names, sums: ScoreSums, chosen: ByFit
@@ -264,9 +273,9 @@ class Sandwich:
             unknown, notices = [missed], notices + doubts
         factored = None
         if cancels(model, solution):
-            factored = Unmultiplied(transform, self._matrix(names, sums, np.eye(len(bread))))
+            factored = Unmultiplied(transform, self._inner(names, sums))
         if len(names) > 1 and data.singles_out((negative := diagonal < 0).any(axis=-1)):
-            sizes, axes = np.linalg.eigh(self._matrix(names, sums, np.eye(len(bread))))
+            sizes, axes = np.linalg.eigh(self._inner(names, sums))
             root = transform @ axes * np.sqrt(sizes.clip(0))
             matrix, factored = root @ root.T, factored and Unmultiplied(root, np.eye(len(sizes)))
             plain = np.abs(core.congruent(transform, bread).diagonal()) * dispersion
