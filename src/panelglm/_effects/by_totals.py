@@ -11,6 +11,7 @@ import numpy as np
 
 from panelglm._design import Design, Floats, Ints, Mask
 from panelglm._effects.conditioned import counted_trials, unevenly_weighted, unit_of
+from panelglm._effects.corrections import estimated_effects
 from panelglm._effects.intercepts import is_perfect
 from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.totals import Totals
@@ -172,7 +173,8 @@ class ByTotals:
         for levels in self.model.design.absorbed:
             own = level_sums(levels, weighted * each) / level_sums(levels, weighted) ** 2
             own = own.clip(max=MOST_VARIANCE * self.link.typical_sd**2)[levels.codes]
-            total += own * ~self.short if levels is self.unit else own
+            count = estimated_effects(self.model.likelihood, levels)
+            total += own * (~self.short if levels is self.unit else count)
         return total
 
     def _gaps(self, variances: Floats) -> Floats:

@@ -84,6 +84,9 @@ class Conditioning(Likelihood):
     def uninformative(self) -> np.ndarray:
         return self.plain.uninformative()
 
+    def identified_share(self, unit: Grouping) -> float:
+        return self.plain.identified_share(unit)
+
     def informative_weights(self) -> Floats | None:
         return self.plain.informative_weights()
 
@@ -338,7 +341,7 @@ class SeveralFactorsConditioned(Conditioning):
         bias -= 0.5
         bias *= at.weights
         others = (own for own in rows.design.absorbed if own is not unit_of(rows.design))
-        shares = (core.taken(bias_by_curvature(rows, own, curvature), own.codes) for own in others)
+        shares = (core.taken(bias_by_curvature(self, own, curvature), own.codes) for own in others)
         return np.multiply(bias, reduce(np.add, shares), bias)
 
     def correct(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from panelglm._design import Design, Floats, Grouping
 from panelglm._effects.absorbed import Absorbed
 from panelglm._effects.ascent import limited_inverse
-from panelglm._effects.conditioned import counted_trials
+from panelglm._effects.conditioned import counted_trials, unit_of
 from panelglm._errors import ModelError
 from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Effects, Found
@@ -82,6 +82,15 @@ def _width(design: Design, levels: Grouping) -> int:
     return 1 + len(design.slope_columns(levels.name))
 
 
+def estimated_effects(likelihood: Any, levels: Grouping) -> float:
+    """The same, less those that cost nothing, as a firm's does if none of its workers move."""
+    design, family = likelihood.rows.design, likelihood.family
+    # `Adjusted` allows for them itself, down to the last one.
+    if levels is (unit := unit_of(design)) or family.has_theta or family.rows_to_correct:
+        return _width(design, levels)
+    return _width(design, levels) * likelihood.identified_share(unit)
+
+
 def _trials(likelihood: Likelihood) -> Floats:
     """The independent ones in each row, if it carries information."""
     rows, kept = likelihood.rows, likelihood.informative_rows()
@@ -95,7 +104,7 @@ def _trials(likelihood: Likelihood) -> Floats:
 def _lengths(likelihood: Likelihood) -> tuple[ByFit, ...]:
     rows = likelihood.rows
     return 1.0 * rows.reduce(_trials(likelihood)), *(
-        count_informative(likelihood, own) * _width(rows.design, own)
+        count_informative(likelihood, own) * estimated_effects(likelihood, own)
         for own in rows.design.absorbed
     )
 
@@ -123,10 +132,10 @@ def _mean_weights(rows: Rows, levels: Grouping, curvature: Floats) -> Floats | N
     return level_sums(levels, _weights_of_trials(rows) * curvature) / level_sums(levels, curvature)
 
 
-def bias_by_curvature(rows: Rows, levels: Grouping, curvature: Floats) -> Floats:
+def bias_by_curvature(likelihood: Likelihood, levels: Grouping, curvature: Floats) -> Floats:
     """By level, the share of its effects' bias that falls on a row, over the row's curvature."""
-    means = _mean_weights(rows, levels, curvature)
-    shares = _width(rows.design, levels) / level_sums(levels, curvature)
+    means = _mean_weights(likelihood.rows, levels, curvature)
+    shares = estimated_effects(likelihood, levels) / level_sums(levels, curvature)
     return shares if means is None else shares * means
 
 
@@ -175,8 +184,9 @@ def bias_by_row(
     for levels in rows.design.absorbed:
         given = likelihood, predictors, weights, curvatures[0], levels
         own = (0.0, 0.0) if only_uneven else _bias_of_even(*given)
-        slopes += (own[0] + _bias_of_uneven(*given)) * _width(rows.design, levels)
-        value += own[1] * _width(rows.design, levels)
+        count = estimated_effects(likelihood, levels)
+        slopes += (own[0] + _bias_of_uneven(*given)) * count
+        value += own[1] * count
     return slopes, value, curvatures
 
 

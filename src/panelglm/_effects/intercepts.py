@@ -42,6 +42,7 @@ class AbsorbedLevels(Likelihood):
 
     limit: Limit | None = None
     independent_dummies: int | None = None  # of the other factors, where that is known
+    ranked: tuple[Floats, ByFit] | None = None  # the last weights and their rank
 
     def __init__(self, rows: Rows, family: Family, layout: Layout, threads: int | None) -> None:
         super().__init__(rows, family, layout, threads)
@@ -163,6 +164,28 @@ class AbsorbedLevels(Likelihood):
         """How many of the effects are identified, or would be if none were infinite."""
         return self._whole_rank[0]
 
+    def _live_rank(self, weights: Floats | None) -> ByFit:
+        """On the rows that have these weights. It is asked for often, and they seldom change."""
+        if weights is None or weights is self.rows.weights:
+            return self.rank()
+        if self.ranked is None or self.ranked[0] is not weights:
+            self.ranked = weights, self._rank(weights)[0]
+        return self.ranked[1]
+
+    def identified_share(self, unit: Grouping) -> float:
+        """Of the other factors' finite effects, those that do not just repeat the rest.
+
+        The one intercept that any two factors share is counted twice, as the literature has it.
+        """
+        design = self.rows.design
+        finite = {
+            own.name: (own.count - idle) * (1 + len(design.slope_columns(own.name)))
+            for own, idle in zip(design.absorbed, self.uninformative(), strict=True)
+        }
+        found = self._live_rank(self.weights) - finite.pop(unit.name)
+        found += min(found, len(finite))
+        return float(np.clip(found / max(sum(finite.values()), 1), 0.0, 1.0))
+
     def rank_is_bound(self) -> bool:
         return not self._whole_rank[1]
 
@@ -174,7 +197,7 @@ class AbsorbedLevels(Likelihood):
         idle = weights == 0
         if self.rows.weights is not None:
             idle &= self.rows.weights > 0
-        return self.rows.observations(idle) - (self.rank() - self._rank(weights)[0])
+        return self.rows.observations(idle) - (self.rank() - self._live_rank(weights))
 
     def separated_rows(self) -> int:
         """Those that the effects predict perfectly, beyond levels of a constant response."""

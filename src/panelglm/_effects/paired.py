@@ -9,13 +9,13 @@ from panelglm._design import Design, Floats, Grouping
 from panelglm._effects.conditioned import RowMoments, unit_of
 from panelglm._effects.conditioned_estimators import Conditioned
 from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
-from panelglm._effects.corrections import fitted_weights
+from panelglm._effects.corrections import estimated_effects, fitted_weights
 from panelglm._effects.pairs import Pairs, WeightSpread
 from panelglm._effects.refined import FOR_OTHER_FACTORS
 from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
-from panelglm._estimation.score_sums import by_code
+from panelglm._estimation.score_sums import by_code, count_informative
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family
 
@@ -45,7 +45,9 @@ class PairedLikelihood(SeveralFactorsConditioned):
         return Summit(params, at, self.columns_left(x, at.weights))
 
     def _bias(self, at: RowMoments) -> Floats:
-        return self.trials.bias_of_intercepts(at)
+        others = (own for own in self.rows.design.absorbed if own is not self.trials.unit)
+        count = sum(count_informative(self, own) * estimated_effects(self, own) for own in others)
+        return self.trials.bias_of_intercepts(at, count)
 
     def scores(self, params: Floats, settings: Settings) -> tuple[Any, Grouping | None]:
         summit = self._summit_at(params)

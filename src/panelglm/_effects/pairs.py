@@ -166,16 +166,17 @@ class Pairs:
         shares = (own.left for own in self._other_factors(self._derivatives(at.eta)[2]))
         return reduce(np.divide, shares, at.residuals)
 
-    def bias_of_intercepts(self, at: RowMoments) -> Floats:
-        """In each row's slope, from estimating the other factors.
+    def bias_of_intercepts(self, at: RowMoments, identified: float) -> Floats:
+        """In each row's slope, from estimating so many effects of the other factors.
 
         No likelihood gives its expectations, so each unit's own scores stand in for them.
         """
         _, _, bends, thirds = self._derivatives(at.eta, True)
-        bias = np.zeros(len(bends))
+        bias, counted = np.zeros(len(bends)), 0.0
         for own in self._other_factors(bends):
             levels, pulls = own.levels, own.pulls(at.residuals)
             variances = level_sums(levels, pulls * at.residuals / own.information)[levels.codes]
             spread = (variances[self.won] + variances[self.lost]) * own.across
             bias += bends * self._differences(pulls) + thirds * spread / 2
-        return self._by_row(bias)
+            counted += np.count_nonzero(np.bincount(levels.codes, own.information > 1e-100))
+        return self._by_row(bias) * min(identified / max(counted, 1), 1.0)
