@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from datetime import date, timedelta
 from functools import reduce
 
 import pandas as pd
@@ -18,7 +19,7 @@ _SHAPES = [
     rf"\d\d?[-/]\d\d?[-/]{_YEAR}|\d\d?\. ?\d\d?\. ?\d{{4}}|\d\d\.\d\d\.\d\d",
     rf"(?:{_DAY}|\d{{4}})[-/. ]*{_MONTH}[-/., ]*{_YEAR}|{_MONTH}[-/. ]+{_DAY}[-/, ]+{_YEAR}",
     rf"{_MONTH}(?:[-/., ]*\d{{4}}|-\d\d)|\d\d?/(?:19|20)\d\d|(?:19|20)\d\dm\d\d?",  # months
-    r"q[1-4][-/ ]?(?:19|20)\d\d",
+    r"q[1-4][-/ ]?(?:19|20)\d\d|(?:19|20)\d\d(?-i:w)(?:[1-4]\d|5[0-3]|0?[1-9])",
 ]
 # Times finer than a microsecond do not match, since rounding could merge them.
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d{1,6}0*)?)?(?: ?[ap]m)?(?: ?(?:z|utc|[-+][\d:]+))?"
@@ -78,6 +79,8 @@ def _fields(day: str) -> str:
     """A date's numbers, and the first letters of its month's name."""
     if day[0] in "Qq":
         return f"{day[-4:]} {3 * int(day[1]) - 2}"
+    if "w" in day:  # Stata's weeks count from 1 January
+        return f"{date(int(day[:4]), 1, 1) + timedelta(weeks=int(day[5:]) - 1):%Y %m %d}"
     return " ".join(
         part if part.isdigit() else part[:3] for part in re.findall(rf"\d+|{_MONTH}", day.lower())
     )
