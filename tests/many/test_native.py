@@ -243,3 +243,16 @@ def test_a_member_that_is_both_aliased_and_separated_can_be_loaded(tmp_path):
     fits = pg.fit_many("y ~ x + z + fe(id)", data, "binomial", by="site")
     fits.save(tmp_path / "fits.pgf")
     np.testing.assert_array_equal(pg.load(tmp_path / "fits.pgf").coef, fits.coef)
+
+
+@pytest.mark.parametrize(("seed", "k"), [(295, 16), (359, 18), (673, 28)])
+def test_a_rare_random_slope_reaches_the_maximum_of_the_fit_alone(seed, k):
+    """Loose early steps led these to another, lower by 0.7 to 2.5."""
+    rng, unit = np.random.default_rng(seed), np.arange(120) % 12
+    data = {"b": 1.0 * (rng.random(120) < 0.06), "id": unit}
+    y = rng.poisson(np.exp(1 + rng.normal(size=(12, 30))[unit] + 0.7 * rng.normal(size=(120, 30))))
+    fits = pg.fit_many("~ b + (1 + b | id)", data, "poisson", responses=y)
+    assert fits.loglik[k] == pytest.approx(fits[k].loglik, abs=1e-4)
+    y[:, k] += 1
+    with pytest.raises(pg.DataError, match=r"edited in place.*several maxima"):
+        fits[k]

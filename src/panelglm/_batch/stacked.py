@@ -74,7 +74,8 @@ class Stacked(InMemory):
         super().__init__(*self.family.read(weighted, stack.starts))
         self.pending, self.pulse = self.outcome.nobs > 0, pulse
         self.warned: list[Ints] = []
-        if family.rugged:  # another path may lead to another maximum
+        # Another path may lead to another maximum, as where few rows inform a random slope.
+        if family.rugged or any(sum(term.blocks) > 1 for term in design.random):
             self.early_tolerances = InMemory.early_tolerances
         if design.weights is not None and options.weight_type is None:
             own = default_types(family, design, options, stack.starts, np.asarray)

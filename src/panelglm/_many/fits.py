@@ -267,7 +267,8 @@ class Fits:
             return Fit(self._completed(kept, int(k)))
         fit = Fit(self._origin.read(int(k)).solve())
         if self._differs(fit, int(k)):  # the batch only views the caller's columns
-            raise edited(key)
+            slopes = any(len(own.labels) > 1 for own in fit._fitted.parameters.covariances)
+            raise edited(key, slopes)
         return fit
 
     @cached_property

@@ -39,10 +39,14 @@ def response_name(key: Any) -> str:
     return key if isinstance(key, str) else f"response_{key}"
 
 
-def edited(key: Any) -> DataError:
+def edited(key: Any, random_slopes: bool = False) -> DataError:
+    rival = (
+        " If it was not, the likelihood has several maxima and this fit alone reaches another; "
+        "use fewer random slopes, or pg.fit() on its rows."
+    )
     return DataError(
         f"The data of fit {key!r} is no longer what the batch fitted; fit the batch again, "
-        "on a copy if the data is edited in place."
+        f"on a copy if the data is edited in place.{rival * random_slopes}"
     )
 
 
