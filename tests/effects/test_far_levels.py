@@ -69,3 +69,34 @@ def test_a_columns_means_by_period_move_no_slope_or_margin(data, y, family, opti
         return pd.concat([fit.tidy(), fit.margins()])[["estimate", "se"]]
 
     assert_allclose(results(300), results(0), rtol=1e-4)
+
+
+@pytest.mark.usefixtures("quiet")
+@pytest.mark.parametrize(("y", "family"), [("event", "binomial"), ("count", "poisson")])
+def test_a_groups_trend_beside_separation_and_an_aliased_column(data, y, family):
+    data = data.assign(never=1 * (data.x > 1.5), treated=1 * (data.state == 0))
+    data[y] *= 1 - data.never
+    formula = f"{y} ~ x + never + treated + treated:day + fe(id) + fe(t) + fe(firm)"
+    counted, dated = (data.assign(day=data.t + own) for own in (0, 20240101))
+    expected, fit = (pg.fit(formula, own, family) for own in (counted, dated))
+    assert fit.coef["never"] == -np.inf
+    assert_allclose([fit.coef, fit.se], [expected.coef, expected.se], rtol=1e-5)
+    assert_allclose(fit.predict(dated), expected.predict(), rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize(("y", "family", "options"), SHAPED)
+def test_a_columns_means_by_unit_do_not_stall_a_correction(data, y, family, options):
+    near, far = (
+        pg.fit(f"{y} ~ I(x + {size} * cos(id)) + fe(id)", data, family) for size in (0, 100_000)
+    )
+    assert_allclose([far.coef, far.se], [near.coef, near.se], rtol=1e-4)
+
+
+def test_a_probit_with_some_long_units_does_not_depend_on_a_columns_origin(data):
+    data = data.assign(id=data.id.clip(lower=19))
+    near, far = (
+        pg.fit("event ~ x + fe(id)", data.assign(x=data.x + own), "binomial", link="probit")
+        for own in (0, 2000)
+    )
+    assert "total of each" in far.method
+    assert_allclose([far.coef, far.se], [near.coef, near.se], rtol=1e-4)

@@ -65,13 +65,19 @@ def test_an_offset_in_the_columns_moves_the_slopes_and_not_their_errors(more):
 
 
 def test_batches_and_saved_fits_are_the_single_ones(tmp_path):
-    parts = [panel(units, 6) for units in (30, 200, 300)]
+    parts = [panel(30, 6, seed=1), panel(200, 6), panel(300, 6)]
     stack = pd.concat([part.assign(k=k) for k, part in enumerate(parts)])
     alone = [probit(part) for part in parts]
     fits = pg.fit_many(FORMULA, stack, "binomial", by="k", link="probit")
     assert_allclose(fits.tidy(), pd.concat([fit.tidy() for fit in alone]), rtol=1e-4, atol=1e-6)
     alone[-1].save(tmp_path / "fit")
     assert str(pg.load(tmp_path / "fit").summary()) == str(alone[-1].summary())
+
+
+def test_a_step_that_would_turn_a_nearly_separated_slope_round_is_refused():
+    """It would take 3.5 to -10.9."""
+    with pytest.raises(pg.ModelError, match="perfectly, or nearly"):
+        probit(panel(30, 6))
 
 
 def test_dask_names_the_way_out():

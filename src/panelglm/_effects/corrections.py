@@ -19,7 +19,7 @@ from panelglm._estimation.likelihood import Likelihood, Penalty, family_by_row
 from panelglm._estimation.model import Model
 from panelglm._estimation.score_sums import count_informative
 from panelglm._estimation.separation import Separation, at_its_limit, lost_slopes
-from panelglm._estimation.solve import Collinear, Solution, greatest
+from panelglm._estimation.solve import Solution, greatest
 from panelglm._families.base import MOST_LEVERAGE, Family, level_sums
 from panelglm._families.links import LOGIT
 from panelglm._kernels import CONVERGED, EXPECTED, OBSERVED, STALLED, core
@@ -33,7 +33,7 @@ MOST_UNEVEN = 1.0  # in `_check_uneven`; simulations then leave up to half a sta
 MOST_STEPS = 100
 NUDGE = 1e-4  # of log(theta), for the slope of the bias
 SUSPECT_SLOPE = 4.0  # of a standardised column; separation leaves a larger one
-FAINT = 1e-3  # a row's information on such a slope
+FAINT = 1e-2  # a row's information on a standardised column
 FARTHEST = 15.0  # a log(theta) that still rises here has no finite root
 
 
@@ -289,18 +289,6 @@ def plain_model(model: Model) -> Model:
     return model.but(effects=Absorbed(), options=model.options._replace(bias_correction=False))
 
 
-def _check_scale(found: Found) -> None:
-    """A group's dummy times a date hardly varies within groups, and so has a huge param.
-
-    The corrections take steps of limited length, so it must first be screened, which rescales it.
-    """
-    model, solution = found.model, found.solution
-    faint = FAINT * model.outcome.weight > solution.information.diagonal(0, -2, -1).T
-    suspect = faint & (np.abs(solution.params.T) > SUSPECT_SLOPE)
-    if model.data.singles_out(suspect[: model.to_screen].any(axis=0)):
-        raise Collinear
-
-
 class Debiased(Absorbed):
     """What the estimators of a binary response under fe() share."""
 
@@ -341,7 +329,7 @@ class Corrected(Debiased):
     name, maximises = "absorbed, corrected", False
 
     def search(self, model: Model) -> Found:
-        _check_scale(found := super().search(model))
+        found = super().search(model)
         model, _, solution = found[:3]
         data, asked = model.data, model.options.bias_correction
         if not model.layout.coefficients or data.singles_out(solution.status != CONVERGED):
@@ -358,10 +346,13 @@ class Corrected(Debiased):
         self._check_length(model, lengths, dispersion)
         bias = model.total("apply", _score_bias, solution.params, dispersion, merge=add_each)[0]
         inverse = solution.inverse if separation is None else separation.inverse
-        if asked and separated:
+        step = times(inverse, bias)
+        # Near separation the expansion fails: its step is long, and would turn the slopes round.
+        wild = solution.square(step) > np.maximum(solution.square(solution.params), model.unit)
+        wild &= greatest(np.abs(step)) > 1
+        if (asked and separated) or data.singles_out(wild):
             raise _not_finite()
-        params = solution.params - times(inverse, bias)
-        return self._settled(found, params, lengths, dispersion, separation)
+        return self._settled(found, solution.params - step, lengths, dispersion, separation)
 
     def _settled(
         self,
@@ -426,7 +417,7 @@ class Adjusted(Absorbed):
     name, corrects_bias = "absorbed, adjusted", True
 
     def search(self, model: Model) -> Found:
-        _check_scale(found := super().search(model))
+        found = super().search(model)
         model, objective, plain = found[:3]
         data, family = model.data, model.family
         if not model.layout.size:
@@ -453,6 +444,10 @@ class Adjusted(Absorbed):
         params[..., -1] = np.where(vague, params[..., -1].clip(-3.0, 3.0), params[..., -1])
         # As in the solver, the last step is taken unchecked, and is shorter in a small sample.
         close = model.unit * np.minimum(1e-20 * (model.outcome.nobs + 100.0) ** 3, 1e-4)
+        # A column that varies little within the levels moves the rows little, and takes long steps.
+        spreads = np.abs(plain.information.diagonal(0, -2, -1).T / model.outcome.weight).T
+        spreads, shapes = (spreads / FAINT).clip(max=1.0) ** 0.5, model.layout.coefficients
+        spreads[..., shapes:] = 1.0
         for steps in range(MOST_STEPS):  # noqa: B007
             value, gradient, information = data.evaluate(objective, params + step, OBSERVED)
             if data.singles_out(~np.isfinite(value)):
@@ -475,7 +470,7 @@ class Adjusted(Absorbed):
             if family.has_theta:  # the score is nearly linear in its reciprocal
                 fall = step[..., -1]
                 step[..., -1] = np.where(fall < 0, -np.log1p(np.abs(fall)), fall)
-            step /= np.abs(step).max(axis=-1, keepdims=True).clip(min=1.0)
+            step /= np.abs(step * spreads).max(axis=-1, keepdims=True).clip(min=1.0)
         step = step * np.expand_dims(done, -1)
         params, gain = params + step, (step * bias).sum(axis=-1)
         value, excess = value + gain, excess + gain

@@ -127,7 +127,8 @@ def _too_many(model: Model, lengths: Lengths, advice: str) -> ModelError:
 
 def _by_totals(model: Model, params: Floats, lengths: Lengths) -> ByTotals:
     likelihood, design = model.likelihood, model.design
-    fixed, effects = likelihood.fixed(params), likelihood.effects(params)
+    effects = likelihood.effects(params)  # which go with the user's columns, not the solver's
+    fixed = model.family.predictors(model.parameters, design, model.layout.values(params)).eta[0]
     intercepts, kept = effects_in(design, effects), likelihood.informative_rows()
     separated = likelihood.path is not None or likelihood.limit is not None
     perfect = ~kept if separated and kept is not None else is_perfect(intercepts)

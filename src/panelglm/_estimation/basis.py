@@ -154,11 +154,7 @@ def screened_basis(
         np.linalg.inv(triangle) * root if mixing is None else mixing
     )
     mixed = basis._replace(mixture=(basis, mixing))
-    centre, scale = scaling(mixed)
-    # What any groups' intercepts leave of a mixed column is near one, and must stay so however far
-    # apart their means lie. A dummy that was only restored has its old scale.
-    apart = (scale < NEARLY_COLLINEAR) & (mixing.diagonal() != 1 / basis.scale)
-    whitened = standard_basis((centre, np.where(apart, 1.0, scale)), intercept)
+    whitened = standard_basis(scaling(mixed), intercept)
     transform = basis.transform @ step @ whitened.transform
     return mixed._replace(centre=whitened.centre, scale=whitened.scale, transform=transform)
 

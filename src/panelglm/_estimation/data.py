@@ -14,7 +14,7 @@ from panelglm._design import Design, Floats, Grouping, Parts, copied
 from panelglm._dummies import any_coded, without_contrasts
 from panelglm._estimation.basis import Basis, Scaling, coded_scaling, merge_scalings, standard_basis
 from panelglm._estimation.layout import Bases
-from panelglm._estimation.recoding import Recoding, recoded
+from panelglm._estimation.recoding import FAR, Recoding, recoded
 from panelglm._estimation.solve import MANY_ROWS, Search, Solution, maximise
 from panelglm._kernels import core
 from panelglm._parameters import Parameters
@@ -83,8 +83,13 @@ class Data(ABC):
         for part, intercept, _ in parameters.widths:
             centred = intercept or self.design.part(part).intercept
             coded = recode and any_coded(self.design.part(part).columns)
-            recoding = recoded(self.design, part, centred, self.over_rows) if coded else None
-            scaling = self.over_rows(scaling_of, part, centred, recoding, merge=merge_scalings)
+            recoding, given = None, (scaling_of, part, centred)
+            scaling = None if coded else self.over_rows(*given, merge=merge_scalings)
+            # Of written columns, only one of a wide spread can be a dummy times a date.
+            if scaling is None or (recode and FAR * min(scaling[1].tolist(), default=1.0) < 4):
+                recoding = recoded(self.design, part, centred, self.over_rows)
+            if scaling is None or recoding is not None:
+                scaling = self.over_rows(*given, recoding, merge=merge_scalings)
             basis = bases[part] = standard_basis(scaling, intercept)
             if recoding is not None:
                 own = slice(not intercept, None)

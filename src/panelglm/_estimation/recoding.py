@@ -1,21 +1,22 @@
-"""Coded columns that suit the solver better than the user's, and span the same.
+"""Columns that suit the solver better than the user's, and span the same.
 
 Contrasts give way to treatment dummies, which are sparse. A factor times a number that is far from
 zero nearly repeats the factor's own dummies, so the number is measured from an origin in each cell.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from panelglm._design import INTERCEPT, MAIN, Design, Floats, Grouping, Ints, Mask, Matrix
-from panelglm._dummies import Contrast, Dummy, by_cells
+from panelglm._dummies import CellCodes, Contrast, Dummy, Unwritten, by_cells
 from panelglm._kernels import core
 from panelglm._rows import Rows
 
 FAR = 100  # ranges of a cell's numbers, from zero
+GLANCE = 512  # rows
 ROUNDING = 1e-13  # of a column's size
 
 OverRows = Callable[..., Any]  # `Data.over_rows`
@@ -26,6 +27,7 @@ class Recoding(NamedTuple):
     origins: dict[int, float]  # by position
     back: Floats  # the user's coefficients from the new ones, both with an intercept first
     absorber: str | None = None  # the factor whose intercepts make up for any other origins
+    written: tuple[int, ...] = ()  # ordinary columns, whose rows that are not zero count as a cell
 
     def columns(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         columns = list(given)
@@ -39,7 +41,15 @@ class Recoding(NamedTuple):
                 own = cells._replace(values=values)
                 for code in np.flatnonzero(moved).tolist():
                     columns[positions[code]] = Dummy(own, code)
+        for j in self.origins.keys() & self.written:
+            columns[j] = np.where(columns[j] != 0, columns[j] - self.origins[j], 0.0)
         return tuple(columns)
+
+    def cells(self, given: tuple[Any, ...]) -> Iterator[tuple[CellCodes, Ints]]:
+        """As `by_cells` of its columns, with the `written` ones too."""
+        yield from by_cells(self.columns(given))
+        for j in self.written:
+            yield CellCodes((given[j] != 0).astype(np.int32), 2, given[j]), np.array([-1, j])
 
 
 def recoded(design: Design, part: str, centred: bool, over_rows: OverRows) -> Recoding | None:
@@ -50,9 +60,24 @@ def recoded(design: Design, part: str, centred: bool, over_rows: OverRows) -> Re
         if not over_rows(_has_margins, part, centred, merge=all):
             return None
         recoding = recoding._replace(back=_from_treatment(matrix, recoding))
-    if any(cells.values is not None for cells, _ in by_cells(recoding.columns(matrix.columns))):
+    if part == MAIN and _with_intercepts(design):
+        zeros, unlike = over_rows(_glance, merge=np.logical_or.reduce)
+        recoding = recoding._replace(written=tuple(np.flatnonzero(zeros & ~unlike).tolist()))
+    if any(cells.values is not None for cells, _ in recoding.cells(matrix.columns)):
         recoding = _with_origins(design, part, recoding, over_rows)
     return recoding if recoding.contrasts or recoding.origins else None
+
+
+def _glance(rows: Rows) -> Mask:
+    """By written column, whether a few rows have a zero, and show that it is no dummy's date."""
+    columns, step = rows.design.main.columns, rows.design.rows // GLANCE + 1
+    found = np.zeros((2, len(columns)), bool)
+    for j, column in enumerate(columns):
+        if not isinstance(column, Unwritten):
+            sizes = np.abs(column[::step])
+            least, most = sizes.min(initial=np.inf, where=sizes > 0), sizes.max(initial=0.0)
+            found[:, j] = not sizes.all(), least < FAR * max(most - least, 1.0)
+    return found
 
 
 def _has_margins(rows: Rows, part: str, centred: bool) -> bool:
@@ -104,12 +129,12 @@ def _with_origins(design: Design, part: str, recoding: Recoding, over_rows: Over
     shared = over_rows(_shared_rows, part, recoding)
     same = np.triu((shared == shared.diagonal()) & (shared == shared.diagonal()[:, None]), 1)
     same[np.isfinite(high)] = False  # those have numbers of their own
-    beside_dummies = far & ~absorbed & same.any(axis=0)
+    beside_dummies = far & ~absorbed & same.any(axis=0) & (shared.diagonal() > 0)
     back = recoding.back if recoding.contrasts else np.eye(1 + len(far))
     for j in np.flatnonzero(beside_dummies):
         back[:, 1 + j] -= middles[j] * back[:, 1 + same[:, j].argmax()]
     origins = {j: middles[j] for j in np.flatnonzero(beside_dummies | absorbed).tolist()}
-    return Recoding(recoding.contrasts, origins, back, absorber)
+    return recoding._replace(origins=origins, back=back, absorber=absorber)
 
 
 def _with_intercepts(design: Design) -> list[Grouping]:
@@ -118,9 +143,9 @@ def _with_intercepts(design: Design) -> list[Grouping]:
 
 def _ends(rows: Rows, part: str, recoding: Recoding) -> Floats:
     """By column, minus the least of the numbers in its cell, and the greatest."""
-    columns = recoding.columns(rows.design.part(part).columns)
+    columns = rows.design.part(part).columns
     ends = np.full((2, len(columns) + 1), -np.inf)
-    for (codes, size, values), positions in by_cells(columns):
+    for (codes, size, values), positions in recoding.cells(columns):
         if values is not None:
             low, high = core.level_ranges(np.array(values), None, codes.astype(np.intp), size)
             ends[:, positions] = -low, high
@@ -128,10 +153,10 @@ def _ends(rows: Rows, part: str, recoding: Recoding) -> Floats:
 
 
 def _hold_whole_groups(rows: Rows, recoding: Recoding, factor: str) -> Mask:
-    columns = recoding.columns(rows.design.main.columns)
+    columns = rows.design.main.columns
     [groups] = (own for own in _with_intercepts(rows.design) if own.name == factor)
     whole = np.ones(len(columns) + 1, bool)
-    for (codes, _, _), positions in by_cells(columns):
+    for (codes, _, _), positions in recoding.cells(columns):
         usual = groups.owners(codes.astype(np.intp))[groups.codes]
         astray = usual != codes
         whole[positions[codes[astray]]] = whole[positions[usual[astray]]] = False
