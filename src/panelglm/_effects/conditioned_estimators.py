@@ -46,7 +46,7 @@ class Conditioned(Debiased):
         counts = dict(zip((own.name for own in design.absorbed), lengths.intercepts, strict=True))
         units = counts.pop(unit.name)
         others = max(sum(counts.values()) - len(counts), 1)
-        if not self._holds(lengths.trials, others) and model.layout.coefficients:
+        if not self._holds(design, lengths.trials, others) and model.layout.coefficients:
             return Stepped().search(model.but(effects=Stepped()))
         # The bias is in proportion to the other intercepts, and the error to the root of the rows.
         material = lengths.trials < others * max(others, MANY_ROWS)
@@ -76,7 +76,7 @@ class Conditioned(Debiased):
         separation = separation and separation._replace(inverse=inverse)
         return Found(model, model.objective(), solution, absorbed, notices, separation=separation)
 
-    def _holds(self, trials: float, others: float) -> bool:
+    def _holds(self, design: Design, trials: float, others: float) -> bool:
         """Whether the bias of so many intercepts of other factors can be corrected."""
         return trials >= ENOUGH_ROWS * others
 

@@ -15,9 +15,11 @@ from panelglm._effects.refined import FOR_OTHER_FACTORS
 from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model
-from panelglm._estimation.score_sums import by_code, count_informative
+from panelglm._estimation.score_sums import by_code, cells_of, count_informative
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family
+
+MOST_MISSED = 1.3  # in `_holds`; simulations then leave up to half a standard error of bias
 
 
 class PairedLikelihood(SeveralFactorsConditioned):
@@ -69,8 +71,14 @@ class Paired(Conditioned):
     def search(self, model: Model) -> Found:
         return super().search(model.with_likelihood("under", WeightSpread.of(model.data.over_rows)))
 
-    def _holds(self, trials: float, others: float) -> bool:
-        return super()._holds(trials, others) and others**2 <= FOR_OTHER_FACTORS * trials**1.5
+    def _holds(self, design: Design, trials: float, others: float) -> bool:
+        """The units' own scores show little of the bias where a few movers fix each level."""
+        if not super()._holds(design, trials, others):
+            return False
+        unit = unit_of(design)
+        moves = sum(cells_of(unit, own).count - unit.count for own in design.absorbed)
+        missed = others / trials**0.5 * min(2 * others / max(moves, 1), 1)
+        return missed <= MOST_MISSED and others**2 <= FOR_OTHER_FACTORS * trials**1.5
 
     def _variant(self, corrected: bool) -> Conditioned:
         return self

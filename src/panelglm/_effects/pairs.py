@@ -19,6 +19,7 @@ from panelglm._effects.conditioned import (
     unit_of,
     within_scale,
 )
+from panelglm._estimation.score_sums import cells_of
 from panelglm._families.base import MOST_LEVERAGE, level_sums
 from panelglm._families.binary import LOGISTIC
 from panelglm._kernels import OBSERVED, core
@@ -155,8 +156,7 @@ class Pairs:
                 across = levels.codes[self.won] != levels.codes[self.lost]
                 curvatures = self._by_row(-bends * across, 1.0)
                 information = level_sums(levels, curvatures)[levels.codes]
-                keys = self.unit.codes.astype(np.int64) * levels.count + levels.codes
-                cells = np.unique(keys, return_inverse=True)[1]
+                cells = cells_of(self.unit, levels).codes
                 leverages = np.bincount(cells, curvatures)[cells] / information
                 left = 1 - leverages.clip(0, MOST_LEVERAGE)
                 yield OtherFactor(levels, across, cells, information, left)

@@ -222,7 +222,7 @@ def _way(
     return Way(products_of(scores, copies, firsts), count, None, half)
 
 
-def _pairs(a: Grouping, b: Grouping) -> Grouping:
+def cells_of(a: Grouping, b: Grouping) -> Grouping:
     codes, cells = rank(a.codes * b.count + b.codes)
 
     def labels() -> pd.Index:
@@ -277,7 +277,7 @@ def sum_scores(
         for crossed in combinations_of(clusters)[len(clusters) :]:
             # Groups that weights copy lie within the other clusters, and so are the pairs.
             copied = [own for own in crossed if copies_of(likelihood, own.name) is not None]
-            cells = copied[0] if copied else reduce(_pairs, crossed)
+            cells = copied[0] if copied else reduce(cells_of, crossed)
             across = parted and not any(is_whole(design, own.name) for own in crossed)
             ways.append(_way(likelihood, scores, units, cells, across))
     elif units is not None:
