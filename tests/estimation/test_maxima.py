@@ -137,3 +137,19 @@ def test_narrow_separation_under_multinomial_strata_is_recognised():
         fit = pg.fit("y ~ x + f + strata(id)", data, "multinomial")
     assert fit.converged and fit.coef["2:x"] == np.inf
     assert np.isfinite(fit.se[["1:x", "1:fb"]]).all()
+
+
+@pytest.mark.parametrize(
+    ("seed", "k", "loglik", "slope"), [(17, 11, -300.796, -0.827), (406, 4, -418.228, -0.012)]
+)
+def test_a_singular_covariance_gives_way_to_a_higher_maximum(seed, k, loglik, slope):
+    """The values are glmer's. The first search ends at a correlation of 1, lower by 2 and 1.4."""
+    rng, unit = np.random.default_rng(seed), np.arange(120) % 12
+    data = {"b": 1.0 * (rng.random(120) < 0.06), "id": unit}
+    y = rng.poisson(np.exp(1 + rng.normal(size=(12, 30))[unit] + 0.7 * rng.normal(size=(120, 30))))
+    fit = pg.fit("y ~ b + (1 + b | id)", data | {"y": y[:, k]}, "poisson")
+    laplace = pg.fit("y ~ b + (1 + b | id)", data | {"y": y[:, k]}, "poisson", quadrature=1)
+    assert (laplace.loglik, laplace.coef["b"]) == pytest.approx((loglik, slope), abs=2e-3)
+    assert fit.loglik == pytest.approx(loglik, abs=0.05)
+    fits = pg.fit_many("~ b + (1 + b | id)", data, "poisson", responses=y)
+    assert fits.loglik[k] == pytest.approx(fit.loglik)

@@ -25,6 +25,7 @@ from panelglm._rows import ByFit, Rows
 SETTLED = 2e-5  # the most that more nodes may move a standardised parameter
 LONG_GROUPS = 24  # rows; from here an intercept's integrand is nearly normal
 FEW_GROUPS = 400  # an eighth of fewer gives a poor start
+VANISHED = 0.03  # a diagonal cell of the factor of the covariance, as a share of its start
 
 
 class GroupedLikelihood(MixedLikelihood):
@@ -203,6 +204,31 @@ class Quadrature(Mixed):
         return _ladder(model.parameters)
 
     def climb(self, model: Model, start: Floats) -> Found:
+        found = self._climb_once(model, start)
+        if (inside := self._higher_inside(found)) is None:
+            return found
+        other = self._climb_once(model.fork(), inside)
+        gain = other.solution.value - found.solution.value
+        return other if other.solution.status == CONVERGED and gain > 0 else found
+
+    def _higher_inside(self, found: Found) -> Floats | None:
+        """With few groups, a singular covariance of several effects may be a lesser maximum."""
+        model, solution = found.model, found.solution
+        if len(model.parameters.covariances[0].labels) == 1 or model.settings.large:
+            return None
+        params, sd = solution.params, model.family.link.typical_sd
+        fresh = self._with_variances(model, np.zeros_like(params), sd)
+        vanished = np.abs(params) < VANISHED * fresh
+        if not some(edge := vanished.any(axis=-1) & (solution.status == CONVERGED)):
+            return None
+        start, objective = np.where(vanished, fresh, params), model.fork().objective()
+        tried = model.maximise(objective, start, tolerance=1e-3, polish=False, most=30, only=edge)
+        higher = (
+            edge & (tried.status == CONVERGED) & (tried.value > solution.value + 0.01 * model.unit)
+        )
+        return tried.params if model.data.singles_out(higher) else None
+
+    def _climb_once(self, model: Model, start: Floats) -> Found:
         asked = model.options.quadrature
         if asked == "auto" and (ladder := self.ladder(model)):
             return self._climb_ladder(model, start, ladder)
