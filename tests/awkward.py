@@ -19,6 +19,7 @@ TERMS = (
     *("within(x, id) + between(x, id)", "x + rare"),
 )
 
+INFLATED = ("zip", "zinb")
 SEEDED_EFFECTS = [name for name in EFFECTS if name != "gee"]
 UNSEEDED = [
     c for c in CELLS if c.effects == "gee" or (c.family in FURTHER and c.effects in ("fe", "fe2"))
@@ -101,7 +102,7 @@ def check_case(case):
 
 
 def _check_estimates(fit, said):
-    inflated = fit.coef.index.str.startswith("zero_") & (fit.family in ("zip", "zinb"))
+    inflated = fit.coef.index.str.startswith("zero_") & (fit.family in INFLATED)
     coef = fit.coef[~inflated]
     explained = said & {"AliasWarning", "SeparationWarning"}
     assert not coef.isna().any() or explained, "silent NaN coefficient"
@@ -138,8 +139,10 @@ def _check_rows(fit, case):
         except pg.PanelGLMError:
             continue
         by_row = name not in ("deviances", "tests", "ranef", "fixef")
-        if by_row and fit.family.startswith("hurdle") and fit.coef.isna().any():
-            values = values[case.data.y[fit.sample.used] > 0]  # zeros identify no count part
+        # An excess zero that is certain has a mean, but like a hurdle's zeros no count predictor.
+        silent = fit.family.startswith("hurdle") or (name == "link" and fit.family in INFLATED)
+        if by_row and silent and fit.coef.isna().any():
+            values = values[case.data.y[fit.sample.used] > 0]
         assert not np.isnan(values).any(), f"NaN in {name}"
 
 
