@@ -100,3 +100,25 @@ def test_a_probit_with_some_long_units_does_not_depend_on_a_columns_origin(data)
     )
     assert "total of each" in far.method
     assert_allclose([far.coef, far.se], [near.coef, near.se], rtol=1e-4)
+
+
+@pytest.mark.usefixtures("quiet")
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "C(state, sum) * day + fe(id)",
+        "C(state, helmert) * day + fe(id) + fe(t)",
+        "state * day + fe(id)",
+        "cos(id):day + fe(id) + fe(t)",
+        "cos(id):day + I(x > 1.5) + fe(id)",
+        "factor(state):day + factor(firm %% 2):day + fe(id) + fe(firm)",
+    ],
+)
+@pytest.mark.parametrize(("y", "family", "options"), [*BINARY, SHAPED[0]])
+def test_a_units_number_times_a_date_is_identified(data, y, family, options, terms):
+    data = data.assign(**{y: data[y] * (data.x <= 1.5)}) if "I(" in terms else data
+    counted, dated = (
+        pg.fit(f"{y} ~ x + {terms}", data.assign(day=data.t + own), family, **options)
+        for own in (0, 20240101)
+    )
+    assert_allclose([dated.coef, dated.se], [counted.coef, counted.se], rtol=1e-3, atol=1e-5)

@@ -51,6 +51,16 @@ def _neutral(model: Model) -> Floats:
     return params
 
 
+def _stretch(model: Model, squares: Floats) -> Floats:
+    """As a column, the params' units. Groups' intercepts leave little of a unit's dose times a
+    date, which is scaled by its spread between the groups, and yet what they leave identifies it.
+    """
+    shares = squares / np.abs(squares).max()
+    faint = (shares > 1e-18) & (shares < 1e-4) & (not model.effects.own_intercept)
+    faint[model.layout.coefficients :] = False
+    return np.where(faint, shares, 1.0)[:, None] ** -0.5
+
+
 def find_separation(
     model: Model, objective: core.Objective, solution: Solution
 ) -> Separation | None:
@@ -67,7 +77,9 @@ def find_separation(
     reference = objective.evaluate(neutral, EXPECTED)[2][:count, :count]
     if not (np.isfinite(reference + information).all() and reference.any()):
         return None
-    sizes, axes = np.linalg.eigh(reference)
+    stretch = _stretch(model, reference.diagonal())
+    sizes, axes = np.linalg.eigh(reference * stretch * stretch.T)
+    axes = axes * stretch
     # As for a multinomial level that occurs in no informative stratum.
     empty = np.abs(sizes) + np.abs((information @ axes * axes).sum(axis=0)) < 1e-13 * sizes.max()
     transform = model.layout.transform[:, :count]
@@ -78,9 +90,9 @@ def find_separation(
     order = np.abs(ratios).argsort()
     ratios, turn = np.abs(ratios[order]), turn[:, order]
     directions = axes / roots @ turn
-    distances = turn.T @ (roots * (axes.T @ (solution.params - neutral)[:count]))
+    distances = turn.T @ (roots * ((axes / stretch**2).T @ (solution.params - neutral)[:count]))
     paths = directions * distances
-    flat = (ratios < 1e-4) & (ratios < negligible * np.abs(directions).max(axis=0) ** 2)
+    flat = (ratios < 1e-4) & (ratios < negligible * np.abs(directions / stretch).max(axis=0) ** 2)
     k = len(ratios) if perfect else int(flat.cumprod().sum())
     while k and not (perfect or _is_endless(model, objective, solution, paths[:, :k].sum(axis=1))):
         k -= 1
