@@ -297,7 +297,8 @@ def _separation(model: Model, optimum: Optimum, inverse: Floats) -> Separation |
     if model.family.bounded_parameters and optimum.iterations >= SUSPECT_ITERATIONS:
         return None
     if optimum.flat is None or optimum.path is None:
-        sure = optimum.status == CONVERGED and optimum.iterations < SUSPECT_ITERATIONS
+        brief = optimum.iterations < SUSPECT_ITERATIONS
+        sure = optimum.status == CONVERGED and (brief or optimum.decided)
         none = np.zeros(len(model.layout.transform), bool), inverse[:, :0], np.zeros(0)
         return Separation(None, inverse, *none) if sure and inverse.diagonal().all() else None
     transform, flat = model.layout.transform, np.linalg.qr(optimum.flat)[0]

@@ -49,6 +49,7 @@ class Optimum(NamedTuple):
     effect_weights: Floats | None  # the same, but only where the effects alone do that
     path: Move | None  # along which the point has been sent to its limit
     flat: Floats | None  # params by the directions that only separated rows depend on
+    decided: bool  # whether the search has shown that no other row is separated
 
 
 def _is_finite(sums: Sums) -> bool:
@@ -80,6 +81,7 @@ class JointAscent:
         self.perfect = PerfectRows(problem, unit, origin, weights)
         self.columns = slice(1, 1 + len(problem.columns))  # the regressors, among a pass's columns
         self.inherited: Move | None = None
+        self.decided = False  # see `Optimum`
         self.scores = np.empty((len(problem.projection.groups.sizes), len(params)))
         self.by_row: tuple[Floats, ...] = ()  # see `keep_rows`
         self.iterations, self.limit, self.searched, self.ridge = 0, FIRST_LIMIT, 0, 0.0
@@ -322,6 +324,7 @@ class JointAscent:
                 try:
                     proved = settled and self.perfect.are_all_found(self.point, sums, self.close)
                     if proved or not self._separates(None, held):
+                        self.decided = not held
                         return sums, CONVERGED
                 except outward.Undecided:
                     return sums, STALLED
@@ -416,7 +419,7 @@ class JointAscent:
             point, path = perfect.limit(point)
         system, projections = self._system(sums, sums.products), self.equations.sweep.projections()
         found = sums.value, *system, sums.products[0, 0], self.scores, projections
-        limits = perfect.weights, perfect.effect_weights, path, perfect.flat
+        limits = perfect.weights, perfect.effect_weights, path, perfect.flat, self.decided
         return Optimum(point, self.unit, status, self.iterations, *found, *limits)
 
     def shift(self, params: Floats) -> bool:

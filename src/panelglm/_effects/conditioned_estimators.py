@@ -58,9 +58,9 @@ class Conditioned(Debiased):
             plain = plain_model(model)
             likelihood.plain = plain.likelihood
             found = Absorbed().search(plain)
-            # What separates the plain likelihood separates this one.
-            if found.separation is not None and found.separation.direction is not None:
-                separation = found.separation._replace(found_in=(found.objective, found.solution))
+            # What separates the plain likelihood separates this one, and nothing else does.
+            if (separation := found.separation) is not None and separation.direction is not None:
+                separation = separation._replace(found_in=(found.objective, found.solution))
                 likelihood.flat = separation.flat
             likelihood.start_from(found.solution.params, 1 - units / max(lengths.trials, 1))
             notices = found.notices
