@@ -163,6 +163,7 @@ class Conditional(Effects):
         expected = kind(family, Rows(design, y, None)).expected(eta)
         if kind is GivenLevels:
             rest, expected = 1 - expected.sum(axis=0), family.with_base(expected)
+            rest[rest < 1e-14] = 0.0  # the rounding of the sum, where the stratum lacks that level
             expected += family.observed(np.zeros(1)) * rest
         return expected.clip(0, 1)
 
