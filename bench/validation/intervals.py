@@ -270,6 +270,8 @@ SECTIONS = {
     "Sampling weights that vary within the units of `fe()`": [
         *(weighted("Slope", "logit", tie, 300, 6) for tie in ("nothing", "x", "y", "x and y")),
         weighted("Slope", "logit", "x and y", 3000, 2),
+        weighted("Slopes that differ", "logit", "the slope", 3000, 2,
+                 draw=partial(truths.jittered_weights, 3000)),
         weighted("Two-way slope", "logit", "nothing", 300, 6, formula=TWO_WAY),
         weighted("Margin", "logit", "x and y", 300, 24, interval=margin),
         weighted("Slope", "probit", "nothing", 300, 6, may_refuse=True),

@@ -27,7 +27,7 @@ class PairedLikelihood(SeveralFactorsConditioned):
 
     @cached_property
     def spread(self) -> WeightSpread:
-        return WeightSpread.of(lambda sums: sums(self.rows))
+        return WeightSpread.of(lambda sums, *more: sums(self.rows, *more), len(self.columns))
 
     def under(self, spread: WeightSpread) -> Self:
         """That of all the data, of which these rows may be a partition."""
@@ -69,7 +69,8 @@ class Paired(Conditioned):
         return PairedLikelihood
 
     def search(self, model: Model) -> Found:
-        return super().search(model.with_likelihood("under", WeightSpread.of(model.data.over_rows)))
+        spread = WeightSpread.of(model.data.over_rows, len(model.design.main.names))
+        return super().search(model.with_likelihood("under", spread))
 
     def _holds(self, design: Design, trials: float, others: float) -> bool:
         """The units' own scores show little of the bias where a few movers fix each level."""

@@ -25,8 +25,13 @@ from panelglm._families.binary import LOGISTIC
 from panelglm._kernels import OBSERVED, core
 from panelglm._rows import ByFit, Rows
 
+Total = Callable[..., Floats]  # of function(rows, *arguments), over the partitions
+
 MOST_PAIRS, MOST_A_ROW = 5_000_000, 16  # the second admits any number of units of 64 rows
-MOST_BIAS = 0.5  # standard errors, were the weights' variation within units all due to outcomes
+MOST_BIAS = 0.5  # standard errors, were all that `_tied_share` finds due to outcomes
+MOST_COLUMNS = 100  # that `_tied_share` writes out
+UNSEEN = 30  # times what the columns explain: a tie may hold only in some units
+BANDS = np.linspace(-2, 2, 9)  # their edges, in standard deviations
 
 
 def can_pair(rows: Rows) -> ByFit:
@@ -57,14 +62,81 @@ def _log_weights(rows: Rows) -> tuple[Floats, Floats, Floats]:
     return logs, sums[0], sums[1]
 
 
+def _outcomes(rows: Rows) -> tuple[Floats, Mask]:
+    """Each row's successes and failures; and the units that have both."""
+    unit, (trials, each) = unit_of(rows.design), counted_trials(rows)
+    assert each is not None
+    counts = (each > 0) * (1.0 if trials is None else trials) * np.array([rows.y, 1 - rows.y])
+    return counts, np.all([np.bincount(unit.codes, own, unit.count) > 0 for own in counts], 0)
+
+
+def _gaps(rows: Rows, centre: float) -> tuple[Floats, Floats]:
+    """By unit: its weight; and each column's means over its successes and failures, then the gap.
+
+    The gap is that between the two means of the log weights, which is free of the unit's own.
+    """
+    unit, (counts, mixed), logs = unit_of(rows.design), _outcomes(rows), _log_weights(rows)[0]
+    sizes = [np.bincount(unit.codes, own, unit.count)[mixed] for own in counts]
+    *means, won, lost = (
+        np.bincount(unit.codes, own * column, unit.count)[mixed] / size
+        for column in map(np.asarray, (*rows.design.main.columns, logs))
+        for own, size in zip(counts, sizes, strict=True)
+    )
+    return np.exp((won + lost) / 2 - centre), np.column_stack([*means, won - lost])
+
+
+def _gap_sums(rows: Rows, centre: float) -> Floats:
+    weights, table = _gaps(rows, centre)
+    return np.r_[weights.sum(), weights @ weights, weights @ table]
+
+
+def _gap_products(rows: Rows, centre: float, means: Floats) -> Floats:
+    weights, table = _gaps(rows, centre)
+    table -= means
+    return np.asarray(table.T * weights @ table)
+
+
+def _gap_bands(rows: Rows, centre: float, means: Floats, sds: Floats) -> Floats:
+    """The weights and the weighted gaps, by column and band."""
+    weights, table = _gaps(rows, centre)
+    *columns, gaps = ((table - means) / sds).T
+    bands, sums = BANDS.searchsorted(columns), (weights, weights * gaps)
+    return np.array([[np.bincount(b, own, len(BANDS) + 1) for b in bands] for own in sums])
+
+
+def _tied_share(total: Total, centre: float, columns: int) -> float:
+    """Of the log weights' variance within units, what may go with outcomes and predictors.
+
+    It shows in the gaps: along a line in all the columns, or between the bands of any one.
+    """
+    if not 0 < columns <= MOST_COLUMNS:
+        return 1.0
+    sums = total(_gap_sums, centre)
+    count = sums[0] ** 2 / max(sums[1], 1e-300)  # of evenly weighted units that would tell as much
+    if count < 10 * (columns + 1):  # too few to show a tie
+        return 1.0
+    means = sums[2:] / sums[0]
+    covariances = total(_gap_products, centre, means) / sums[0]
+    sds = np.sqrt(covariances.diagonal()) + 1e-150
+    correlations = covariances / np.outer(sds, sds)
+    values, vectors = np.linalg.eigh(correlations[:-1, :-1])
+    kept = values > 1e-10
+    line = np.sum((correlations[-1, :-1] @ vectors[:, kept]) ** 2 / values[kept])
+    shares, gaps = total(_gap_bands, centre, means, sds) / sums[0]
+    banded = np.sum(gaps**2 / shares.clip(1e-300), 1).max()
+    excess = max(
+        explained - (df + margin * np.sqrt(2 * df)) / count  # less what chance may explain
+        for explained, df, margin in [(line, kept.sum(), 3), (banded, len(BANDS), 6)]
+    )
+    return float(np.clip(UNSEEN * excess, 1 / count, 1))
+
+
 def _weight_sums(rows: Rows) -> Floats:
     (logs, sizes, totals), unit = _log_weights(rows), unit_of(rows.design)
     means, trials = totals / sizes.clip(1), 1.0 if rows.trials is None else rows.trials.round()
     within = np.sum(trials * (logs - means[unit.codes]) ** 2)
-    twos = (sizes == 2) & (np.bincount(unit.codes, trials * rows.y, unit.count).round() == 1)
-    return np.array(
-        [sizes.sum(), (sizes > 0).sum(), twos.sum(), totals.sum(), means @ totals, within]
-    )
+    twos = np.sum(2 / sizes[_outcomes(rows)[1]])  # a pair has less say in a longer unit's mean
+    return np.array([sizes.sum(), (sizes > 0).sum(), twos, totals.sum(), means @ totals, within])
 
 
 class WeightSpread(NamedTuple):
@@ -73,27 +145,28 @@ class WeightSpread(NamedTuple):
     centre: float
     between: float  # the variances
     within: float
-    own_share: float  # of its mean that a unit of two trials is taken to have as its own weight
+    own_share: float  # how far a unit's weight is taken from all its trials, the pair's included
 
     @classmethod
-    def of(cls, total: Callable[[Callable[[Rows], Floats]], Floats]) -> "WeightSpread":
-        """From the `total` of a function over the partitions."""
+    def of(cls, total: Total, columns: int) -> "WeightSpread":
         trials, units, twos, logs, of_means, squares = total(_weight_sums)
         centre, within = logs / trials, squares / max(trials - units, 1) + 1e-300
         between = max((of_means + squares) / trials - centre**2 - within, 0.0)
-        harmless = MOST_BIAS / np.sqrt(max(twos, 1) * within / 2)
-        return cls(centre, between, within, min(between / (between + within / 2), harmless))
+        tied = within * _tied_share(total, centre, columns)
+        harmless = MOST_BIAS / np.sqrt(max(twos, 1) * tied / 2)
+        return cls(centre, between, within, min(between / (between + tied / 2), harmless))
 
     def unit_weights(self, rows: Rows, won: Ints, lost: Ints) -> Floats:
-        """For each pair, its unit's sum of weights as the unit's other trials predict it.
+        """For each pair, its unit's sum of weights as the unit's trials predict it.
 
-        The sum itself would bias the slopes where a row's outcome and predictors move its weight.
+        The pair's own bias the slopes where a row's outcome and predictors move its weight. The
+        others alone predict too little, so that heavy units count for more than their weights.
         """
         logs, sizes, totals = _log_weights(rows)
         owners, own = unit_of(rows.design).codes[won], logs[won] + logs[lost] - 2 * self.centre
         others, rest = sizes[owners] - 2, (totals - sizes * self.centre)[owners] - own
         predicted = self.between * rest / (self.between * others.clip(1) + self.within)
-        predicted = np.where(others > 0, predicted, self.own_share * own / 2)
+        predicted += self.own_share * ((own + rest) / sizes[owners] - predicted)
         return np.asarray(sizes[owners] * np.exp(self.centre + predicted))
 
 
