@@ -55,6 +55,68 @@ def test_units_of_unequal_weight_whose_rows_are_lost_by_their_outcomes(waves):
     assert abs(fit.coef["x"] - 1) < 2.6 * fit.se["x"] < 0.2
 
 
+def two_kinds(waves, jitter, units=20_000):
+    """The heavy units have the steeper slope, and the weights' jitter goes with nothing."""
+    rng, n = np.random.default_rng(0), units * waves
+    unit, x = np.arange(n) // waves, rng.normal(size=n)
+    heavy = unit % 4 == 0
+    y = (0.5 + heavy) * x + rng.normal(size=units)[unit] + rng.logistic(size=n) > 0
+    weights = (1 + 4 * heavy) * rng.lognormal(0, jitter, n)
+    return pd.DataFrame({"id": unit, "x": x, "y": 1 * y, "w": weights})
+
+
+@pytest.mark.parametrize(("waves", "jitter"), [(2, 0.02), (2, 0.3), (3, 0.3)])
+def test_jitter_in_the_weights_leaves_the_design_weighted_slope(waves, jitter):
+    fit, steady = binary(two_kinds(waves, jitter)), binary(two_kinds(waves, 1e-6 * (waves > 2)))
+    assert abs(fit.coef["x"] - steady.coef["x"]) < steady.se["x"]
+    assert fit.se["x"] < 1.1 * steady.se["x"]
+
+
+@pytest.mark.parametrize("tie", ["linear", "tails", "heavy units", "second wave"])
+def test_a_tie_to_outcome_and_predictor_is_found_beneath_jitter(tie):
+    data, rng = survey("independent", 40_000, 2), np.random.default_rng(1)
+    heavy = data.id % 4 == 0
+    if tie == "second wave":
+        data["x"] = data.t * (data.id % 3 == 0)
+        data["y"] = 1 * (data.x + rng.logistic(size=len(data)) > 0)
+    chance = {
+        "linear": np.exp(-0.3 * data.y * (data.x + 3).clip(0)),
+        "tails": 0.9 - 0.6 * data.y * (data.x > 1),
+        "heavy units": 0.9 - 0.6 * heavy * (data.y == (data.x > 0)),
+        "second wave": 0.9 - 0.5 * data.y * data.x,
+    }[tie]
+    data["w"] = (1 + 4 * heavy) * rng.lognormal(0, 0.1, len(data)) / chance
+    fit = binary(data[rng.random(len(data)) < chance])
+    assert abs(fit.coef["x"] - 1) < 2.6 * fit.se["x"] < 0.35
+
+
+def test_a_tie_without_a_trend_is_found():
+    data, rng = two_kinds(2, 0.0, 300_000), np.random.default_rng(1)
+    data["y"] = 1 * (data.x + rng.logistic(size=len(data)) > 0)
+    chance = 0.55 + 0.4 * (2 * data.y - 1) * np.sin(3.5 * data.x)
+    fit = binary(data.assign(w=data.w / chance)[rng.random(len(data)) < chance])
+    assert abs(fit.coef["x"] - 1) < 2.6 * fit.se["x"]
+
+
+def test_a_weak_tie_is_measured_alike_in_any_units_and_partitions():
+    dd = pytest.importorskip("dask.dataframe")
+    data = two_kinds(2, 0.3, 4000)
+    data["w"] *= np.exp(0.05 * data.x * data.y)
+    fit = binary(data)
+    assert_allclose(binary(data.assign(x=1e3 * data.x + 2e9)).coef * 1e3, fit.coef, rtol=1e-6)
+    assert_allclose(binary(dd.from_pandas(data, npartitions=4)).coef, fit.coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize("formula", [ONE_WAY, TWO_WAY])
+@pytest.mark.parametrize("options", [SAMPLED, {"vcov": "HC1"}, {}])
+def test_complete_separation_is_reported_as_it_is_without_weights(formula, options):
+    data = survey("independent", 30, 6).assign(y=lambda own: 1 * (own.x > 0))
+    with pytest.warns(pg.SeparationWarning):
+        fit = pg.fit(formula, data, "binomial", **options)
+    assert fit.coef["x"] == np.inf
+    assert np.isnan(fit.se["x"])
+
+
 def test_the_slope_solves_the_weighted_pairs_equation():
     """Every unit has the same weights in some order, so none counts for more than another."""
     data = survey("independent", 60, 4)

@@ -119,7 +119,8 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
             )
         )
     dispersion = _dispersion(model, solution, values, df_resid)
-    covariance, doubts = choose_covariance(model, solution, df_resid, dispersion)
+    void = separation is not None and df_resid < 1 and _none_finite(count, direction, aliased)
+    covariance, doubts = choose_covariance(model, solution, df_resid, dispersion, void)
     notices += doubts
     if model.settings.jeffreys is not None and covariance.is_sandwich:
         covariance = allow_for_separation(model, solution, covariance, dispersion, notices)
@@ -154,6 +155,11 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
         tuple(map(str, notices)),
     )
     return model, solution, estimates
+
+
+def _none_finite(count: int, direction: Floats | None, aliased: Mask | None) -> bool:
+    infinite = np.zeros(count, bool) if direction is None else direction[:count] != 0
+    return bool(np.all(infinite if aliased is None else infinite | aliased))
 
 
 def _settle(found: Found) -> tuple[Model, Solution, Separation | None]:

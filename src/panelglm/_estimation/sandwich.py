@@ -41,12 +41,14 @@ LARGER = 1.5  # the ratio of errors at which another factor takes the unit's pla
 
 
 def choose_covariance(
-    model: Model, solution: Solution, df_resid: ByFit, dispersion: ByFit | None
+    model: Model, solution: Solution, df_resid: ByFit, dispersion: ByFit | None, void: bool
 ) -> tuple[Covariance, list[Notice]]:
-    """The one that the options ask for, or else the default."""
+    """The one that the options ask for, or else the default. A `void` fit has no errors to give."""
     family, effects, options, data = model.family, model.effects, model.options, model.data
     scale = dispersion if family.profiled and dispersion is not None else 1.0
     composite = effects.own_clusters(family, model.design)
+    if void:
+        return _own(model, solution, df_resid, scale, composite), []
     sampled = model.outcome.weight_type == SAMPLING and (options.vcov is None or bool(composite))
     units = model.default_clusters()
     implied = effects.always_clustered(model.design) if options.vcov in (None, CR2) else ()
@@ -128,8 +130,8 @@ class Sandwich:
         data = self.model.data
         if data.singles_out(self.df_resid < 1):
             raise DataError(
-                "A robust covariance needs more rows than parameters; use fewer terms, or "
-                'vcov="model".'
+                "A robust covariance needs more rows than parameters, not counting rows that are "
+                'predicted perfectly; use fewer terms, or vcov="model".'
             )
         [sums] = self._sums([names])
         covariance, notices = self._finished(names, sums)
