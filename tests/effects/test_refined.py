@@ -65,7 +65,7 @@ def test_an_offset_in_the_columns_moves_the_slopes_and_not_their_errors(more):
 
 
 def test_batches_and_saved_fits_are_the_single_ones(tmp_path):
-    parts = [panel(30, 6, seed=1), panel(200, 6), panel(300, 6)]
+    parts = [panel(units, 6) for units in (30, 200, 300)]
     stack = pd.concat([part.assign(k=k) for k, part in enumerate(parts)])
     alone = [probit(part) for part in parts]
     fits = pg.fit_many(FORMULA, stack, "binomial", by="k", link="probit")
@@ -75,9 +75,10 @@ def test_batches_and_saved_fits_are_the_single_ones(tmp_path):
 
 
 def test_a_step_that_would_turn_a_nearly_separated_slope_round_is_refused():
-    """It would take 3.5 to -10.9."""
+    """It would take 3.5 to -10.9. The default goes by the totals."""
     with pytest.raises(pg.ModelError, match="perfectly, or nearly"):
-        probit(panel(30, 6))
+        probit(panel(30, 6), bias_correction=True)
+    assert 0 < probit(panel(30, 6)).coef["x"] < 3.5
 
 
 def test_dask_names_the_way_out():

@@ -23,3 +23,36 @@ def test_a_dummy_with_both_outcomes_far_out_is_not_infinite(more):
     assert np.isfinite(fit.coef["u"])
     assert fit.df_resid == without.df_resid - 1
     assert fit.coef["x"] == pytest.approx(without.coef["x"], rel=1e-4)
+
+
+def steep(units, waves, slope, link="probit", seed=0):
+    rng, (unit, wave) = np.random.default_rng(seed), np.divmod(np.arange(units * waves), waves)
+    x, noise = rng.normal(size=len(unit)), rng.normal if link == "probit" else rng.gumbel
+    y = 1 * (slope * x + rng.normal(size=units)[unit] + noise(size=len(unit)) > 0)
+    return pd.DataFrame({"id": unit, "t": wave, "x": x, "y": y})
+
+
+@pytest.mark.parametrize("link", ["probit", "cloglog"])
+@pytest.mark.parametrize("shape", [(50, 8), (60, 10), (200, 6)])
+def test_the_default_is_centred_where_the_analytic_step_overshoots(shape, link):
+    """The step alone leaves a third or two of the slope, with errors that are too small."""
+    fits = [
+        pg.fit("y ~ x + fe(id)", steep(*shape, 3, link, seed), "binomial", link=link)
+        for seed in range(12)
+    ]
+    slopes, errors = np.array([(own.coef["x"], own.se["x"]) for own in fits]).T
+    assert np.median(slopes) == pytest.approx(3, abs=0.4)
+    assert (np.abs(slopes - 3) < 2 * errors).sum() >= 10
+
+
+def test_it_is_refused_where_there_are_no_totals():
+    data = steep(60, 10, 3).assign(w=np.random.default_rng(0).uniform(0.9, 1.1, 600))
+    with pytest.raises(pg.ModelError, match="nearly predict the outcome"):
+        pg.fit("y ~ x + fe(id)", data, "binomial", link="probit", weights="w")
+
+
+def test_a_batch_makes_the_same_choice():
+    parts = [steep(50, 8, slope).assign(k=slope) for slope in (1, 3)]
+    fits = pg.fit_many("y ~ x + fe(id)", pd.concat(parts), "binomial", link="probit", by="k")
+    alone = [pg.fit("y ~ x + fe(id)", own, "binomial", link="probit").coef["x"] for own in parts]
+    assert list(fits.coef["x"]) == pytest.approx(alone)

@@ -244,6 +244,21 @@ def _observations(likelihood: Likelihood) -> ByFit:
     return likelihood.rows.observations(likelihood.informative_rows())
 
 
+def _square_within(likelihood: Any, params: Floats) -> ByFit:
+    given = likelihood.predictors(params), fitted_weights(likelihood), True
+    curvature = np.abs(bias_by_row(likelihood, *given)[2][0])
+    left = likelihood.projection.residuals(likelihood.fixed(params)[None], curvature)[0]
+    return likelihood.rows.reduce(curvature * left * left)
+
+
+def square_of_slopes(found: Found) -> ByFit:
+    """In the information, with any offset, which brings bias as a column's slope does."""
+    model, solution = found.model, found.solution
+    if model.design.main.offset is None:
+        return solution.square(solution.params)
+    return model.total("apply", _square_within, solution.params)
+
+
 def times(matrix: Floats, vector: Floats) -> Floats:
     return np.einsum("...ij,...j->...i", matrix, vector)
 
@@ -347,11 +362,10 @@ class Corrected(Debiased):
         bias = model.total("apply", _score_bias, solution.params, dispersion, merge=add_each)[0]
         inverse = solution.inverse if separation is None else separation.inverse
         step = times(inverse, bias)
-        # Near separation the expansion fails: its step is long, and would turn the slopes round.
-        wild = solution.square(step) > np.maximum(solution.square(solution.params), model.unit)
-        wild &= greatest(np.abs(step)) > 1
-        if (asked and separated) or data.singles_out(wild):
-            raise _not_finite()
+        if asked:  # near separation the step is long, and would turn the slopes round
+            wild = solution.square(step) > np.maximum(square_of_slopes(found), model.unit)
+            if separated or data.singles_out(wild & (greatest(np.abs(step)) > 1)):
+                raise _not_finite()
         return self._settled(found, solution.params - step, lengths, dispersion, separation)
 
     def _settled(

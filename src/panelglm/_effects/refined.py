@@ -12,7 +12,7 @@ from panelglm._design import MAIN, Floats, Grouping, copied
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.by_totals import LONGEST, ByTotals, has_totals, other_effects
 from panelglm._effects.conditioned import unit_of
-from panelglm._effects.corrections import Corrected, Lengths, moved, stepped
+from panelglm._effects.corrections import Corrected, Lengths, moved, square_of_slopes, stepped
 from panelglm._effects.intercepts import PERFECT, is_perfect
 from panelglm._effects.projection import effects_in
 from panelglm._errors import ModelError
@@ -33,6 +33,9 @@ TOLERATED = 0.4  # the same, where nothing better applies
 IN_LOGIT = 0.13  # the share of the doubt that is left under that link
 FOR_OTHER_FACTORS = 0.2  # whose intercepts are still corrected only to first order
 SHORT, LONG = 8, 24  # rows a unit, between which a rare outcome's bias hardly falls
+# In `_overshoots`; simulations then leave up to about a standard error of bias.
+STEEP, UNUSUAL, MOST_OVERSHOOT = 0.14, 2.3, 0.75
+TOO_FAR, SAFE = 0.5, 0.3  # shares of the slopes: after the first, a search starts from the second
 MOST_STEPS = 10
 NUDGE = 0.04  # of the slopes
 CLOSE = 1.5  # standard errors; a step leaves about a tenth of its length to go
@@ -45,6 +48,16 @@ def _doubt(lengths: Lengths, dispersion: ByFit, but_units: bool = False) -> ByFi
     """
     scale = np.sqrt(lengths.trials * dispersion) * np.maximum(dispersion, 1.0)
     return lengths.second_order(but_units) * scale
+
+
+def _overshoots(length: ByFit, share: ByFit, lengths: Lengths) -> ByFit:
+    """Whether a step of so many standard errors, and this share of the slopes, goes too far.
+
+    Steep slopes order most units' outcomes perfectly, so few rows count, however long the panel.
+    """
+    usual = sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
+    steep = (share > np.maximum(UNUSUAL * usual, STEEP)) & (length > 1.5)
+    return steep & (share * length > MOST_OVERSHOOT)
 
 
 class Equations(NamedTuple):
@@ -83,15 +96,23 @@ class Stepped(Corrected):
         share = np.minimum(IN_LOGIT + lengths.loss - 1, 1) if link is LOGIT else link.distribution
         doubt = _doubt(lengths, dispersion) * share * (1 + 2 * (lengths.loss - 1) ** 2)
         showing = doubt * np.clip(lengths.shortest, SHORT, LONG) / SHORT > NEGLIGIBLE
-        if not model.data.singles_out(showing):
+        plain = found.solution
+        squares = plain.square(step := plain.params - params)
+        taken = np.sqrt(np.abs(squares / np.maximum(square_of_slopes(found), 1e-300)))
+        steep = _overshoots(np.sqrt(np.abs(squares) / (model.unit * dispersion)), taken, lengths)
+        steep &= link.distribution
+        if not model.data.singles_out(showing | steep):
             return stepped(found, params)
         suited = lengths.shortest <= LONGEST and _doubt(lengths, 1.0, True) <= FOR_OTHER_FACTORS
         if suited and model.data.over_rows(has_totals, model.family, merge=all):
             if not isinstance(model.data, InMemory):
-                raise _too_many(model, lengths, "Fit it in memory, which removes that too; or use")
+                advice = "Fit it in memory, which removes that too; or use"
+                raise _too_many(model, lengths, not showing, advice)
+            if steep and taken > TOO_FAR:
+                params = plain.params - step * SAFE / taken
             return _refined(stepped(found, params), lengths, separation)
-        if doubt > TOLERATED:
-            raise _too_many(model, lengths, "Use")
+        if steep or doubt > TOLERATED:
+            raise _too_many(model, lengths, not showing, "Use")
         return stepped(found, params)
 
 
@@ -115,10 +136,11 @@ class Refined(Stepped):
         )
 
 
-def _too_many(model: Model, lengths: Lengths, advice: str) -> ModelError:
+def _too_many(model: Model, lengths: Lengths, steep: bool, advice: str) -> ModelError:
+    where = "where the columns nearly predict the outcome" if steep else "in so large a panel"
     return ModelError(
-        "With an intercept for each level, the slopes of this binary model are biased, and in so "
-        "large a panel what an analytic correction leaves can exceed their standard errors: of "
+        "With an intercept for each level, the slopes of this binary model are biased, and "
+        f"{where} what an analytic correction leaves can exceed their standard errors: of "
         f"informative rows a level, {lengths.described(model)}. {advice} a logit of whole trials "
         'with one short factor, (1 | id) with within() and between(), or family="gaussian"; '
         "bias_correction=True gives the analytic correction all the same."
