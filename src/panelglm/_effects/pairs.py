@@ -6,6 +6,7 @@ weights says how many such pairs they stand for. docs/derivations.md has the mat
 
 from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ MOST_PAIRS, MOST_A_ROW = 5_000_000, 16  # the second admits any number of units 
 MOST_BIAS = 0.5  # standard errors, were all that `_tied_share` finds due to outcomes
 MOST_COLUMNS = 100  # that `_tied_share` writes out
 UNSEEN = 30  # times what the columns explain: a tie may hold only in some units
+SWEEPS = 6  # over several factors; a rough projection is enough to see a tie
 BANDS = np.linspace(-2, 2, 9)  # their edges, in standard deviations
 
 
@@ -70,6 +72,16 @@ def _outcomes(rows: Rows) -> tuple[Floats, Mask]:
     return counts, np.all([np.bincount(unit.codes, own, unit.count) > 0 for own in counts], 0)
 
 
+def _less_levels(rows: Rows, used: Floats) -> Iterator[Floats]:
+    """The columns less their means by the other factors' levels, which would hide the rest."""
+    others = [own for own in rows.design.absorbed if own is not unit_of(rows.design)]
+    for column in map(np.asarray, rows.design.main.columns):
+        for own in others * (SWEEPS if len(others) > 1 else 1):
+            means = level_sums(own, used * column) / level_sums(own, used)
+            column = column - means[own.codes]
+        yield column
+
+
 def _gaps(rows: Rows, centre: float) -> tuple[Floats, Floats]:
     """By unit: its weight; and each column's means over its successes and failures, then the gap.
 
@@ -79,7 +91,7 @@ def _gaps(rows: Rows, centre: float) -> tuple[Floats, Floats]:
     sizes = [np.bincount(unit.codes, own, unit.count)[mixed] for own in counts]
     *means, won, lost = (
         np.bincount(unit.codes, own * column, unit.count)[mixed] / size
-        for column in map(np.asarray, (*rows.design.main.columns, logs))
+        for column in chain(_less_levels(rows, counts.sum(axis=0)), [logs])
         for own, size in zip(counts, sizes, strict=True)
     )
     return np.exp((won + lost) / 2 - centre), np.column_stack([*means, won - lost])
