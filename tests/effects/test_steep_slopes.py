@@ -25,6 +25,20 @@ def test_a_dummy_with_both_outcomes_far_out_is_not_infinite(more):
     assert fit.coef["x"] == pytest.approx(without.coef["x"], rel=1e-4)
 
 
+@pytest.mark.parametrize("more", ["", " + fe(id)", " + fe(id) + fe(t)", " + strata(id)"])
+@pytest.mark.parametrize("far", [9.0, 20.0])
+def test_such_a_dummy_is_infinite_only_with_one_outcome(far, more):
+    unit, wave = np.divmod(np.arange(400), 10)
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x = np.append([far, -far * rng.uniform(0.7, 1), 0, 0], rng.normal(size=396))
+        y = np.append([1, 0, 1, 0], 2 * x[4:] + rng.logistic(size=396) > 0)
+        data = pd.DataFrame({"id": unit, "t": wave, "x": x, "y": y})
+        for rows in (1, 2):
+            fit = pg.fit(f"y ~ x + u{more}", data.assign(u=1 * (data.index < rows)), "binomial")
+            assert np.isfinite(fit.coef["u"]) == (rows == 2)
+
+
 def steep(units, waves, slope, link="probit", seed=0):
     rng, (unit, wave) = np.random.default_rng(seed), np.divmod(np.arange(units * waves), waves)
     x, noise = rng.normal(size=len(unit)), rng.normal if link == "probit" else rng.gumbel

@@ -17,6 +17,8 @@ from panelglm._estimation.solve import Solution, greatest
 from panelglm._kernels import EXPECTED, GRADIENT, core
 from panelglm._rows import Rows
 
+BEYOND = 25.0  # in standardised params; about the path of rows that begin near the middle
+
 
 class Separation(NamedTuple):
     direction: Floats | None  # of the path, in the user's parameters; zero for those with a limit
@@ -140,10 +142,14 @@ def _depends_on(loadings: Floats, chosen: Mask, noise: float) -> Mask:
 
 
 def _is_endless(model: Model, objective: core.Objective, solution: Solution, path: Floats) -> bool:
-    """A finite optimum, however flat, is worse at twice the distance."""
+    """A finite optimum, however flat, is worse at twice the distance, or at `BEYOND` if the path is
+    short because the rows that bound it lay far out already.
+    """
     longest = np.abs(path).max()
-    further = solution.params.copy()
-    further[: len(path)] += np.where(np.abs(path) < 1e-9 * longest, 0.0, path)
+    if longest <= 1:
+        return False
+    further, share = solution.params.copy(), max(1.0, BEYOND / longest)
+    further[: len(path)] += share * np.where(np.abs(path) < 1e-9 * longest, 0.0, path)
     # Differenced information tilts the path a little.
     slack = (1e-3 if objective.rough >= 0 else 1e-6) * model.unit + 1e-10 * abs(solution.value)
-    return longest > 1 and objective.evaluate(further, GRADIENT)[0] >= solution.value - slack
+    return bool(objective.evaluate(further, GRADIENT)[0] >= solution.value - slack)
