@@ -59,6 +59,14 @@ def test_the_default_is_centred_where_the_analytic_step_overshoots(shape, link):
     assert (np.abs(slopes - 3) < 2 * errors).sum() >= 10
 
 
+@pytest.mark.parametrize(("shape", "slope"), [((40, 12), 2.5), ((25, 6), 1.5)])
+def test_the_default_covers_where_the_step_overshoots_a_little(shape, slope):
+    """The step alone covers about 80% of the time."""
+    panels = (steep(*shape, slope, "cloglog", seed) for seed in range(100))
+    fits = (pg.fit("y ~ x + fe(id)", own, "binomial", link="cloglog").tidy() for own in panels)
+    assert sum(own.lower["x"] < slope < own.upper["x"] for own in fits) >= 91
+
+
 def test_it_is_refused_where_there_are_no_totals():
     data = steep(60, 10, 3).assign(w=np.random.default_rng(0).uniform(0.9, 1.1, 600))
     with pytest.raises(pg.ModelError, match="nearly predict the outcome"):

@@ -33,8 +33,6 @@ TOLERATED = 0.4  # the same, where nothing better applies
 IN_LOGIT = 0.13  # the share of the doubt that is left under that link
 FOR_OTHER_FACTORS = 0.2  # whose intercepts are still corrected only to first order
 SHORT, LONG = 8, 24  # rows a unit, between which a rare outcome's bias hardly falls
-# In `_overshoots`; simulations then leave up to about a standard error of bias.
-STEEP, UNUSUAL, MOST_OVERSHOOT = 0.14, 2.3, 0.75
 TOO_FAR, SAFE = 0.5, 0.3  # shares of the slopes: after the first, a search starts from the second
 MOST_STEPS = 10
 NUDGE = 0.04  # of the slopes
@@ -50,14 +48,25 @@ def _doubt(lengths: Lengths, dispersion: ByFit, but_units: bool = False) -> ByFi
     return lengths.second_order(but_units) * scale
 
 
-def _overshoots(length: ByFit, share: ByFit, lengths: Lengths) -> ByFit:
-    """Whether a step of so many standard errors, and this share of the slopes, goes too far.
+class Overshoot(NamedTuple):
+    """The marks of an analytic step that goes too far.
 
     Steep slopes order most units' outcomes perfectly, so few rows count, however long the panel.
     """
-    usual = sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
-    steep = (share > np.maximum(UNUSUAL * usual, STEEP)) & (length > 1.5)
-    return steep & (share * length > MOST_OVERSHOOT)
+
+    length: float  # in standard errors
+    share: float  # of the slopes
+    unusual: float  # that share, over the intercepts a row
+    product: float  # of the length and the share
+
+    def shows(self, length: ByFit, share: ByFit, lengths: Lengths) -> ByFit:
+        usual = sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
+        steep = (share > np.maximum(self.unusual * usual, self.share)) & (length > self.length)
+        return steep & (share * length > self.product)
+
+
+# In simulations the totals cover better from the first; the second leaves a standard error of bias.
+SLIGHT, GROSS = Overshoot(1.0, 0.07, 1.5, 0.3), Overshoot(1.5, 0.14, 2.3, 0.75)
 
 
 class Equations(NamedTuple):
@@ -99,8 +108,8 @@ class Stepped(Corrected):
         plain = found.solution
         squares = plain.square(step := plain.params - params)
         taken = np.sqrt(np.abs(squares / np.maximum(square_of_slopes(found), 1e-300)))
-        steep = _overshoots(np.sqrt(np.abs(squares) / (model.unit * dispersion)), taken, lengths)
-        steep &= link.distribution
+        marks = np.sqrt(np.abs(squares) / (model.unit * dispersion)), taken, lengths
+        steep = SLIGHT.shows(*marks) & link.distribution
         if not model.data.singles_out(showing | steep):
             return stepped(found, params)
         suited = lengths.shortest <= LONGEST and _doubt(lengths, 1.0, True) <= FOR_OTHER_FACTORS
@@ -111,7 +120,7 @@ class Stepped(Corrected):
             if steep and taken > TOO_FAR:
                 params = plain.params - step * SAFE / taken
             return _refined(stepped(found, params), lengths, separation)
-        if steep or doubt > TOLERATED:
+        if (steep and GROSS.shows(*marks)) or doubt > TOLERATED:
             raise _too_many(model, lengths, not showing, "Use")
         return stepped(found, params)
 
