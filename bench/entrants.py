@@ -7,6 +7,7 @@ standard errors and gives the first slope. A column `w` holds weights.
 import sys
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -91,6 +92,18 @@ def edi(job: Job) -> Run:
     return run
 
 
+def fereg(job: Job) -> Run:
+    import fereg as peer
+
+    call, factors = {
+        "fe-logit": (partial(peer.feglm, family="logit"), "id"),
+        "fe-poisson": (peer.fepois, "id + t"),
+    }[job.name]
+    formula = f"{job.model.response} ~ {' + '.join(job.terms)} | {factors}"
+    options = {"vcov": "iid", "nthreads": THREADS, "weights": "w" if job.weights() else None}
+    return lambda: call(formula, job.data, **options).coef()[job.terms[0]]
+
+
 def gpboost(job: Job) -> Run:
     import gpboost as peer
 
@@ -124,7 +137,7 @@ def firthmodels(job: Job) -> Run:
     return lambda: peer.FirthLogisticRegression().fit(x[:, 1:], y).coef_[0]
 
 
-ENTRANTS = {f.__name__: f for f in (panelglm, glmm, edi, gpboost, statsmodels, firthmodels)}
+ENTRANTS = {f.__name__: f for f in (panelglm, glmm, edi, fereg, gpboost, statsmodels, firthmodels)}
 
 
 def main(entrant: str, name: str, path: str, terms: str, nodes: str) -> None:
