@@ -28,7 +28,7 @@ def enter(task: str, csv: str, formula: str) -> None:
     fit = pg.fit(formula, data, "binomial", cluster="id" if task == "cluster" else None)
 
     def covariance_alone() -> float:
-        covariance = choose_covariance(*fit._fitted.solved(), fit.df_resid, None)[0]
+        covariance = choose_covariance(*fit._fitted.solved(), fit.df_resid, None, False)[0]
         return float(covariance.matrix[1, 1] ** 0.5)
 
     levels = {"x1": [-1, 0, 1]}
