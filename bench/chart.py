@@ -11,10 +11,9 @@ models = [model for model in json.loads(Path(source).read_text())["models"] if m
 names = [model["model"] for model in models]
 figure = Figure(figsize=(7, 0.26 * len(models) + 1), layout="constrained")
 axes = figure.subplots()
-axes.barh(names, [model["ratio"] for model in models], color="#4878a8", label="measured")
-axes.plot([model["goal"] for model in models], names, "k|", markersize=12, label="goal")
+axes.barh(names, [model["ratio"] for model in models], color="#4878a8")
+axes.axvline(1, color="black", linewidth=0.8)
 axes.set(xscale="log", xlim=(0.8, None), xlabel="Times the speed of the fastest peer")
 axes.xaxis.set_major_formatter("{x:g}")
 axes.invert_yaxis()
-axes.legend()
 figure.savefig(target, dpi=90)
