@@ -65,8 +65,8 @@ class Overshoot(NamedTuple):
         return steep & (share * length > self.product)
 
 
-# In simulations the totals cover better from the first; the second leaves a standard error of bias.
-SLIGHT, GROSS = Overshoot(1.0, 0.07, 1.5, 0.3), Overshoot(1.5, 0.14, 2.3, 0.75)
+# In simulations the totals cover better from the first, and the step too seldom from the second.
+SLIGHT, GROSS = Overshoot(1.0, 0.07, 1.5, 0.3), Overshoot(1.2, 0.1, 2.0, 0.45)
 
 
 class Equations(NamedTuple):
