@@ -67,6 +67,7 @@ class Overshoot(NamedTuple):
 
 # In simulations the totals cover better from the first, and the step too seldom from the second.
 SLIGHT, GROSS = Overshoot(1.0, 0.07, 1.5, 0.3), Overshoot(1.2, 0.1, 2.0, 0.45)
+GROSS_IN_LOGIT = Overshoot(1.5, 0.14, 2.3, 0.75)  # where the step leaves much less
 
 
 class Equations(NamedTuple):
@@ -120,7 +121,8 @@ class Stepped(Corrected):
             if steep and taken > TOO_FAR:
                 params = plain.params - step * SAFE / taken
             return _refined(stepped(found, params), lengths, separation)
-        if (steep and GROSS.shows(*marks)) or doubt > TOLERATED:
+        gross = GROSS_IN_LOGIT if link is LOGIT else GROSS
+        if (steep and gross.shows(*marks)) or doubt > TOLERATED:
             raise _too_many(model, lengths, not showing, "Use")
         return stepped(found, params)
 
