@@ -11,8 +11,8 @@ import numpy as np
 
 from panelglm._design import Design, Floats, Ints, Mask
 from panelglm._effects.conditioned import counted_trials, unevenly_weighted, unit_of
-from panelglm._effects.corrections import estimated_effects
 from panelglm._effects.intercepts import is_perfect
+from panelglm._effects.lengths import estimated_effects
 from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.totals import Totals
 from panelglm._estimation.model import Model

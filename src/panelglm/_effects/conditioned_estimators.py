@@ -16,11 +16,8 @@ from panelglm._effects.conditioned_likelihoods import (
     OneFactorLikelihood,
     SeveralFactorsConditioned,
 )
-from panelglm._effects.corrections import (
-    Debiased,
-    Lengths,
-    plain_model,
-)
+from panelglm._effects.corrections import Debiased, plain_model
+from panelglm._effects.lengths import Lengths
 from panelglm._effects.refined import Stepped
 from panelglm._estimation.effects import Effects, Found, Intercepts
 from panelglm._estimation.likelihood import Likelihood

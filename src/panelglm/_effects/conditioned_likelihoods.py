@@ -19,11 +19,8 @@ from panelglm._effects.conditioned import (
     counted_trials,
     unit_of,
 )
-from panelglm._effects.corrections import (
-    bias_by_curvature,
-    fitted_weights,
-)
 from panelglm._effects.projection import Projection
+from panelglm._effects.score_bias import bias_by_curvature, fitted_weights
 from panelglm._effects.separated import by_pairs
 from panelglm._effects.strata import ConditionalLikelihood
 from panelglm._estimation.layout import Layout

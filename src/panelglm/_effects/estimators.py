@@ -4,9 +4,10 @@ import numpy as np
 
 from panelglm._design import Design
 from panelglm._effects.absorbed import Absorbed
+from panelglm._effects.adjusted import Adjusted, AdjustedScore
 from panelglm._effects.conditioned import can_condition, can_stack_trials, unit_of
 from panelglm._effects.conditioned_estimators import Conditioned, ConditionedAndCorrected
-from panelglm._effects.corrections import Adjusted, AdjustedScore, Corrected
+from panelglm._effects.corrections import Corrected
 from panelglm._effects.dynamic import Dynamic, lag_columns
 from panelglm._effects.long_dynamic import LongDynamic, has_long_correction
 from panelglm._effects.paired import Paired

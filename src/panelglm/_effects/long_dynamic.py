@@ -10,9 +10,11 @@ import numpy as np
 
 from panelglm._design import Floats, Grouping, Ints
 from panelglm._effects.absorbed import Absorbed
-from panelglm._effects.corrections import Corrected, Lengths, fitted_weights, stepped, times
+from panelglm._effects.corrections import Corrected, stepped, times
 from panelglm._effects.dynamic import leading_unit, unlinked_others
 from panelglm._effects.feedback import lay_out, less_effects
+from panelglm._effects.lengths import Lengths
+from panelglm._effects.score_bias import fitted_weights
 from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Found
 from panelglm._estimation.lagged import lag_error

@@ -9,9 +9,10 @@ from panelglm._design import Design, Floats, Grouping
 from panelglm._effects.conditioned import RowMoments, unit_of
 from panelglm._effects.conditioned_estimators import Conditioned
 from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
-from panelglm._effects.corrections import estimated_effects, fitted_weights
+from panelglm._effects.lengths import estimated_effects
 from panelglm._effects.pairs import Pairs, WeightSpread
 from panelglm._effects.refined import FOR_OTHER_FACTORS
+from panelglm._effects.score_bias import fitted_weights
 from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.likelihood import Likelihood, Settings
 from panelglm._estimation.model import Model

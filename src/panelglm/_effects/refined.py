@@ -12,8 +12,9 @@ from panelglm._design import MAIN, Floats, Grouping, copied
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.by_totals import LONGEST, ByTotals, has_totals, other_effects
 from panelglm._effects.conditioned import unit_of
-from panelglm._effects.corrections import Corrected, Lengths, moved, square_of_slopes, stepped
+from panelglm._effects.corrections import Corrected, moved, square_of_slopes, stepped
 from panelglm._effects.intercepts import PERFECT, is_perfect
+from panelglm._effects.lengths import Lengths
 from panelglm._effects.projection import effects_in
 from panelglm._errors import ModelError
 from panelglm._estimation.data import Data, InMemory

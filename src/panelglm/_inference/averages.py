@@ -12,8 +12,8 @@ import numpy as np
 
 from panelglm._design import MAIN, Floats, Ints
 from panelglm._dummies import Dummy
-from panelglm._effects.corrections import Lengths
 from panelglm._effects.intercepts import is_perfect
+from panelglm._effects.lengths import Lengths
 from panelglm._errors import NoRowsError
 from panelglm._estimation.effects import Known
 from panelglm._families.base import Predictors

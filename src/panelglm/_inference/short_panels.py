@@ -13,8 +13,8 @@ import numpy as np
 from panelglm._design import Floats, Ints, Mask
 from panelglm._effects.by_totals import LONGEST, ByTotals, has_totals, other_effects, trials_in
 from panelglm._effects.conditioned import unit_of
-from panelglm._effects.corrections import Lengths
 from panelglm._effects.intercepts import is_perfect
+from panelglm._effects.lengths import Lengths
 from panelglm._results.fitted import Fitted
 from panelglm._results.predict import predictors
 

@@ -1,0 +1,129 @@
+"""The bias, to first order, that estimating each level's intercept gives the score.
+
+The family says what each row adds to it; docs/derivations.md has the formulas.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from panelglm._design import Floats, Grouping
+from panelglm._effects.lengths import estimated_effects, weights_of_trials
+from panelglm._estimation.likelihood import Likelihood, family_by_row
+from panelglm._families.base import MOST_LEVERAGE, level_sums
+from panelglm._kernels import EXPECTED, OBSERVED, core
+from panelglm._options import SAMPLING
+from panelglm._rows import ByFit, Rows
+
+NUDGE = 1e-4  # of log(theta), for the slope of the bias
+
+
+def _mean_weights(rows: Rows, levels: Grouping, curvature: Floats) -> Floats | None:
+    """Sampling weights multiply a level's bias, where more rows would leave it as it is."""
+    if rows.weight_type != SAMPLING or rows.weights is None:
+        return None
+    return level_sums(levels, weights_of_trials(rows) * curvature) / level_sums(levels, curvature)
+
+
+def bias_by_curvature(likelihood: Likelihood, levels: Grouping, curvature: Floats) -> Floats:
+    """By level, the share of its effects' bias that falls on a row, over the row's curvature."""
+    means = _mean_weights(likelihood.rows, levels, curvature)
+    shares = estimated_effects(likelihood, levels) / level_sums(levels, curvature)
+    return shares if means is None else shares * means
+
+
+def _bias_of_uneven(
+    likelihood: Likelihood, predictors: Floats, weights: Floats, curvature: Floats, levels: Grouping
+) -> Floats | float:
+    """What the slopes gain where a level's weights go with its rows' predictors or outcomes.
+
+    The chances of outcomes in such a sample are not the model's, so the rows' own derivatives stand
+    in for the expectations.
+    """
+    rows, predictor = likelihood.rows, np.arange(len(predictors))
+    if (means := _mean_weights(rows, levels, curvature)) is None:
+        return 0.0
+    ratios = np.where(weights > 0, means[levels.codes] / weights_of_trials(rows), 1.0)
+    if np.allclose(ratios, 1.0, 1e-12, 0.0):
+        return 0.0
+    kernel = family_by_row(likelihood).kernel
+    _, d1, d2, d3 = core.family_derivatives(kernel, rows.y, weights, predictors, OBSERVED, True)
+    information = np.abs(level_sums(levels, curvature))[levels.codes]
+    # The fitted intercept leaves this share of the variance of a row's score.
+    left = 1 - (curvature / information).clip(0, MOST_LEVERAGE) * (2 - ratios)
+    pulls = (1 - ratios) * d1[0] / np.maximum(information * left, 1e-150)
+    variances = level_sums(levels, pulls * d1[0])[levels.codes] / information
+    return np.asarray(pulls * d2[predictor * (predictor + 1) // 2] + d3 * variances / 2)
+
+
+def _bias_of_even(
+    likelihood: Likelihood, predictors: Floats, weights: Floats, curvature: Floats, levels: Grouping
+) -> tuple[Floats, Floats]:
+    family, rows = family_by_row(likelihood), likelihood.rows
+    if (means := _mean_weights(rows, levels, curvature)) is None:
+        return family.intercept_bias(rows.y, weights, predictors, curvature, levels)
+    mean = means[levels.codes]
+    own = family.intercept_bias(rows.y, weights / mean, predictors, curvature / mean, levels)
+    return own[0] * mean, own[1] * mean
+
+
+def bias_by_row(
+    likelihood: Likelihood, predictors: Floats, weights: Floats, only_uneven: bool
+) -> tuple[Floats, Floats, Floats]:
+    """The bias of each row's slopes in its predictors, and of its value; and its curvatures."""
+    family, rows = family_by_row(likelihood), likelihood.rows
+    curvatures = -family.derivatives(rows.y, weights, predictors, EXPECTED)[2]
+    slopes, value = np.zeros_like(predictors), np.zeros(len(rows.y))
+    for levels in rows.design.absorbed:
+        given = likelihood, predictors, weights, curvatures[0], levels
+        own = (0.0, 0.0) if only_uneven else _bias_of_even(*given)
+        count = estimated_effects(likelihood, levels)
+        slopes += (own[0] + _bias_of_uneven(*given)) * count
+        value += own[1] * count
+    return slopes, value, curvatures
+
+
+def fitted_weights(likelihood: Likelihood) -> Floats:
+    """With zero for the rows that are predicted perfectly."""
+    weights = likelihood.informative_weights()
+    return np.ones(len(likelihood.y)) if weights is None else weights
+
+
+def score_bias(
+    likelihood: Any, params: Floats, share: ByFit, only_uneven: bool = False
+) -> tuple[Floats, ByFit, ByFit]:
+    """In the params; that of the value; and the slope of theta's in log(theta)."""
+    family, rows, design = family_by_row(likelihood), likelihood.rows, likelihood.rows.design
+    predictors, kept = likelihood.predictors(params), likelihood.informative_rows()
+    weights = fitted_weights(likelihood)
+    weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
+    slopes, value, curvatures = bias_by_row(likelihood, predictors, weights, only_uneven)
+    # The intercepts move to take up this much of the bias, which then reaches no slope.
+    curvature = curvatures[0]
+    if not slopes[0].any():
+        taken = slopes[0]
+    elif len(design.absorbed) == 1 and not design.slopes:
+        levels = design.absorbed[0]
+        taken = (np.bincount(levels.codes, slopes[0]) / level_sums(levels, curvature))[levels.codes]
+    else:
+        curvature = np.abs(curvature)  # a projection takes no negative weights
+        working = slopes[0] / np.where(curvature > 0, curvature, np.inf)
+        taken = working - likelihood.projection.residuals(working[None], curvature)[0]
+    bias = list(likelihood.column_sums(slopes[0] - curvature * taken) * share)
+    excess = rows.reduce(value) * share
+    if not likelihood.family.shaped:
+        return np.array(bias).T, excess, 0.0
+
+    coupling = curvatures[len(predictors) * (len(predictors) - 1) // 2]
+
+    def of_theta(slopes: Floats) -> ByFit:
+        own = rows.reduce(slopes[-1] - coupling * taken) * share
+        if alone is None or not alone.any():
+            return own
+        # A row alone in its level says nothing of theta, so all of its score is bias.
+        return own + rows.reduce(family.derivatives(rows.y, alone, predictors)[1][-1])
+
+    bias.append(of_theta(slopes))
+    predictors[-1] += NUDGE
+    nudged = of_theta(bias_by_row(likelihood, predictors, weights, only_uneven)[0])
+    return np.array(bias).T, excess, (nudged - bias[-1]) / NUDGE
