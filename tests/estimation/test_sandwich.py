@@ -140,6 +140,27 @@ def test_negative_two_way_variance_is_unknown():
     assert fit.tidy()[["se", "p_value", "lower"]].isna().all(axis=None)
 
 
+@pytest.mark.filterwarnings("ignore:.*negative variance")
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_two_way_errors_depend_on_no_origin_or_unit(family):
+    """The intercept's variance is negative at some origins, and must not touch the others."""
+    lost, options = 0, {"cluster": ["a", "b"]}
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame(rng.normal(size=(120, 2)), columns=["x", "z"])
+        data = data.assign(a=data.index % 3, b=data.index % 8, y=rng.poisson(np.exp(data.x / 3)))
+        found = []
+        for own in (data, data.assign(z=data.z + 1), data.assign(z=100 * data.z - 70)):
+            fit = pg.fit("y ~ x + z", own, family, **options)
+            scanned = pg.scan("y ~ z", own, family, ["x"], test="wald", **options).se["x"]
+            np.testing.assert_allclose(scanned, fit.se["x"], rtol=1e-5)
+            lower = fit.predict(own[:5], interval=0.9).lower
+            found.append([fit.se["x"], fit.margins().se.iloc[0], *lower])
+            lost += fit.se.isna().tolist() == [True, False, False]
+        np.testing.assert_allclose(found[1:], [found[0]] * 2, rtol=1e-5)
+    assert lost
+
+
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [

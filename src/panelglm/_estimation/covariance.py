@@ -28,7 +28,9 @@ class Unmultiplied(NamedTuple):
 class Covariance(NamedTuple):
     """Of all the parameters. A contrast is a row of weights on the first of them, or on all."""
 
-    matrix: Floats  # finite where a variance is `unknown`, so that other contrasts keep theirs
+    # Finite where a variance is `unknown`, and negative where several ways of clusters leave it so:
+    # other contrasts then keep theirs.
+    matrix: Floats
     df: ByFit  # of Student's t, unless the effects have a `Reference` of their own
     clusters: dict[str, int]
     name: str = ""  # of a sandwich without clusters, or of an adjustment to one with them

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from panelglm._design import MAIN, Floats, Grouping
+from panelglm._design import MAIN, Floats, Grouping, Mask
 from panelglm._dummies import any_coded
 from panelglm._errors import DataError, ModelError, PanelGLMWarning, listed
 from panelglm._estimation.coded import part_columns
@@ -263,35 +263,26 @@ class Sandwich:
     def _finished(
         self, names: Names, sums: ScoreSums, chosen: ByFit = True
     ) -> tuple[Covariance, list[Notice]]:
-        model, solution, dispersion = self.model, self.solution, self.dispersion
-        data, bread, transform = model.data, solution.inverse, model.layout.transform
+        model, solution = self.model, self.solution
         covariance, notices = self._described(names, sums, chosen)
-        matrix, lone, unknown = self._matrix(names, sums), self._lone(names, sums, chosen), []
-        diagonal = np.einsum("...jj->...j", matrix)
-        if lone:
-            missed, doubts = _missed(
-                model, solution, dispersion, lone, "cluster" if names else "unit"
-            )
-            unknown, notices = [missed], notices + doubts
-        factored = None
+        matrix, unknown, factored = self._matrix(names, sums), None, None
+        if lone := self._lone(names, sums, chosen):
+            unit = "cluster" if names else "unit"
+            unknown, doubts = _missed(model, solution, self.dispersion, lone, unit)
+            notices += doubts
         if cancels(model, solution):
-            factored = Unmultiplied(transform, self._inner(names, sums))
-        if len(names) > 1 and data.singles_out((negative := diagonal < 0).any(axis=-1)):
-            sizes, axes = np.linalg.eigh(self._inner(names, sums))
-            root = transform @ axes * np.sqrt(sizes.clip(0))
-            matrix, factored = root @ root.T, factored and Unmultiplied(root, np.eye(len(sizes)))
-            plain = np.abs(core.congruent(transform, bread).diagonal()) * dispersion
-            unknown.append(np.diag(np.sqrt(plain + matrix.diagonal()))[:, negative])
-            why = (
-                f"{'two' if len(names) == 2 else 'three'}-way clustering gave a negative variance. "
-                "For the other terms the covariance's negative eigenvalues are set to zero; with "
-                "few clusters, cluster by one column"
-            )
-            notices += _no_errors(model, unknown[-1], why)
+            factored = Unmultiplied(model.layout.transform, self._inner(names, sums))
         diagonal = np.einsum("...jj->...j", matrix)
-        diagonal[diagonal < 0] = 0.0  # rounding
-        missing = np.hstack(unknown) if unknown else None
-        return covariance._replace(matrix=matrix, unknown=missing, factored=factored), notices
+        if len(names) < 2:
+            diagonal[diagonal < 0] = 0.0  # rounding
+        elif model.data.singles_out((diagonal < 0).any(axis=-1)):
+            # Raising the eigenvalues would tie every error to the other columns' origins and units.
+            why = (
+                f"{'two' if len(names) == 2 else 'three'}-way clustering gave a negative variance; "
+                "with few clusters, cluster by one column"
+            )
+            notices += _no_errors(model, diagonal < 0, why)
+        return covariance._replace(matrix=matrix, unknown=unknown, factored=factored), notices
 
 
 def _missed(
@@ -311,7 +302,7 @@ def _missed(
     return missed, _no_errors(model, missed, why)
 
 
-def _no_errors(model: Model, unknown: Floats, why: str) -> list[Notice]:
+def _no_errors(model: Model, unknown: Floats | Mask, why: str) -> list[Notice]:
     names = [n for n, row in zip(model.parameters.names, unknown, strict=False) if row.any()]
     return [PanelGLMWarning(f"No standard error (NaN) for {listed(names)}: {why}.")] * bool(names)
 

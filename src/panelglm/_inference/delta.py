@@ -247,5 +247,6 @@ def conditional_variances(
 
     mean, (sizes, axes) = expected or given_totals, covariance.axes()
     means = mean(values)
-    variances = squares(axes[sizes > 0].T * np.sqrt(sizes[sizes > 0]))
-    return means, variances, squares(covariance.unknown)
+    roots = axes.T * np.sqrt(np.abs(sizes))
+    variances = squares(roots[:, sizes > 0]) - squares(roots[:, sizes < 0])
+    return means, covariance.not_negative(variances), squares(covariance.unknown)

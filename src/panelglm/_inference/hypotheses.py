@@ -143,7 +143,7 @@ def restricted(rows: Floats, values: Floats, covariance: Floats) -> tuple[ByFit,
     The values and their covariance may have a leading axis of fits.
     """
     # In standard errors and at unit length, so that the rank does not depend on the units.
-    se = np.sqrt(covariance.diagonal(0, -2, -1))
+    se = np.sqrt(np.abs(covariance.diagonal(0, -2, -1)))
     se = np.where(se > 0, se, 1.0)[..., None, :]
     with np.errstate(all="ignore"):
         rows = rows / np.abs(rows[:, :-1]).max(axis=1, keepdims=True)
@@ -188,7 +188,8 @@ def wald_numbers(fitted: Fitted, rows: Floats) -> tuple[float, int, float]:
     if np.isnan(statistic):
         raise ModelError(
             f"The covariance of these {rank} restrictions is singular, as it is when there are no "
-            "more clusters than restrictions; test fewer at a time."
+            "more clusters than restrictions, or negative, as several ways of clusters can leave "
+            "it; test fewer at a time, or cluster by one column."
         )
     contrasts = np.zeros((rank, len(names)))
     contrasts[:, involved] = right

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,7 +40,7 @@ def variance_rows(fitted: Fitted, z: float, profiler: Profiler | None = None) ->
     ]
     if estimates.dispersion is not None:
         k = fitted.parameters.count
-        logs = np.array([0.0, -z, z]) * math.sqrt(abs(_matrix(fitted)[k, k]))
+        logs = np.array([0.0, -z, z]) * _error(fitted, _matrix(fitted)[k, k])
         if not logs[2]:  # it is on its boundary, where its log has no standard error
             logs[1:] = -math.inf, math.nan
         elif profiler is not None:
@@ -54,6 +55,11 @@ def variance_rows(fitted: Fitted, z: float, profiler: Profiler | None = None) ->
 
 def _matrix(fitted: Fitted) -> Floats:
     return fitted.reference.sharpened(fitted.estimates.covariance.matrix)
+
+
+def _error(fitted: Fitted, variance: Any) -> float:
+    own = fitted.estimates.covariance
+    return math.sqrt(own.not_negative(variance) if len(own.clusters) > 1 else abs(variance))
 
 
 def _scaled(value: float, logs: Floats) -> Floats:
@@ -74,7 +80,7 @@ def _group(
     sd, sides = np.sqrt(matrix.diagonal()), np.array([-z, z])
 
     def error(gradient: Floats) -> float:
-        return math.sqrt(abs(gradient @ covariance @ gradient))
+        return _error(fitted, gradient @ covariance @ gradient)
 
     unidentified = own.unidentified
     for a in range(len(own.labels)):

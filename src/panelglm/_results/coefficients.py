@@ -43,12 +43,15 @@ def covariance(fitted: Fitted) -> Floats:
     if not _all_known(fitted):
         lost, unknown = ~np.isfinite(coefficients(fitted)), estimates.covariance.unknown
         lost |= unknown is not None and unknown[:count].any(axis=1)
+        lost |= matrix.diagonal() < 0
         matrix[lost] = matrix[:, lost] = np.nan
     return matrix
 
 
 def _all_known(fitted: Fitted) -> bool:
     own = fitted.estimates
+    if len(own.covariance.clusters) > 1:  # which may leave a variance negative
+        return False
     return own.aliased is None and own.direction is None and own.covariance.unknown is None
 
 
@@ -76,9 +79,10 @@ def theta(fitted: Fitted) -> tuple[float, float] | None:
     if estimates.direction is not None and estimates.direction[k]:
         return math.inf if estimates.direction[k] > 0 else 0.0, math.nan
     value, unknown = math.exp(estimates.values[k]), estimates.covariance.unknown
-    if unknown is not None and unknown[k].any():
+    variance = estimates.covariance.matrix[k, k]
+    if variance < 0 or (unknown is not None and unknown[k].any()):
         return value, math.nan
-    return value, value * math.sqrt(estimates.covariance.matrix[k, k])
+    return value, value * math.sqrt(variance)
 
 
 def random_covariances(fitted: Fitted) -> dict[str, pd.DataFrame]:
