@@ -167,6 +167,8 @@ def by_year(family, origin):
         ("poisson", "+ strata(id)", {}),
         ("ordinal", "", {"vcov": "HC1"}),
         ("negbin", "", {}),
+        ("negbin", "", {"cluster": "id", "vcov": "CR2"}),
+        ("poisson", "+ gee(id)", {"cluster": "id", "vcov": "CR2"}),
     ],
 )
 def test_the_origin_of_a_cubic_changes_no_error(family, more, options, tmp_path):
@@ -186,6 +188,21 @@ def test_the_origin_of_a_cubic_changes_no_error(family, more, options, tmp_path)
     for raw, centred in zip(results(2000.0), results(0.0), strict=True):
         assert np.isfinite(centred).all(axis=None)
         np.testing.assert_allclose(raw, centred, rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"cluster": "id"}, {"cluster": "id", "vcov": "CR2"}])
+def test_the_origin_of_a_cubic_changes_no_error_in_a_batch(options, tmp_path):
+    def results(origin):
+        data, powers = by_year("gaussian", origin), CUBIC[4:].split(" + ")
+        responses = np.column_stack([data.y, 3 * data.y**2])
+        fits = pg.fit_many(CUBIC[1:], data, responses=responses, **options)
+        fits.save(tmp_path / "cubics.pglm")
+        last = pg.load(tmp_path / "cubics.pglm")[1]
+        return fits.wald(powers), last.wald(powers), last.predict(data, interval=0.95)
+
+    for raw, centred in zip(results(2000.0), results(0.0), strict=True):
+        assert np.isfinite(centred).all(axis=None)
+        np.testing.assert_allclose(raw, centred, rtol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")

@@ -47,11 +47,13 @@ class Kept(NamedTuple):
         return 0 if self.places is None else self.places[self.fits.searchsorted(fits)]
 
     def covariances(self, places: Any, among: Any = slice(None)) -> Floats:
-        estimates = self.fitted.estimates
-        matrix = estimates.covariance.matrix[..., among, :][..., among]
+        matrix = self.fitted.estimates.covariance.matrix
+        return self._of(places, matrix[..., among, :][..., among])
+
+    def _of(self, places: Any, matrix: Floats) -> Floats:
         if matrix.ndim == 3:
             return matrix[places]
-        return np.multiply.outer(_at(estimates.dispersion, places), matrix)
+        return np.multiply.outer(_at(self.fitted.estimates.dispersion, places), matrix)
 
     def at(self, k: int) -> Fitted:
         """The batch's k-th fit. One of a stack has no groups' effects yet: see `revived`."""
@@ -64,8 +66,10 @@ class Kept(NamedTuple):
         clusters = {name: whole(_at(own, place)) for name, own in covariance.clusters.items()}
         reference = reference_at(fitted.reference, place)
         by_units = covariance.by_default and any(clusters.values())
+        factored = covariance.factored
         covariance = covariance._replace(
             matrix=self.covariances(place),
+            factored=factored and factored._replace(inner=self._of(place, factored.inner)),
             df=_at(covariance.df, place),
             clusters={name: count for name, count in clusters.items() if count},
             name="" if by_units else covariance.name,  # that of fits with too few

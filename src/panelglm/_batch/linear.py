@@ -15,6 +15,7 @@ from panelglm._batch.records import Records, by_columns, tabulated
 from panelglm._batch.spec import Spec
 from panelglm._design import Design, Floats, Grouping, Ints, Mask
 from panelglm._errors import PanelGLMError, PanelGLMWarning, collecting_warnings, kind_of
+from panelglm._estimation.covariance import Unmultiplied
 from panelglm._estimation.requests import LEVERAGE_POWERS, needs_all_rows
 from panelglm._estimation.score_sums import grouping_named
 from panelglm._formula import Recipe
@@ -35,7 +36,7 @@ class Influence(NamedTuple):
     """What the responses' sandwiches share, with a column for each row in the clusters' order."""
 
     axes: Floats
-    moves: Floats  # of the coefficients, for a unit of each row's residual
+    moves: Floats  # of the lengths along them, for a unit of each row's residual
     order: Ints | None
     starts: Ints | None  # None if each row is a cluster
 
@@ -45,7 +46,7 @@ class Influence(NamedTuple):
         if clusters:
             order, starts = core.sort_by_group(clusters[0].codes, clusters[0].count)
             axes = axes if order is None else axes.take(order, 1)
-        moves = plain.transform @ axes
+        moves = np.array(axes, order="C")
         if power := LEVERAGE_POWERS.get(plain.fitted.options.vcov or ""):
             moves /= (1 - _squares(axes.T)) ** power
         return cls(axes, moves, order, starts)
@@ -84,32 +85,34 @@ class Factored(NamedTuple):
 
     def records(self, blocks: Iterable[Floats], wanted: Mask) -> Records:
         """Of all the blocks' responses. Those that are not `wanted` are left blank."""
-        count, size, first = len(wanted), len(self.transform), 0
+        count, (size, rank), first = len(wanted), self.transform.shape, 0
         coef, squares = by_columns(count, size), np.empty(count)
-        matrix = None if self.influence is None else np.empty((count, size, size))
+        inner = None if self.influence is None else np.empty((count, rank, rank))
         for y in blocks:
             span, first = slice(first, first + len(y)), first + len(y)
             lengths, squares[span], *robust = self.project(y)
             np.matmul(self.transform, lengths.T, out=coef[span].T)
-            if matrix is not None:
-                matrix[span] = robust[0]
+            if inner is not None:
+                inner[span] = robust[0]
         squares[~wanted] = np.nan
-        return self._tabulated(coef, squares, matrix)
+        return self._tabulated(coef, squares, inner)
 
-    def _tabulated(self, coef: Floats, squares: Floats, matrix: Floats | None) -> Records:
+    def _tabulated(self, coef: Floats, squares: Floats, inner: Floats | None) -> Records:
         fitted = self.fitted
         like, family, solved = fitted.estimates, fitted.family, np.isfinite(squares)
         assert like.dispersion is not None
-        if matrix is None:
-            matrix = like.covariance.matrix / like.dispersion
+        if inner is None:
+            matrix, inner = like.covariance.matrix / like.dispersion, np.eye(self.axes.shape[1])
         else:
+            matrix = core.congruent(self.transform, inner)
             usual = np.multiply.outer(squares / len(self.axes), _squares(self.transform))
             solved &= (matrix.diagonal(0, 1, 2) > 1e-12 * usual).any(axis=1)
         values = -0.5 * np.append(squares, like.dispersion * like.df_resid)
         logliks = family.loglik(values, self.outcome, sum)
+        factors = like.covariance.factored and Unmultiplied(self.transform, inner)
         estimates = like._replace(
             values=coef,
-            covariance=like.covariance._replace(matrix=matrix, factored=None),
+            covariance=like.covariance._replace(matrix=matrix, factored=factors),
             loglik=like.loglik + logliks[:-1] - logliks[-1],
             dispersion=squares / like.df_resid,
         )
@@ -146,7 +149,8 @@ def _robust(plain: Factored, design: Design, y: Floats) -> Factored | None:
         return None
     clusters = tuple(grouping_named(design, name) for name in wanted.clusters)
     robust = plain._replace(influence=(influence := Influence.of(plain, clusters)))
-    influence.moves[:] *= np.sqrt(wanted.matrix.trace() / robust.project(y[None])[2][0].trace())
+    found = core.congruent(plain.transform, robust.project(y[None])[2][0])
+    influence.moves[:] *= np.sqrt(wanted.matrix.trace() / found.trace())
     return robust
 
 

@@ -46,6 +46,9 @@ class BellMcCaffrey(Reference):
     shared: Floats  # clusters by columns by coefficients
     # How many, if not all: zeros follow them where another fit of a stack has more.
     clusters: ByFit = field(default=None, kw_only=True)
+    # Where sums over the user's coefficients would cancel, the arrays are of the solver's, which
+    # this turns into them.
+    transform: Floats | None = field(default=None, kw_only=True)
 
     name = "Bell and McCaffrey"
 
@@ -89,6 +92,7 @@ class BellMcCaffrey(Reference):
         return np.divide(1.0, first - second + third, out=plain, where=sound)
 
     def each(self, contrasts: Floats) -> Floats:
+        contrasts = contrasts if self.transform is None else contrasts @ self.transform
         df = np.empty((len(contrasts), *np.shape(self.clusters)))
         step = max(CONTRAST_CELLS * contrasts.shape[1] // (self.shared.size + 1), 1)
         step = min(step, CONTRAST_CELLS // (contrasts.shape[1] ** 2 + 1) + 1)
@@ -98,6 +102,8 @@ class BellMcCaffrey(Reference):
 
     def joint(self, contrasts: Floats) -> float:
         """Hotelling's. It is NaN where too few clusters bear on so many contrasts."""
+        if self.transform is not None:  # any basis of the contrasts gives the same
+            contrasts = np.linalg.qr((contrasts @ self.transform).T)[0].T
         df = self._wishart(contrasts) - len(contrasts) + 1
         return df if df > 0 else np.nan
 
@@ -107,7 +113,7 @@ class BellMcCaffrey(Reference):
     def discreet(self) -> Reference:
         mean, *blocks = self._terms(np.eye(self.own.shape[-1]))
         kept, lost, shared = (_mixed(own[: int(self._clusters)]) for own in blocks)
-        return _Mixed(kept, shared, lost, mean, clusters=self._clusters)
+        return _Mixed(kept, shared, lost, mean, clusters=self._clusters, transform=self.transform)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,8 +197,10 @@ def stacks_cr2(model: Model) -> bool:
     return width <= STACKED_COLUMNS and cells <= STACKED_CELLS
 
 
-def cr2(model: Model, solution: Solution, clusters: Grouping) -> tuple[Floats, BellMcCaffrey]:
-    """The covariance of the coefficients, and their reference distribution."""
+def cr2(
+    model: Model, solution: Solution, clusters: Grouping, of_solver: bool
+) -> tuple[Floats, BellMcCaffrey]:
+    """The covariance of the coefficients, or of the solver's, and their reference distribution."""
     likelihood, size = model.likelihood, model.layout.coefficients
     (inner, others, levels), height = _factors(model, clusters), model.design.rows
     if any_coded(likelihood.columns):
@@ -212,9 +220,10 @@ def cr2(model: Model, solution: Solution, clusters: Grouping) -> tuple[Floats, B
         rows, codes = rows[wanted], codes[wanted]
     whitener = whitener_of(products[..., :-1, :-1])
     transform = model.layout.transform[..., : model.parameters.count, :size]
-    to_values = whitener[..., :size] @ _turned(transform)
+    to_values = whitener[..., :size] if of_solver else whitener[..., :size] @ _turned(transform)
     scores, own, shared = _adjusted(rows, codes, counts, _turned(whitener), to_values)
-    return _turned(scores) @ scores, BellMcCaffrey(own, shared, clusters=counts)
+    back = transform if of_solver else None
+    return _turned(scores) @ scores, BellMcCaffrey(own, shared, clusters=counts, transform=back)
 
 
 def _adjusted(

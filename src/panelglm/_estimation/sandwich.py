@@ -147,13 +147,19 @@ class Sandwich:
 
     def _for_few_clusters(self, plain: Covariance, name: str) -> Covariance:
         """A shape keeps its plain sandwich. Predictions get the fewest degrees of freedom."""
-        block, reference = cr2(self.model, self.solution, grouping_named(self.model.design, name))
-        count, matrix = block.shape[-1], np.zeros_like(plain.matrix)
-        matrix[..., :count, :count] = block
-        matrix[..., count:, count:] = plain.matrix[..., count:, count:]
+        model, factored, count = self.model, plain.factored, self.model.parameters.count
+        clusters = grouping_named(model.design, name)
+        block, reference = cr2(model, self.solution, clusters, factored is not None)
+        size, given = block.shape[-1], plain.matrix if factored is None else factored.inner
+        matrix = np.zeros_like(given)
+        matrix[..., :size, :size], matrix[..., size:, size:] = block, given[..., size:, size:]
+        if factored is not None:
+            factored = factored._replace(inner=matrix)
+            matrix = core.congruent(*factored)
         each = reference.each(np.eye(count)[~plain.lacks(np.eye(count))])
         df = _plain(np.minimum(each.min(axis=-1, initial=np.inf), plain.df))
-        return plain._replace(matrix=matrix, df=df, name=CR2, reference=reference, factored=None)
+        plain = plain._replace(matrix=matrix, factored=factored)
+        return plain._replace(df=df, name=CR2, reference=reference)
 
     def by_default(
         self, units: tuple[Grouping, ...]

@@ -56,11 +56,12 @@ def wald(table: Records, hypothesis: str | Sequence[str]) -> Floats:
         if not set(names) <= set(own):
             continue
         positions = [own.index(name) for name in names]
-        if kept.places is None:
+        if kept.places is None or kept.fitted.estimates.covariance.factored is not None:
             weights = np.zeros((len(rows), len(own) + 1))
             weights[:, [*positions, -1]] = rows
-            with suppress(ModelError):
-                result[kept.fits] = wald_numbers(kept.fitted, weights)
+            for k in kept.fits:
+                with suppress(ModelError):
+                    result[k] = wald_numbers(kept.at(k), weights)
         elif np.isfinite(values := table.coef[kept.fits][:, involved]).all():
             result[kept.fits] = _wald_together(kept, rows, positions, values)
     return result

@@ -89,7 +89,9 @@ def _runs(
     kept: Kept, origin: Origin, completed: Callable[[Kept, int], Fitted]
 ) -> Iterator[SimpleNamespace]:
     # A covariance's own reference shows rows until it is made discreet, which is done fit by fit.
-    stacked = kept.places is not None and kept.fitted.estimates.covariance.reference is None
+    # Nor has a stack's record a place for factors.
+    own = kept.fitted.estimates.covariance
+    stacked = kept.places is not None and own.reference is own.factored is None
     together = origin.complete(kept) & stacked
     for chosen in [*kept.fits[~together, None], *[kept.fits[together]] * bool(together.any())]:
         stack = _stack(kept, kept.place(chosen)) if len(chosen) > 1 else None

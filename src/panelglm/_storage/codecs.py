@@ -138,6 +138,7 @@ MASK = Codec(_write_mask, _read_mask)
 
 def _write_reference(reference: Reference) -> dict[str, Any]:
     numbers = {field.name: getattr(reference, field.name) for field in fields(reference)}  # type: ignore[arg-type]
+    numbers = {name: own for name, own in numbers.items() if own is not None}
     return {"kind": reference.name, "numbers": mapping(FLOATS).write(numbers)}
 
 
