@@ -283,3 +283,15 @@ def test_margins_of_absorbed_slopes_that_the_data_do_not_settle():
     fit = pg.fit("y ~ x + fe(id[v])", data, "poisson")
     change = (fit.predict(data.assign(v=1)) - fit.predict(data.assign(v=0))).mean()
     assert fit.margins().estimate["v"] == pytest.approx(change)
+
+
+@pytest.mark.parametrize("seed", [18, 27, 28, 39, 75])
+def test_infinite_slopes_of_a_nearly_saturated_fit_are_those_that_separation_needs(seed):
+    rng, rows = np.random.default_rng(seed), 200
+    data = pd.DataFrame(rng.normal(size=(rows, 3)), columns=[*"xzw"])
+    data["a"], data["b"] = rng.integers(90, size=(2, rows))
+    x, y = pd.get_dummies(data, columns=[*"ab"], dtype=float), rng.poisson(np.exp(data.x / 2 - 0.7))
+    fit = pg.fit("y ~ x + z + w + fe(a) + fe(b)", data.assign(y=y), "poisson")
+    every = separated_by_lp(x.to_numpy(), 1.0 * y, False).sum()
+    without = [separated_by_lp(x.drop(columns=k).to_numpy(), 1.0 * y, False).sum() for k in "xzw"]
+    assert_array_equal(np.isinf(fit.coef), np.less(without, every))

@@ -17,6 +17,7 @@ from panelglm._effects.rank import rank_of
 from panelglm._effects.rescaled import Rescaled, is_rescaled, spread_within
 from panelglm._effects.uncertainty import AbsorbedIntercepts
 from panelglm._errors import DataError, ModelError, SeparationWarning
+from panelglm._estimation.carried import MOST_SEARCHES
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercepts, Known
 from panelglm._estimation.layout import Bases, Layout
@@ -305,9 +306,10 @@ def _separation(model: Model, optimum: Optimum, inverse: Floats) -> Separation |
     concerned = ((transform @ flat) ** 2).sum(axis=1) > 1e-9 * (transform**2).sum(axis=1)
     direction = transform @ optimum.path.params
     direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
-    distances, params = optimum.path.params @ flat, optimum.point.params
+    distances = optimum.path.params @ flat
     found = Separation(direction, inverse, np.zeros_like(concerned), flat, distances)
-    if np.abs(params).max() < STEEP:
+    # A joint search for each coefficient is surer, but costs a fit, and may find another maximum.
+    unsuited = model.settings.large or concerned.sum() > MOST_SEARCHES or model.family.rugged
+    if unsuited and np.abs(optimum.point.params).max() < STEEP:
         return found
-    limits = params - flat @ (params @ flat)
-    return found._replace(supremum=partial(model.likelihood.supremum, limits))
+    return found._replace(shortfall=partial(model.likelihood.shortfall, optimum, flat))

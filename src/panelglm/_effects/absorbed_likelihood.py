@@ -139,19 +139,20 @@ class AbsorbedLikelihood(AbsorbedLevels):
             self.limit = Limit(self.projection.restored(found.weights), found.path)
         return found
 
-    def _climb_in(
+    def _ascent_in(
         self, columns: list[Floats], fixed: Floats | None, weights: Floats | None
-    ) -> tuple[Optimum, Basis]:
+    ) -> tuple[JointAscent, Basis]:
         """With other regressors, which are on the sorted rows."""
         basis = standard_basis(core.standardise(columns, True), False)
         start, eta = np.zeros(len(columns) + self.family.shaped), self.start(fixed)
         problem, weights = self._problem(columns, basis), self.projection.in_order(weights)
-        return JointAscent(problem, self._unit, start, eta, weights).climb(False), basis
+        return JointAscent(problem, self._unit, start, eta, weights), basis
 
     def at_limit(self, params: Floats, path: Floats) -> Self:
         """The joint search finds the rows, with the path's move in them as its one regressor."""
         moves = self.projection.in_order(self.fixed(params + path) - self.fixed(params))
-        (found, basis), other = self._climb_in([moves], None, self.peeled), self.fork()
+        ascent, basis = self._ascent_in([moves], None, self.peeled)
+        found, other = ascent.climb(False), self.fork()
         vars(other).pop("_informative_rows", None)
         if (
             found.path
@@ -165,10 +166,13 @@ class AbsorbedLikelihood(AbsorbedLevels):
             other.limit = Limit(present, Move(path, np.zeros(0), 0 * moves))
         return other
 
-    def supremum(self, params: Floats, axes: Floats) -> float:
-        """Of the likelihood, as the coefficients move from these params along these axes."""
+    def shortfall(self, best: Optimum, flat: Floats, axes: Floats) -> float:
+        """From the supremum, if the coefficients may move only along these axes among the flat."""
+        limits = best.point.params - flat @ (best.point.params @ flat)
         columns = list(axes[: len(self.columns)].T @ self.problem.standardised())
-        return self._climb_in(columns, self.fixed(params), self.weights)[0].value
+        ascent = self._ascent_in(columns, self.fixed(limits), self.weights)[0]
+        ascent.searched = 2  # the rows that the effects alone separate are gone
+        return best.value - ascent.climb(False).value
 
     def _set_aside_separated(self, ascent: JointAscent) -> None:
         left = ascent.perfect.effect_weights

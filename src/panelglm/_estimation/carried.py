@@ -33,14 +33,15 @@ def carried_along(
     # On axes of unit length in the params, the solver's longest safe step keeps its meaning.
     whole, axes = found.flat @ found.distances, np.ascontiguousarray(np.linalg.qr(found.flat)[0])
     within, path = core.Mapped(objective, axes, solution.params - whole), whole @ axes
-    target = solution.value - 1e-5 * model.unit - 1e-10 * abs(solution.value)
+    slack = 1e-5 * model.unit + 1e-10 * abs(solution.value)
+    target = solution.value - slack
 
     def serves(point: Floats) -> bool:
         return bool(within.evaluate(point, GRADIENT)[0] >= target)
 
     contrasts = model.layout.transform[: len(asked)] @ axes
-    supremum, moves, unsettled = found.supremum, contrasts, {}
-    if supremum is None:
+    shortfall, moves, unsettled = found.shortfall, contrasts, {}
+    if shortfall is None:
         information = np.nan_to_num(within.evaluate(0.1 * path, EXPECTED)[2])
         sizes, turn = np.linalg.eigh(information)
         sizes = np.abs(sizes) + 1e-12 * np.abs(sizes).max() + 1e-100
@@ -48,14 +49,16 @@ def carried_along(
     for j in np.flatnonzero(asked):
         reached, variance = contrasts[j] @ path, contrasts[j] @ moves[j] + 1e-300
         move = moves[j] * (reached / variance)
-        carried[j] = not supremum and serves(3 * (path - move))
-        if supremum or not (carried[j] or serves(path + 30 * move)):
+        carried[j] = not shortfall and serves(3 * (path - move))
+        if shortfall or not (carried[j] or serves(path + 30 * move)):
             carried[j], unsettled[j] = True, reached**2 / variance
     run = 0
     for j in sorted(unsettled, key=unsettled.__getitem__, reverse=True)[:MOST_SEARCHES]:
         free = np.ascontiguousarray(np.linalg.qr(contrasts[j, :, None], "complete")[0][:, 1:])
-        best = supremum(axes @ free) if supremum else _maximum(model, within, free)
-        carried[j] = best >= target
+        if shortfall:
+            carried[j] = shortfall(axes @ free) <= slack
+        else:
+            carried[j] = _maximum(model, within, free) >= target
         if (run := (run + 1) * carried[j]) == MOST_CARRIED:
             break
     return carried

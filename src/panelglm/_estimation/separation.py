@@ -27,8 +27,8 @@ class Separation(NamedTuple):
     flat: Floats  # params by the directions that are flat
     distances: Floats  # how far the solver went along each
     found_in: tuple[core.Objective, Solution] | None = None  # if not in the fit's own objective
-    # Of the likelihood in some flat directions, where the objective is slow to follow a path.
-    supremum: Callable[[Floats], float] | None = None
+    # From the supremum, of the best in some flat directions; by a search of the effects' own.
+    shortfall: Callable[[Floats], float] | None = None
 
 
 def _rows_as_light_as(rows: Rows, weight: float) -> int:
