@@ -13,6 +13,7 @@ from pipeline_models import MODELS, make_panel
 
 import panelglm as pg
 from panelglm._dask import data as partitioned
+from panelglm._results import group_errors
 
 PANEL = make_panel()
 SHUFFLED = PANEL.sample(frac=1, random_state=1)
@@ -179,6 +180,25 @@ def test_the_fit_holds_no_rows(tmp_path):
         fit.residuals()
     fit.save(tmp_path / "fit")
     assert pg.load(tmp_path / "fit").predict(PANEL).equals(fit.predict(PANEL))
+
+
+@pytest.mark.filterwarnings("ignore:A saved file lacks")
+@pytest.mark.parametrize("small", [False, True])
+def test_sums_by_group_are_found_once_unless_a_file_must_hide_rows(small, tmp_path, monkeypatch):
+    rng, unit = np.random.default_rng(0), np.arange(300 - 9 * small) // 10
+    data = pd.DataFrame({"id": unit, "x": rng.normal(size=len(unit))})
+    data["y"] = rng.poisson(np.exp(data.x / 3 + rng.normal(size=30)[unit]))
+    calls, sums = [], group_errors.group_curvature
+    monkeypatch.setattr(group_errors, "group_curvature", lambda *a: calls.append(1) or sums(*a))
+    parts = from_parts(data[:100], data[100:200], data[200:])
+    fits = [pg.fit("y ~ x + (1 | id)", own, "poisson") for own in (parts, data)]
+    assert len(calls) == 3 + small
+    fits[0].save(tmp_path / "fit")
+    fits.append(pg.load(tmp_path / "fit"))
+    bands = [fit.predict(data, interval=0.9).to_numpy() for fit in fits]
+    np.testing.assert_allclose(bands[0], bands[1], rtol=1e-4)
+    np.testing.assert_allclose(bands[2][:290], bands[0][:290], rtol=1e-4)
+    assert (bands[2][-1, -1] > 1.001 * bands[0][-1, -1]) == small
 
 
 def test_a_killed_worker_costs_no_results(client, monkeypatch):

@@ -87,7 +87,7 @@ class _PartitionSum(core.Callback):
             with np.errstate(all="ignore"):  # the solver shortens a step that overflows
                 return tuple(sum(values) for values in zip(*parts, strict=True))
 
-        size, rough, sd_count = each(Shard.describe, *objective)[0]
+        size, rough, sd_count = each(Shard.describe, *objective, among=slice(1))[0]
         super().__init__(evaluate, size, rough)
         self.sd_count = sd_count
 
@@ -109,8 +109,10 @@ class Partitioned(Data):
     ) -> None:
         self.readings, self.design, self.outcome, self.places = readings, design, outcome, places
 
-    def _each(self, method: Callable[..., Any], *arguments: Any) -> list[Any]:
-        return gather(partial(_on_shard, method, arguments), self.readings)
+    def _each(
+        self, method: Callable[..., Any], *arguments: Any, among: slice = slice(None)
+    ) -> list[Any]:
+        return gather(partial(_on_shard, method, arguments), self.readings[among])
 
     def over_rows(self, function: Callable[..., Any], *arguments: Any, merge: Merge = sum) -> Any:
         return merge(self._each(Shard.over_rows, self.derivations, function, *arguments))

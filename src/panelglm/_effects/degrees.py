@@ -147,11 +147,21 @@ def satterthwaite(model: Model, solution: Solution) -> Satterthwaite:
 
 
 def _varying_rows(rows: Rows, k: int, part: str) -> Floats:
-    """By column, and by any stacked fit, the rows that differ from another of their group."""
+    """By column, and by any stacked fit, some of the rows that differ from another of their group.
+
+    Their number is zero only if there is none.
+    """
     group, columns = rows.design.random[k].group, rows.design.part(part).columns
     others = group.owners(np.arange(rows.design.rows))[group.codes]
-    differ = (np.abs(own - own[others]) > 1e-12 * np.abs(own) for own in columns)
-    return np.array([rows.reduce(own.astype(float)) for own in differ])
+
+    def count(own: Floats) -> ByFit:
+        def differ(some: slice) -> ByFit:
+            return (np.abs(own[some] - own[others[some]]) > 1e-12 * np.abs(own[some])) * 1.0
+
+        early = rows.starts is None and differ(slice(1000)).sum()  # most columns vary at once
+        return early or rows.reduce(differ(slice(None)))
+
+    return np.array([count(np.asarray(own)) for own in columns])
 
 
 def by_groups(model: Model, df: ByFit) -> ByCoefficient:

@@ -36,6 +36,9 @@ class GroupCurvature(NamedTuple):
     # to be no less than the true one. The first is a prediction's, and the others the effects'.
     widening: dict[str, Floats] | None = None
 
+    def unwidened(self) -> dict[str, Floats]:
+        return {name: np.ones((len(own), 1 + own.shape[1])) for name, own in self.scores.items()}
+
 
 def _loadings(parameters: Parameters, design: Design) -> list[tuple[Ints, Floats]]:
     """By term: which main predictor each effect adds to, and how much in each row.
@@ -59,11 +62,11 @@ def _cells(groupings: Sequence[Grouping]) -> tuple[Ints, int]:
 
 
 def group_curvature(
-    family: Family, parameters: Parameters, rows: Rows, at: Predictors, discreet: bool
+    family: Family, parameters: Parameters, rows: Rows, at: Predictors, cover: Cover | None
 ) -> GroupCurvature:
     """`at` has the rows' predictors with the effects at their modes.
 
-    `discreet` sums are for a file, and give away no row.
+    Sums under a `cover` are for a file, and give away no row.
     """
     design, loadings = rows.design, _loadings(parameters, rows.design)
     _, d1, d2 = family.derivatives(rows.y, rows.weights_in_groups, family.for_rows(at, rows))
@@ -75,10 +78,9 @@ def group_curvature(
     def weights() -> Any:
         return -sum(second(a, a) for a in np.unique(predictors))
 
-    cover = Cover(design, [len(own) for own, _ in loadings])
-    if discreet:
+    if cover:
         withheld = cover.exposed_slopes(weights())
-        d1, d2 = d1 * ~withheld, d2 * ~withheld
+        d1[:, withheld] = d2[:, withheld] = 0.0
 
     def fill(found: Floats, group: Grouping, predictor: int, z: Floats) -> None:
         """Parameters by groups: how an effect's score moves with them; and last the score."""
@@ -88,8 +90,8 @@ def group_curvature(
                 for other, level, weight in block.feeds
             )
             columns = [1.0] * block.intercept + list(design.part(block.part).columns)
-            for j, column in zip(block.positions, columns, strict=True):
-                column = cover.blurred(column, slope) if discreet else column
+            shown = cover.blurred(columns, slope) if cover else columns
+            for j, column in zip(block.positions, shown, strict=True):
                 found[j] = np.bincount(group.codes, slope * column, group.count)
         if parameters.shaped:
             found[-2] = np.bincount(group.codes, z * second(predictor, len(d1) - 1), group.count)
@@ -106,7 +108,7 @@ def group_curvature(
         -second(predictors[a], predictors[b]) * z[a] * z[b]
         for a, b in zip(*np.triu_indices(len(z)), strict=True)
     )
-    if discreet:
+    if cover:
         by_row = cover.evened(by_row, codes, weights())
     products = [np.bincount(codes, own, count) for own in by_row]
     cells = np.zeros((count, len(design.groupings)), np.intp)

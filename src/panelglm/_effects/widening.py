@@ -21,7 +21,7 @@ def widening(
     design: Design,
 ) -> dict[str, Floats]:
     """See `GroupCurvature.widening`. It is NaN if either has no peak."""
-    found = {name: np.ones((len(own), 1 + own.shape[1])) for name, own in exact.scores.items()}
+    found = exact.unwidened()
     sums = ([own.products, *own.scores.values()] for own in (exact, discreet))
     if all(map(_agree, *sums)):
         return found

@@ -1,15 +1,20 @@
 """The uncertainty of the groups' random effects, which a fit keeps when it gives up its rows."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
 from panelglm._design import Design, Floats
+from panelglm._effects.cover import Cover
 from panelglm._effects.known_groups import GroupCurvature, KnownGroups, group_curvature
 from panelglm._effects.widening import widening
 from panelglm._errors import ModelError, PanelGLMWarning, choose, warn
 from panelglm._estimation.effects import Effects, Known
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._results.fitted import Fitted, remembered
+
+Curvatures = tuple[GroupCurvature, GroupCurvature | None]  # exact; and a file's, if that differs
 
 
 def _at_modes(
@@ -18,19 +23,20 @@ def _at_modes(
     params: Floats,
     values: Floats,
     covariance: Floats | None,
-) -> GroupCurvature:
+) -> Curvatures:
     """Those for a file take the estimates' `covariance`."""
     family, parameters, rows = likelihood.family, likelihood.layout.parameters, likelihood.rows
     modes = likelihood.effects(params)
     known = Known(parameters.roots(values), lambda: modes, "estimated")
     at = effects.add(family.predictors(parameters, rows.design, values), rows.design, known)
-    exact = group_curvature(family, parameters, rows, at, False)
+    sums = partial(group_curvature, family, parameters, rows, at)
     if covariance is None:
-        return exact
-    held = group_curvature(family, parameters, rows, at, True)
-    return held._replace(
-        widening=widening(exact, held, parameters, values, covariance, rows.design)
-    )
+        return sums(None), None
+    held = sums(cover := Cover(rows.design, [len(own.labels) for own in parameters.covariances]))
+    if not cover.hid:
+        return held, None
+    wider = widening(exact := sums(None), held, parameters, values, covariance, rows.design)
+    return exact, held._replace(widening=wider)
 
 
 @remembered
@@ -41,7 +47,7 @@ def effect_curvature(fitted: Fitted) -> GroupCurvature | None:
 
 @remembered
 def discreet_curvature(fitted: Fitted) -> GroupCurvature | None:
-    """For a file."""
+    """For a file. The same pass over the rows gives `effect_curvature`."""
     return effect_curvature(fitted) if fitted.held is None else _curvature(fitted, True)
 
 
@@ -50,23 +56,26 @@ def _curvature(fitted: Fitted, discreet: bool) -> GroupCurvature | None:
         return None
     model, solution = fitted.solved()
 
-    def merge(parts: list[GroupCurvature]) -> GroupCurvature:
+    def joined(parts: list[GroupCurvature]) -> GroupCurvature:
         """Partitions have one factor, so their cells are its groups."""
         (name,), join = parts[0].scores, model.data.joined_by_group
-        products = join([own.products for own in parts])
+        products, wider = join([own.products for own in parts]), None
         scores = {name: join([own.scores[name] for own in parts])}
-        wider = (
-            {name: join([own.widening[name] for own in parts if own.widening])}
-            if discreet
-            else None
-        )
+        if any(own.widening for own in parts):
+            wider = {name: join([(own.widening or own.unwidened())[name] for own in parts])}
         return GroupCurvature(np.arange(len(products))[:, None], products, scores, wider)
+
+    def merge(parts: list[Curvatures]) -> Curvatures:
+        exact, differs = joined([own for own, _ in parts]), any(held for _, held in parts)
+        return exact, joined([held or own for own, held in parts]) if differs else None
 
     covariance = (
         fitted.reference.sharpened(fitted.estimates.covariance.matrix) if discreet else None
     )
     arguments = fitted.effects, solution.params, fitted.estimates.values, covariance
-    return model.total("apply", _at_modes, *arguments, merge=merge)
+    found: Curvatures = model.total("apply", _at_modes, *arguments, merge=merge)
+    fitted.known[effect_curvature.__name__] = found[0]
+    return found[1] or found[0]
 
 
 def known_groups(fitted: Fitted, design: Design) -> KnownGroups | None:

@@ -24,7 +24,7 @@ FOR_PREDICTION = (
     known_strata,
     slope_moments,
 )
-ALWAYS = (*FOR_PREDICTION, effect_curvature, discreet_curvature, null.unrestricted_loglik)
+ALWAYS = (*FOR_PREDICTION, discreet_curvature, effect_curvature, null.unrestricted_loglik)
 WITH_NULL_MODEL = (null.deviance, null.null_deviance, null.df_null, null.tests, pearson_dispersion)
 EVERYTHING = (*WITH_NULL_MODEL, residual_quantiles)
 
