@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from panelglm._errors import DataError
 
 MOST_BYTES = 8 * 2**30  # of columns that are written out
+MOST_CONTRAST_BYTES = 2 * 2**30  # the same, for columns that screening copies several times
 BLOCK = 2**20  # numbers that are written out at a time
 
 
@@ -118,8 +119,9 @@ def without_contrasts(columns: tuple[Any, ...]) -> tuple[Any, ...]:
     """They are written out, since no kernel takes them."""
     if Contrast not in map(type, columns):
         return columns
-    arrays = iter(written_out([own for own in columns if type(own) is Contrast]))
-    return tuple(next(arrays) if type(own) is Contrast else own for own in columns)
+    contrasts = [own for own in columns if type(own) is Contrast]
+    check_room(len(contrasts), len(contrasts[0]), "use treatment contrasts", MOST_CONTRAST_BYTES)
+    return tuple(np.asarray(own) if type(own) is Contrast else own for own in columns)
 
 
 def without_dummies(columns: Sequence[Any]) -> tuple[Any, ...]:
@@ -136,13 +138,16 @@ def written_out(columns: Sequence[Any]) -> tuple[NDArray[np.float64], ...]:
     """As arrays, for what cannot work on codes."""
     if not any_coded(columns):
         return tuple(columns)
-    if (size := 8 * len(columns) * len(columns[0])) > MOST_BYTES:
-        raise DataError(
-            f"This needs the {len(columns):,} columns written out, which would take "
-            f"{size / 2**30:.1f} GB, and the limit is {MOST_BYTES >> 30} GB; absorb the largest "
-            "factor with fe(), or give it treatment contrasts."
-        )
+    check_room(len(columns), len(columns[0]), "use fewer rows", MOST_BYTES)
     return tuple(map(np.asarray, columns))
+
+
+def check_room(columns: int, rows: int, advice: str, most: int) -> None:
+    if (size := 8 * columns * rows) > most:
+        raise DataError(
+            f"This needs {columns:,} columns written out, which would take {size / 2**30:.1f} GB, "
+            f"and the limit is {most >> 30} GB; {advice}, or absorb the largest factor with fe()."
+        )
 
 
 def join_columns(

@@ -129,6 +129,29 @@ def test_memory_does_not_grow_with_rows_times_levels():
     np.testing.assert_allclose(fit.coef, np.bincount(a, table["y"]) / np.bincount(a), atol=1e-10)
 
 
+def test_an_aliased_dummy_leaves_the_other_levels_dates_as_codes(data, monkeypatch):
+    monkeypatch.setattr("panelglm._estimation.basis.MOST_BYTES", 8 * len(data) * 8)
+    dated, counted = (
+        pg.fit("c ~ region + a * day", own, "poisson")
+        for own in (data, data.assign(day=data.day - 20240101))
+    )
+    np.testing.assert_allclose(dated.predict(), counted.predict(), rtol=1e-6)
+    pd.testing.assert_series_equal(dated.coef.isna(), counted.coef.isna())
+
+
+@pytest.mark.parametrize(
+    ("limit", "terms", "advice"),
+    [
+        ("_estimation.basis.MOST_BYTES", "region + a * day", "centre numbers"),
+        ("_dummies.MOST_CONTRAST_BYTES", "region + C(a, sum)", "treatment contrasts"),
+    ],
+)
+def test_columns_that_cannot_stay_codes_have_a_limit(data, limit, terms, advice, monkeypatch):
+    monkeypatch.setattr(f"panelglm.{limit}", 1000)
+    with pytest.raises(pg.DataError, match=advice):
+        pg.fit(f"c ~ {terms}", data, "poisson")
+
+
 def test_threads_leave_the_bits_alone(data):
     large = pd.concat([data] * 16)
     one, two = (pg.fit("c ~ x + a + b", large, "poisson", threads=k) for k in (1, 2))

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._design import Floats, Mask, Matrix
-from panelglm._dummies import Dummy, any_coded, are_coded, by_cells, without_contrasts, written_out
+from panelglm._dummies import (
+    MOST_BYTES,
+    Dummy,
+    any_coded,
+    are_coded,
+    by_cells,
+    check_room,
+    without_contrasts,
+    written_out,
+)
 from panelglm._estimation.recoding import ROUNDING, Recoding
 from panelglm._kernels import core
 
@@ -52,6 +61,7 @@ class Basis(NamedTuple):
         restored = (
             coded & (np.count_nonzero(mixing, 0) == 1) & (mixing.diagonal() == 1 / self.scale)
         )
+        check_room(np.sum(~restored), rows, "centre numbers that are far from zero", MOST_BYTES)
         centred = [
             x if code else x - c for x, c, code in zip(columns, self.centre, coded, strict=True)
         ]

@@ -89,13 +89,19 @@ class Data(ABC):
             if scaling is None or (recode and FAR * min(scaling[1].tolist(), default=1.0) < 4):
                 recoding = recoded(self.design, part, centred, self.over_rows)
             if scaling is None or recoding is not None:
-                scaling = self.over_rows(*given, recoding, merge=merge_scalings)
-            basis = bases[part] = standard_basis(scaling, intercept)
-            if recoding is not None:
-                own = slice(not intercept, None)
-                transform = recoding.back[own, own] @ basis.transform
-                bases[part] = basis._replace(transform=transform, recoding=recoding)
+                bases[part] = self.basis(part, intercept, recoding)
+            else:
+                bases[part] = standard_basis(scaling, intercept)
         return bases
+
+    def basis(self, part: str, intercept: bool, recoding: Recoding | None) -> Basis:
+        centred = intercept or self.design.part(part).intercept
+        scaling = self.over_rows(scaling_of, part, centred, recoding, merge=merge_scalings)
+        basis, own = standard_basis(scaling, intercept), slice(not intercept, None)
+        if recoding is None:
+            return basis
+        transform = recoding.back[own, own] @ basis.transform
+        return basis._replace(transform=transform, recoding=recoding)
 
     def singles_out(self, condition: ByFit) -> bool:
         """Whether the fit needs what follows: an error, a warning or a harder search.

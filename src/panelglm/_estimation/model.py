@@ -174,8 +174,11 @@ class Model:
             before = {k: own for k, own in bases.items() if k in thresholds and len(own.centre)}
             bases[part] = self._screened(part, plain, before if part == MAIN else {})
         # Recoding shares a coefficient out, and an aliased one must stay at zero.
-        if any(own.recoding and own.transform[own.aliased].any() for own in bases.values()):
-            return self.but(bases=self.data.bases(self.parameters, recode=False)).screened_bases()
+        for part, own in bases.items():
+            if own.recoding and own.aliased is not None and own.transform[own.aliased].any():
+                fewer = own.recoding.sparing(own.aliased[own.intercept :])
+                again = self.layout.bases | {part: self.data.basis(part, own.intercept, fewer)}
+                return self.but(bases=again).screened_bases()
         return dict(reversed(bases.items()))
 
     def _screened(self, part: str, plain: Basis, before: Bases) -> Basis:

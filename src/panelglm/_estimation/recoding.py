@@ -45,6 +45,16 @@ class Recoding(NamedTuple):
             columns[j] = np.where(columns[j] != 0, columns[j] - self.origins[j], 0.0)
         return tuple(columns)
 
+    def sparing(self, aliased: Mask) -> "Recoding | None":
+        """Without the origins that these columns would have to make up for. None if that fails."""
+        shared = np.flatnonzero(self.back[1:, 1:][aliased].any(axis=0) & ~aliased)
+        if self.contrasts or not len(shared):
+            return None
+        back = self.back.copy()
+        back[:, 1 + shared] = np.eye(len(back))[:, 1 + shared]
+        origins = {j: own for j, own in self.origins.items() if j not in shared}
+        return self._replace(origins=origins, back=back) if origins else None
+
     def cells(self, given: tuple[Any, ...]) -> Iterator[tuple[CellCodes, Ints]]:
         """As `by_cells` of its columns, with the `written` ones too."""
         yield from by_cells(self.columns(given))

@@ -79,8 +79,9 @@ def null_vectors(fitted: Fitted) -> dict[str, Floats]:
     model = fitted.model()
     screened = model.layout.bases.items()
     lost = {p: b.aliased for p, b in screened if b.aliased is not None and b.aliased.any()}
-    recoded = any(basis.recoding for _, basis in screened)
-    plain = model.but(bases=model.data.bases(model.parameters, recoded)) if lost else model
+    if not lost:
+        return {}
+    plain = model.but(bases={p: model.data.basis(p, b.intercept, b.recoding) for p, b in screened})
     return {part: _null_vector(plain, part, model.layout.bases[part]) for part in lost}
 
 
