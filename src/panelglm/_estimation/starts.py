@@ -10,7 +10,6 @@ from panelglm._estimation.model import Model
 from panelglm._estimation.solve import LOOSE, ROUGH
 from panelglm._families.base import Family, Pilot
 from panelglm._families.continuous import LEAST_SQUARES
-from panelglm._families.links import LOG
 from panelglm._kernels import GRADIENT, INVALID, core
 from panelglm._rows import ByFit, Rows
 
@@ -70,10 +69,10 @@ def _with_margins(model: Model, params: Floats) -> Floats:
 
     From equal rates, a Newton step is far off for the levels whose rates differ most.
     """
-    own, family = model.bound, model.family
+    own = model.bound
     if not (isinstance(own, CodedLikelihood) and params.ndim == 1 and model.data.large):
         return params
-    if not (family.link is LOG and family.variance_kernel == "MU" and len(own.offsets) == 1):
+    if not (model.family.matches_totals and len(own.offsets) == 1):
         return params
     feeds = [feed for feed in own.table.feeds if feed[1] is None]
     rows = slice(None, None, len(own.y) // (LEVEL_ROWS * len(params)) | 1)

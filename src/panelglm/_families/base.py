@@ -172,6 +172,11 @@ class Family(ABC):
         return False
 
     @property
+    def matches_totals(self) -> bool:
+        """Whether a level's intercept is the log of its total over the total of its means."""
+        return False
+
+    @property
     def rugged(self) -> bool:
         """Whether the likelihood often has several maxima."""
         return self.link.heavy_tails

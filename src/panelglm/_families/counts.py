@@ -102,6 +102,10 @@ class Poisson(Counts, GLM):
     links = (LOG, IDENTITY, SQRT, INVERSE)
     conditioning = ("count", LOG)
 
+    @property
+    def matches_totals(self) -> bool:
+        return self.link is LOG
+
     # Under precisions, y is the mean of w counts, so w y is Poisson with mean w mu.
 
     def fractional(self, rows: Rows) -> Mask | None:
