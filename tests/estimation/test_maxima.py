@@ -153,3 +153,17 @@ def test_a_singular_covariance_gives_way_to_a_higher_maximum(seed, k, loglik, sl
     assert fit.loglik == pytest.approx(loglik, abs=0.05)
     fits = pg.fit_many("~ b + (1 + b | id)", data, "poisson", responses=y)
     assert fits.loglik[k] == pytest.approx(fit.loglik)
+
+
+def test_small_negbin_fits_reach_the_higher_maximum_alone_and_in_a_batch():
+    """Each has one at the Poisson limit and one inside, and a single search can end at either."""
+    rng, key = np.random.default_rng(0), np.arange(1500).repeat(8)
+    data = pd.DataFrame({"k": key, "x": rng.normal(size=12000), "z": rng.normal(size=12000)})
+    theta = rng.choice([0.5, 2, 10], 1500)[key]
+    means = np.exp(rng.normal(1, 1, 1500)[key] + 0.7 * data.x)
+    data["y"] = rng.poisson(means * rng.gamma(theta, 1 / theta))
+    highest = {37: -9.537, 91: -21.991, 634: -16.549, 867: -16.375, 957: -19.135}  # by a grid
+    fits = pg.fit_many("y ~ x + z", data[data.k.isin(highest)], "negbin", by="k")
+    for k, value in highest.items():
+        assert fits.loglik[k] == pytest.approx(value, abs=2e-3)
+        assert fits[k].loglik == pytest.approx(fits.loglik[k], abs=1e-6)

@@ -3,6 +3,9 @@
 In a part whose tails level off, as the zero part of zip does, rows can be shared out between the
 parts in more than one way. That is likely where the part is weakly determined, and where one of its
 columns is skewed: a few far rows then flatten a slope that the rest would make steep.
+
+Theta does the same in a small sample: a far count is either fitted by the slopes, at the Poisson
+limit, or left to the dispersion. So a weak theta is started again from the other side.
 """
 
 from collections.abc import Iterator
@@ -28,6 +31,7 @@ WEAK = 0.3  # a standard error of the part's intercept
 # coefficients. So small a gain is chance, and the finite maximum is the consistent one.
 CHANCE_GAIN = 4.0
 SAME = 0.3  # a squared distance in standard errors; other maxima lie 10 or more away
+FAR_THETA, END_THETA = 6.0, 10.0  # logs: where the likelihood is nearly level, and a start there
 
 
 def higher_start(
@@ -38,7 +42,9 @@ def higher_start(
     The `objective` may be given if searching it again disturbs nothing.
     """
     data = model.data
-    if not model.family.plateaus or data.singles_out(found.status == INVALID):
+    if not (model.family.plateaus or _theta_levels_off(model)):
+        return None
+    if data.singles_out(found.status == INVALID):
         return None
     best = found
     for other, wanted in _other_starts(model, start, found):
@@ -50,6 +56,12 @@ def higher_start(
         if _is_finite(model, tried) or tried.value > best.value + CHANCE_GAIN * model.unit:
             best = tried
     return None if best is found else best.params
+
+
+def _theta_levels_off(model: Model) -> bool:
+    """Only pooled fits that are not large try its other side, as there a search costs little."""
+    bounded = model.family.has_one_theta and model.family.bounded_parameters > 0
+    return bounded and not (model.settings.large or model.layout.variance_count)
 
 
 def _from_other(
@@ -80,12 +92,15 @@ def _is_finite(model: Model, solution: Solution) -> bool:
 def _other_starts(model: Model, start: Floats, found: Solution) -> Iterator[tuple[Floats, ByFit]]:
     """Each with the stacked fits that want it."""
     layout = model.layout
+    if _theta_levels_off(model) and some(weak := _is_weak(model, found, layout.coefficients)):
+        across = found.params.copy()
+        across[..., -1] = np.where(np.abs(across[..., -1]) < FAR_THETA, END_THETA, 0.0)
+        yield across, weak
     for block in layout.blocks:
         if block.part not in model.family.plateaus or not block.intercept:
             continue
         first = block.positions.start
-        variance = found.inverse.T[first, first] * model.unit
-        if some(weak := negated((variance > 0) & (variance < WEAK**2))):
+        if some(weak := _is_weak(model, found, first)):
             larger = start + np.zeros(found.params.shape)
             larger.T[first] += 1.0  # the part takes more of the rows
             yield larger, weak
@@ -96,6 +111,11 @@ def _other_starts(model: Model, start: Floats, found: Solution) -> Iterator[tupl
             shape = steep[..., layout.coefficients : layout.fixed]
             np.clip(shape, -2.0, 2.0, out=shape)  # off its boundary
             yield steep, skewed
+
+
+def _is_weak(model: Model, found: Solution, position: int) -> ByFit:
+    variance = found.inverse.T[position, position] * model.unit
+    return negated((variance > 0) & (variance < WEAK**2))
 
 
 def _glance(rows: Rows, part: str, basis: Basis) -> Floats:
