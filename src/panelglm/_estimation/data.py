@@ -6,6 +6,7 @@ and the finish are written once.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -79,20 +80,18 @@ class Data(ABC):
 
     def bases(self, parameters: Parameters, recode: bool = True) -> Bases:
         """Without `recode`, each has the user's own columns."""
-        bases = {}
-        for part, intercept, _ in parameters.widths:
-            centred = intercept or self.design.part(part).intercept
-            coded = recode and any_coded(self.design.part(part).columns)
-            recoding, given = None, (scaling_of, part, centred)
-            scaling = None if coded else self.over_rows(*given, merge=merge_scalings)
-            # Of written columns, only one of a wide spread can be a dummy times a date.
-            if scaling is None or (recode and FAR * min(scaling[1].tolist(), default=1.0) < 4):
-                recoding = recoded(self.design, part, centred, self.over_rows)
-            if scaling is None or recoding is not None:
-                bases[part] = self.basis(part, intercept, recoding)
-            else:
-                bases[part] = standard_basis(scaling, intercept)
-        return bases
+        choose = self._recoded_basis if recode else partial(self.basis, recoding=None)
+        return {part: choose(part, intercept) for part, intercept, _ in parameters.widths}
+
+    def _recoded_basis(self, part: str, intercept: bool) -> Basis:
+        matrix = self.design.part(part)
+        find = partial(recoded, self.design, part, intercept or matrix.intercept, self.over_rows)
+        if any_coded(matrix.columns):
+            return self.basis(part, intercept, find())
+        plain = self.basis(part, intercept, None)
+        # Of written columns, only one of a wide spread can be a dummy times a date.
+        wide = FAR * min(plain.scale.tolist(), default=1.0) < 4
+        return self.basis(part, intercept, recoding) if wide and (recoding := find()) else plain
 
     def basis(self, part: str, intercept: bool, recoding: Recoding | None) -> Basis:
         centred = intercept or self.design.part(part).intercept
