@@ -76,3 +76,19 @@ def test_a_cauchit_does_not_depend_on_the_order_of_the_rows(correction):
     for fit in others:
         assert_allclose([*fit.coef, *fit.se], [*first.coef, *first.se], rtol=1e-6)
         assert_allclose(fit.predict().sort_index(), first.predict().sort_index(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("absorbed", "dummies"),
+    [("fe(i) + fe(j)", "factor(i) + factor(j)"), ("fe(i[j])", "factor(i) * j")],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_counts_of_very_unequal_groups_as_in_trade(seed, absorbed, dummies):
+    rng, (i, j) = np.random.default_rng(seed), np.divmod(np.arange(900), 30)
+    sizes, x = 3 * rng.normal(size=(2, 30)), rng.normal(size=900)
+    y = rng.poisson(np.exp(6 + sizes[0, i] + sizes[1, j] - x) * rng.exponential(size=900))
+    ours, theirs = (
+        pg.fit(f"y ~ x + {terms}", {"i": i, "j": j, "x": x, "y": y}, "poisson", vcov="model")
+        for terms in (absorbed, dummies)
+    )
+    assert_allclose([ours.coef["x"], ours.se["x"]], [theirs.coef["x"], theirs.se["x"]], rtol=1e-5)

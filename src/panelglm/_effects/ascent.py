@@ -166,9 +166,11 @@ class JointAscent:
         sums, share = self._pass(self._request(step, self.params + step.params), last, unsure), 1.0
         eta = self.eta
         assert eta is not None
-        noise = 1e-12 * abs(before.value) + 1e-10 * self.unit
+        noise, shrunk = 1e-12 * abs(before.value) + 1e-10 * self.unit, np.inf
         for _ in range(MOST_HALVINGS):
-            wild = self.family.link.unbounded and sums.overshoot > OVERSHOOT
+            # A Poisson pass also matches each group's total, which no shorter step takes back.
+            wild = self.family.link.unbounded and OVERSHOOT < sums.overshoot < shrunk
+            shrunk = 0.9 * sums.overshoot
             # Rounding can hide the gain of a very short step.
             gains = sums.value >= before.value - noise or sums.longest < 1e-7 * self.scale
             if gains and not wild and _is_finite(sums):
