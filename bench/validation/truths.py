@@ -73,13 +73,16 @@ def unevenly_weighted(law: str, tie: str, units: int, waves: int, rng: Generator
     return data | {"truth": np.average(slopes, weights=data["w"])}  # a logit's margin
 
 
-def jittered_weights(units: int, rng: Generator) -> Columns:
-    """Two waves. Heavy units have a steeper slope; one weight a unit gives 1.008 in the limit."""
+def two_kinds(units: int, lost_by: str, differ: bool, rng: Generator) -> Columns:
+    """Two waves. Heavy units may have a steeper slope; all the rows give 1.008 in the limit."""
     unit, x = np.arange(2 * units) // 2, rng.normal(size=2 * units)
     heavy = unit % 4 == 0
-    y = respond("logit", (0.5 + heavy) * x + rng.normal(size=units)[unit], rng)
-    weights = (1 + 4 * heavy) * rng.lognormal(0, 0.1, 2 * units)
-    return {"id": unit, "x": x * 1.008 / SLOPE, "y": y, "w": weights}
+    y = respond("logit", (0.5 + heavy if differ else 1.008) * x + rng.normal(size=units)[unit], rng)
+    chances = {"x": 0.2 + 0.75 * expit(x), "both": 0.9 - 0.6 * heavy * (y == (x > 0))}
+    chance = chances.get(lost_by, 1.0)
+    weights = (1 + 4 * heavy) * rng.lognormal(0, 0.1, 2 * units) / chance
+    data = {"id": unit, "x": x * 1.008 / SLOPE, "y": y, "w": weights}
+    return only(data, rng.random(2 * units) < chance)
 
 
 # Independent rows.

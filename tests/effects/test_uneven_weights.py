@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import brentq
 from scipy.special import expit, ndtr
+from scipy.stats import gmean
 
 import panelglm as pg
 
@@ -72,14 +73,18 @@ def test_jitter_in_the_weights_leaves_the_design_weighted_slope(waves, jitter):
     assert fit.se["x"] < 1.1 * steady.se["x"]
 
 
-@pytest.mark.parametrize("tie", ["linear", "tails", "heavy units", "second wave"])
+@pytest.mark.parametrize("tie", ["linear", "tails", "heavy units", "second wave", "age"])
 def test_a_tie_to_outcome_and_predictor_is_found_beneath_jitter(tie):
     data, rng = survey("independent", 40_000, 2), np.random.default_rng(1)
     heavy = data.id % 4 == 0
     if tie == "second wave":
         data["x"] = data.t * (data.id % 3 == 0)
         data["y"] = 1 * (data.x + rng.logistic(size=len(data)) > 0)
+    if tie == "age":  # which differs far more between units than within them
+        data["x"] = data.t + rng.normal(0, 8, 40_000)[data.id]
+        data["y"] = 1 * (data.t + rng.logistic(size=len(data)) > 0.5)
     chance = {
+        "age": 0.9 - 0.5 * data.y * data.t,
         "linear": np.exp(-0.3 * data.y * (data.x + 3).clip(0)),
         "tails": 0.9 - 0.6 * data.y * (data.x > 1),
         "heavy units": 0.9 - 0.6 * heavy * (data.y == (data.x > 0)),
@@ -88,6 +93,58 @@ def test_a_tie_to_outcome_and_predictor_is_found_beneath_jitter(tie):
     data["w"] = (1 + 4 * heavy) * rng.lognormal(0, 0.1, len(data)) / chance
     fit = binary(data[rng.random(len(data)) < chance])
     assert abs(fit.coef["x"] - 1) < 2.6 * fit.se["x"] < 0.35
+
+
+@pytest.mark.parametrize("formula", [ONE_WAY, TWO_WAY])
+@pytest.mark.parametrize("waves", [2, 3])
+@pytest.mark.parametrize("by", ["t", "x", "y"])
+def test_rows_lost_by_one_column_leave_the_design_weighted_slope(by, waves, formula):
+    """Were units to count by their weights squared, the slope would be a quarter too steep."""
+    rng, data = np.random.default_rng(1), two_kinds(waves, 1e-6, 40_000)
+    data["t"] = data.index % waves
+    chance = 0.4 + 0.55 * expit(2 * (data[by] - data[by].mean()) / data[by].std())
+    sample = data.assign(w=data.w / chance)[rng.random(len(data)) < chance]
+    fit = binary(sample, formula)
+    assert abs(fit.coef["x"] - binary(data, formula).coef["x"]) < 2.6 * fit.se["x"] < 0.12
+
+
+def test_it_is_refused_where_the_slope_depends_on_how_the_weights_are_split():
+    rng, data = np.random.default_rng(1), two_kinds(2, 0.2, 40_000)
+    chance = 0.9 - 0.6 * (data.id % 4 == 0) * (data.y == (data.x > 0))
+    sample = data.assign(w=data.w / chance)[rng.random(len(data)) < chance]
+    with pytest.raises(pg.ModelError, match=r"levels of 'id'.*Give each unit one weight"):
+        binary(sample)
+
+
+@pytest.mark.parametrize("options", [{}, {"vcov": "model"}, {"cluster": ["id", "cell"]}])
+def test_errors_allow_for_fitting_the_tie(options):
+    """Without that they are a tenth too small here."""
+    panels = (survey("independent", 1500, 2, seed=seed) for seed in range(150))
+    fits = [binary(own.assign(cell=own.index // 3), **options) for own in panels]
+    slopes, errors = np.array([(fit.coef["x"], fit.se["x"]) for fit in fits]).T
+    assert_allclose(errors.mean(), slopes.std(), rtol=0.08)
+
+
+def test_errors_allow_for_each_units_say_in_the_slope():
+    data = survey("independent", 80, 2).assign(w=lambda own: np.exp(own.x / 2))
+    fit = binary(data, vcov="model")
+    mixed = data[data.groupby("id").y.transform("sum") == 1].sort_values(["y", "id"])
+    lost, won = mixed.x.to_numpy().reshape(2, -1)
+    weights, chances = np.exp((won + lost) / 4), expit(fit.coef["x"] * (won - lost))
+    information = weights * chances * (1 - chances) * (won - lost) ** 2
+    moves = weights * (1 - chances) * (won - lost) / (information.sum() - information)
+    assert_allclose(fit.se["x"], np.linalg.norm(moves), rtol=1e-6)
+
+
+@pytest.mark.parametrize("formula", [ONE_WAY, TWO_WAY])
+@pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
+def test_columns_without_a_finite_slope_leave_the_others(formula):
+    data = survey("by both", 2000, 4)
+    data = data.assign(group=data.id % 3 / 7, rare=data.y * (data.index % 400 == 0))
+    fit, plain = binary(data, formula + " + group + rare"), binary(data, formula)
+    assert np.isnan(fit.coef["group"])
+    assert fit.coef["rare"] == np.inf
+    assert_allclose(fit.tidy().loc["x", ["estimate", "se"]], [plain.coef["x"], plain.se["x"]], 0.03)
 
 
 def test_a_tie_without_a_trend_is_found():
@@ -118,11 +175,11 @@ def test_complete_separation_is_reported_as_it_is_without_weights(formula, optio
 
 
 def test_the_slope_solves_the_weighted_pairs_equation():
-    """Every unit has the same weights in some order, so none counts for more than another."""
+    """These weights have no tie, so a unit's own is their geometric mean."""
     data = survey("independent", 60, 4)
-    data["w"] = 1.0 + (data.t + data.id) % 4
+    data["w"] = (1.0 + data.id % 4) * np.exp(data.x / 2)
     pairs = [
-        (won.w * lost.w, won.x - lost.x)
+        (won.w * lost.w / gmean(rows.w), won.x - lost.x)
         for _, rows in data.groupby("id")
         for won, lost in product(rows.itertuples(), repeat=2)
         if won.y > lost.y

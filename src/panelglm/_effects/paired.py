@@ -1,66 +1,50 @@
 """The logit under fe() with sampling weights that vary within units, free of bias at any length."""
 
-from functools import cached_property
-from typing import Any, Self
+from functools import partial
 
 import numpy as np
+from scipy.special import ndtri
 
-from panelglm._design import Design, Floats, Grouping
-from panelglm._effects.conditioned import RowMoments, unit_of
+from panelglm._design import Design, Floats
+from panelglm._effects.ascent import limited_inverse
+from panelglm._effects.conditioned import unit_of
 from panelglm._effects.conditioned_estimators import Conditioned
-from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
-from panelglm._effects.lengths import estimated_effects
-from panelglm._effects.pairs import Pairs, WeightSpread
+from panelglm._effects.paired_likelihood import Errors, PairedLikelihood
 from panelglm._effects.refined import FOR_OTHER_FACTORS
-from panelglm._effects.score_bias import fitted_weights
+from panelglm._effects.weight_ties import Tie
+from panelglm._errors import ModelError
+from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Effects, Found
-from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
-from panelglm._estimation.score_sums import by_code, cells_of, count_informative
+from panelglm._estimation.score_sums import cells_of
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family
+from panelglm._kernels import CONVERGED
 
 MOST_MISSED = 1.3  # in `_holds`; simulations then leave up to half a standard error of bias
+MOST_BIAS = 0.5  # standard errors, that `_check_tie` lets pass
+FALSE_REFUSALS = 1e-4  # heavy tails make them several times as many
 
 
-class PairedLikelihood(SeveralFactorsConditioned):
-    short = False
-
-    @cached_property
-    def spread(self) -> WeightSpread:
-        return WeightSpread.of(lambda sums, *more: sums(self.rows, *more), len(self.columns))
-
-    def under(self, spread: WeightSpread) -> Self:
-        """That of all the data, of which these rows may be a partition."""
-        other = self.fork()
-        other.spread = spread
-        return other
-
-    @cached_property
-    def trials(self) -> Any:
-        return Pairs(self.rows, fitted_weights(self) > 0, self.spread)
-
-    def _summit_at(self, params: Floats) -> Summit:
-        if len(self.rows.design.absorbed) > 1:
-            return super()._summit_at(params)
-        at = self.moments(Likelihood.predictors(self, params)[0])
-        x = self.left(self.standardised(), at.weights)
-        return Summit(params, at, self.columns_left(x, at.weights))
-
-    def _bias(self, at: RowMoments) -> Floats:
-        others = (own for own in self.rows.design.absorbed if own is not self.trials.unit)
-        count = sum(count_informative(self, own) * estimated_effects(self, own) for own in others)
-        return self.trials.bias_of_intercepts(at, count)
-
-    def scores(self, params: Floats, settings: Settings) -> tuple[Any, Grouping | None]:
-        summit = self._summit_at(params)
-        return summit.columns.scores(self.trials.unfitted(summit.at)), None
-
-    def unit_products(self, params: Floats) -> Floats:
-        unit, summit = unit_of(self.rows.design), self._summit_at(params)
-        scores = summit.columns.scores(self.trials.unfitted(summit.at))
-        scores = by_code(scores, unit.codes, unit.count)[:]
-        return np.asarray(scores.T @ scores)
+def _check_tie(found: Found) -> None:
+    """Against the estimates that hold under a tie of any form, but lean to the heavy units."""
+    model, params, errors = found.model, found.solution.params, found.model.settings.pairs
+    left, gradient, information = model.total("both_gradients", params, merge=add_each)
+    inverse = limited_inverse(information, found.separation and found.separation.flat)
+    variances, of_changes, reach = model.total("doubts", params, errors, inverse)
+    change = np.abs(inverse @ gradient - errors.inverse @ left)
+    excess = change + ndtri(FALSE_REFUSALS / (2 * len(params))) * np.sqrt(of_changes)
+    material = np.minimum(change, reach) > MOST_BIAS * np.sqrt(variances)
+    # Beyond the tie's reach it is the heavy units' slopes that differ, as weights are meant for.
+    if (material & (excess > 0) & (excess < reach)).any():
+        raise ModelError(
+            f"The sampling weights vary within the levels of {unit_of(model.design).name!r}, and "
+            "go with the outcome and the predictors together. The slopes here depend on how much "
+            "of a row's weight is its unit's, which the data do not tell. Give each unit one "
+            "weight, such as its longitudinal one; bias_correction=False gives the biased "
+            "estimates."
+        )
 
 
 class Paired(Conditioned):
@@ -70,8 +54,17 @@ class Paired(Conditioned):
         return PairedLikelihood
 
     def search(self, model: Model) -> Found:
-        spread = WeightSpread.of(model.data.over_rows, len(model.design.main.names))
-        return super().search(model.with_likelihood("under", spread))
+        total, columns = partial(model.total, "over_trials"), len(model.design.main.names)
+        tie = Tie.found(total, columns)
+        found = super().search(model.with_likelihood("under", tie))
+        model, solution = found.model, found.solution
+        if not isinstance(model.effects, Paired):  # the other factors have too many levels
+            return found
+        errors = Errors(solution.inverse, model.total("loadings", solution.params))
+        found = found._replace(model=model.evaluated(pairs=errors))
+        if tie.unfitted and columns and solution.status == CONVERGED:
+            _check_tie(found)
+        return found
 
     def _holds(self, design: Design, trials: float, others: float) -> bool:
         """The units' own scores show little of the bias where a few movers fix each level."""
@@ -87,7 +80,8 @@ class Paired(Conditioned):
 
     def covariance(self, model: Model, solution: Solution) -> Floats:
         """The pairs share their rows, so the variance comes from the units."""
-        return solution.inverse @ model.total("unit_products", solution.params) @ solution.inverse
+        errors = model.settings.pairs._replace(inverse=solution.inverse)
+        return model.total("covariance", solution.params, errors)
 
     def method(self, model: Model) -> str:
         unit = unit_of(model.design).name

@@ -4,36 +4,23 @@ Which row of a pair succeeded does not depend on their unit's intercept, and the
 weights says how many such pairs they stand for. docs/derivations.md has the mathematics.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import reduce
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from panelglm._design import Floats, Grouping, Ints, Mask
-from panelglm._effects.conditioned import (
-    Left,
-    RowMoments,
-    counted_trials,
-    partial_trials,
-    unit_of,
-    within_scale,
-)
+from panelglm._effects.conditioned import Left, RowMoments, partial_trials, unit_of, within_scale
+from panelglm._effects.weight_ties import Tie
+from panelglm._effects.weighted_trials import WeightedTrials
 from panelglm._estimation.score_sums import cells_of
 from panelglm._families.base import MOST_LEVERAGE, level_sums
 from panelglm._families.binary import LOGISTIC
 from panelglm._kernels import OBSERVED, core
 from panelglm._rows import ByFit, Rows
 
-Total = Callable[..., Floats]  # of function(rows, *arguments), over the partitions
-
 MOST_PAIRS, MOST_A_ROW = 5_000_000, 16  # the second admits any number of units of 64 rows
-MOST_BIAS = 0.5  # standard errors, were all that `_tied_share` finds due to outcomes
-MOST_COLUMNS = 100  # that `_tied_share` writes out
-UNSEEN = 30  # times what the columns explain: a tie may hold only in some units
-SWEEPS = 6  # over several factors; a rough projection is enough to see a tie
-BANDS = np.linspace(-2, 2, 9)  # their edges, in standard deviations
 
 
 def can_pair(rows: Rows) -> ByFit:
@@ -54,134 +41,6 @@ def _paired(unit: Grouping, successes: Ints, failures: Ints) -> tuple[Ints, Ints
     return successes.repeat(partners), failures[places]
 
 
-def _log_weights(rows: Rows) -> tuple[Floats, Floats, Floats]:
-    """Of each row's trials; and by unit, their number and their sum."""
-    unit, (trials, each) = unit_of(rows.design), counted_trials(rows)
-    assert each is not None
-    counts = (each > 0) * (1.0 if trials is None else trials.round())
-    logs = np.log(np.where(each > 0, each, 1.0))
-    sums: Any = [np.bincount(unit.codes, own, unit.count) for own in (counts, counts * logs)]
-    return logs, sums[0], sums[1]
-
-
-def _outcomes(rows: Rows) -> tuple[Floats, Mask]:
-    """Each row's successes and failures; and the units that have both."""
-    unit, (trials, each) = unit_of(rows.design), counted_trials(rows)
-    assert each is not None
-    counts = (each > 0) * (1.0 if trials is None else trials) * np.array([rows.y, 1 - rows.y])
-    return counts, np.all([np.bincount(unit.codes, own, unit.count) > 0 for own in counts], 0)
-
-
-def _less_levels(rows: Rows, used: Floats) -> Iterator[Floats]:
-    """The columns less their means by the other factors' levels, which would hide the rest."""
-    others = [own for own in rows.design.absorbed if own is not unit_of(rows.design)]
-    for column in map(np.asarray, rows.design.main.columns):
-        for own in others * (SWEEPS if len(others) > 1 else 1):
-            means = level_sums(own, used * column) / level_sums(own, used)
-            column = column - means[own.codes]
-        yield column
-
-
-def _gaps(rows: Rows, centre: float) -> tuple[Floats, Floats]:
-    """By unit: its weight; and each column's means over its successes and failures, then the gap.
-
-    The gap is that between the two means of the log weights, which is free of the unit's own.
-    """
-    unit, (counts, mixed), logs = unit_of(rows.design), _outcomes(rows), _log_weights(rows)[0]
-    sizes = [np.bincount(unit.codes, own, unit.count)[mixed] for own in counts]
-    *means, won, lost = (
-        np.bincount(unit.codes, own * column, unit.count)[mixed] / size
-        for column in chain(_less_levels(rows, counts.sum(axis=0)), [logs])
-        for own, size in zip(counts, sizes, strict=True)
-    )
-    return np.exp((won + lost) / 2 - centre), np.column_stack([*means, won - lost])
-
-
-def _gap_sums(rows: Rows, centre: float) -> Floats:
-    weights, table = _gaps(rows, centre)
-    return np.r_[weights.sum(), weights @ weights, weights @ table]
-
-
-def _gap_products(rows: Rows, centre: float, means: Floats) -> Floats:
-    weights, table = _gaps(rows, centre)
-    table -= means
-    return np.asarray(table.T * weights @ table)
-
-
-def _gap_bands(rows: Rows, centre: float, means: Floats, sds: Floats) -> Floats:
-    """The weights and the weighted gaps, by column and band."""
-    weights, table = _gaps(rows, centre)
-    *columns, gaps = ((table - means) / sds).T
-    bands, sums = BANDS.searchsorted(columns), (weights, weights * gaps)
-    return np.array([[np.bincount(b, own, len(BANDS) + 1) for b in bands] for own in sums])
-
-
-def _tied_share(total: Total, centre: float, columns: int) -> float:
-    """Of the log weights' variance within units, what may go with outcomes and predictors.
-
-    It shows in the gaps: along a line in all the columns, or between the bands of any one.
-    """
-    if not 0 < columns <= MOST_COLUMNS:
-        return 1.0
-    sums = total(_gap_sums, centre)
-    count = sums[0] ** 2 / max(sums[1], 1e-300)  # of evenly weighted units that would tell as much
-    if count < 10 * (columns + 1):  # too few to show a tie
-        return 1.0
-    means = sums[2:] / sums[0]
-    covariances = total(_gap_products, centre, means) / sums[0]
-    sds = np.sqrt(covariances.diagonal()) + 1e-150
-    correlations = covariances / np.outer(sds, sds)
-    values, vectors = np.linalg.eigh(correlations[:-1, :-1])
-    kept = values > 1e-10
-    line = np.sum((correlations[-1, :-1] @ vectors[:, kept]) ** 2 / values[kept])
-    shares, gaps = total(_gap_bands, centre, means, sds) / sums[0]
-    banded = np.sum(gaps**2 / shares.clip(1e-300), 1).max()
-    excess = max(
-        explained - (df + margin * np.sqrt(2 * df)) / count  # less what chance may explain
-        for explained, df, margin in [(line, kept.sum(), 3), (banded, len(BANDS), 6)]
-    )
-    return float(np.clip(UNSEEN * excess, 1 / count, 1))
-
-
-def _weight_sums(rows: Rows) -> Floats:
-    (logs, sizes, totals), unit = _log_weights(rows), unit_of(rows.design)
-    means, trials = totals / sizes.clip(1), 1.0 if rows.trials is None else rows.trials.round()
-    within = np.sum(trials * (logs - means[unit.codes]) ** 2)
-    twos = np.sum(2 / sizes[_outcomes(rows)[1]])  # a pair has less say in a longer unit's mean
-    return np.array([sizes.sum(), (sizes > 0).sum(), twos, totals.sum(), means @ totals, within])
-
-
-class WeightSpread(NamedTuple):
-    """Of the log weights in all the data."""
-
-    centre: float
-    between: float  # the variances
-    within: float
-    own_share: float  # how far a unit's weight is taken from all its trials, the pair's included
-
-    @classmethod
-    def of(cls, total: Total, columns: int) -> "WeightSpread":
-        trials, units, twos, logs, of_means, squares = total(_weight_sums)
-        centre, within = logs / trials, squares / max(trials - units, 1) + 1e-300
-        between = max((of_means + squares) / trials - centre**2 - within, 0.0)
-        tied = within * _tied_share(total, centre, columns)
-        harmless = MOST_BIAS / np.sqrt(max(twos, 1) * tied / 2)
-        return cls(centre, between, within, min(between / (between + tied / 2), harmless))
-
-    def unit_weights(self, rows: Rows, won: Ints, lost: Ints) -> Floats:
-        """For each pair, its unit's sum of weights as the unit's trials predict it.
-
-        The pair's own bias the slopes where a row's outcome and predictors move its weight. The
-        others alone predict too little, so that heavy units count for more than their weights.
-        """
-        logs, sizes, totals = _log_weights(rows)
-        owners, own = unit_of(rows.design).codes[won], logs[won] + logs[lost] - 2 * self.centre
-        others, rest = sizes[owners] - 2, (totals - sizes * self.centre)[owners] - own
-        predicted = self.between * rest / (self.between * others.clip(1) + self.within)
-        predicted += self.own_share * ((own + rest) / sizes[owners] - predicted)
-        return np.asarray(sizes[owners] * np.exp(self.centre + predicted))
-
-
 class OtherFactor(NamedTuple):
     levels: Grouping
     across: Mask  # the pairs that have two of its levels; the rest is by row
@@ -196,16 +55,32 @@ class OtherFactor(NamedTuple):
 
 
 class Pairs:
-    """Their composite likelihood as a function of each row's predictor, as `Trials` has its own."""
+    """Their composite likelihood as a function of each row's predictor, as `Trials` has its own.
 
-    def __init__(self, rows: Rows, kept: Mask, spread: WeightSpread) -> None:
+    Each is divided by its unit's weight, which must not depend on which of the two succeeded. So
+    that is taken less the `fitted` tie, or else from the unit's other trials.
+    """
+
+    def __init__(self, trials: WeightedTrials, kept: Mask, tie: Tie, fitted: bool) -> None:
+        self.rows = rows = trials.rows
         assert rows.weights is not None
-        self.rows, self.unit, self.size = rows, unit_of(rows.design), len(rows.y)
+        self.unit, self.size = trials.unit, len(rows.y)
         self.won, self.lost = _paired(
             self.unit, np.flatnonzero(kept & (rows.y > 0)), np.flatnonzero(kept & (rows.y < 1))
         )
         products = (rows.weights * rows.y)[self.won] * (rows.weights * (1 - rows.y))[self.lost]
-        self.weights = products / spread.unit_weights(rows, self.won, self.lost)
+        self.owners = self.unit.codes[self.won]
+        if fitted:
+            logs = (trials.mean_logs - tie.by_unit(trials))[self.owners]
+        else:
+            logs = tie.centre + self._others_logs(trials, tie.centre)
+        self.weights = products / (trials.sizes[self.owners] * np.exp(logs))
+
+    def _others_logs(self, trials: WeightedTrials, centre: float) -> Floats:
+        """Their mean, from the centre. A unit without others counts by its weight squared."""
+        sizes, logs = trials.sizes[self.owners], trials.logs - centre
+        sums = sizes * (trials.mean_logs[self.owners] - centre)
+        return np.asarray((sums - logs[self.won] - logs[self.lost]) / (sizes - 2).clip(1))
 
     def _differences(self, values: Floats) -> Floats:
         return core.taken(values, self.won) - core.taken(values, self.lost)
@@ -250,6 +125,11 @@ class Pairs:
         """The residuals, as if each unit had had no say in the other factors' intercepts."""
         shares = (own.left for own in self._other_factors(self._derivatives(at.eta)[2]))
         return reduce(np.divide, shares, at.residuals)
+
+    def curvatures_along(self, eta: Floats, moves: Floats) -> Floats:
+        """By unit, for these moves of its rows' predictors."""
+        bends = self._derivatives(eta)[2] * self._differences(moves) ** 2
+        return np.asarray(np.bincount(self.owners, -bends, self.unit.count))
 
     def bias_of_intercepts(self, at: RowMoments, identified: float) -> Floats:
         """In each row's slope, from estimating so many effects of the other factors.

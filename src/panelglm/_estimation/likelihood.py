@@ -72,6 +72,7 @@ class Settings(NamedTuple):
     large: bool = False  # all the data, of which these rows may be a partition
     jeffreys: JeffreysPenalty | None = None
     equations: Any = None  # that the estimates solve in the score's place, and which give `scores`
+    pairs: Any = None  # what the scores of weighted pairs need of all the data
 
 
 class Likelihood(ABC):

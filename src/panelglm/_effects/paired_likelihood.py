@@ -1,0 +1,129 @@
+"""The composite likelihood of weighted pairs under fe(), and the scores for its errors."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from panelglm._design import Floats, Grouping
+from panelglm._effects.conditioned import RowMoments
+from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
+from panelglm._effects.lengths import estimated_effects
+from panelglm._effects.pairs import Pairs
+from panelglm._effects.score_bias import fitted_weights
+from panelglm._effects.weight_ties import Tie
+from panelglm._effects.weighted_trials import WeightedTrials
+from panelglm._estimation.likelihood import Likelihood, Settings
+from panelglm._estimation.score_sums import by_code, count_informative, grouping_named, runs_of
+from panelglm._families.base import MOST_LEVERAGE
+from panelglm._kernels import GRADIENT
+
+
+class Errors(NamedTuple):
+    """What the scores of a partition need of all the data."""
+
+    inverse: Floats  # of the information
+    loadings: Floats  # the tie's
+
+
+class PairedLikelihood(SeveralFactorsConditioned):
+    short, fitted = False, True
+
+    @cached_property
+    def weighted(self) -> WeightedTrials:
+        return WeightedTrials(self.rows)
+
+    def over_trials(self, function: Callable[..., Floats], *arguments: Any) -> Floats:
+        return function(self.weighted, *arguments)
+
+    @cached_property
+    def tie(self) -> Tie:
+        return Tie.found(self.over_trials, len(self.columns))
+
+    def under(self, tie: Tie, fitted: bool = True) -> Self:
+        """That of all the data, of which these rows may be a partition; see `Pairs`."""
+        other = self.fork()
+        other.tie, other.fitted, other.summit = tie, fitted, None
+        vars(other).pop("trials", None)
+        return other
+
+    @cached_property
+    def trials(self) -> Any:
+        return Pairs(self.weighted, fitted_weights(self) > 0, self.tie, self.fitted)
+
+    def _summit_at(self, params: Floats) -> Summit:
+        if len(self.rows.design.absorbed) > 1:
+            return super()._summit_at(params)
+        if self.summit is None or not np.array_equal(self.summit.params, params):
+            at = self.moments(Likelihood.predictors(self, params)[0])
+            x = self.left(self.standardised(), at.weights)
+            self.summit = Summit(params.copy(), at, self.columns_left(x, at.weights))
+        return self.summit
+
+    def evaluate(self, params: Floats, order: int = GRADIENT) -> tuple[float, Floats, Floats]:
+        if self.summit is None or len(self.rows.design.absorbed) > 1:
+            return super().evaluate(params)
+        # The pairs take differences within units, so it does not matter how columns are centred.
+        return self.trials.evaluate(Likelihood.predictors(self, params)[0], self.summit.columns)
+
+    def _bias(self, at: RowMoments) -> Floats:
+        others = (own for own in self.rows.design.absorbed if own is not self.trials.unit)
+        count = sum(count_informative(self, own) * estimated_effects(self, own) for own in others)
+        return self.trials.bias_of_intercepts(at, count)
+
+    def _by_unit(self, summit: Summit, residuals: Floats) -> Floats:
+        unit = self.trials.unit
+        return np.asarray(by_code(summit.columns.scores(residuals), unit.codes, unit.count)[:])
+
+    def _left_out(self, summit: Summit, inverse: Floats) -> Floats:
+        """The residuals, as if each unit had had no say in the estimates."""
+        residuals, codes = self.trials.unfitted(summit.at), self.trials.unit.codes
+        pulls = (scores := self._by_unit(summit, residuals)) @ inverse
+        x = summit.columns.scores(np.ones(len(codes)))
+        moves = np.hstack([np.einsum("rj,rj->r", x[run], pulls[codes[run]]) for run in runs_of(x)])
+        sizes = np.einsum("uj,uj->u", scores, pulls).clip(1e-300)
+        leverages = self.trials.curvatures_along(summit.at.eta, moves) / sizes
+        return np.asarray(residuals / (1 - leverages.clip(0, MOST_LEVERAGE))[codes])
+
+    def loadings(self, params: Floats) -> Floats:
+        summit = self._summit_at(params)
+        return self.tie.loadings(self.weighted, self._by_unit(summit, summit.at.residuals))
+
+    def scores(self, params: Floats, settings: Settings) -> tuple[Any, Grouping | None]:
+        summit, (inverse, loadings) = self._summit_at(params), settings.pairs
+        scores = summit.columns.scores(self._left_out(summit, inverse))
+        if isinstance(scores, np.ndarray):  # those of codes are too many to write out by row
+            self.tie.add_errors(self.weighted, loadings, scores, np.arange(len(scores)))
+        return scores, None
+
+    def unit_scores_at(self, params: Floats, errors: Errors) -> Floats:
+        summit = self._summit_at(params)
+        scores = self._by_unit(summit, self._left_out(summit, errors.inverse))
+        if self.fitted:
+            self.tie.add_errors(self.weighted, errors.loadings, scores, self.trials.unit.codes)
+        return scores
+
+    def scores_within(
+        self, params: Floats, settings: Settings, clusters: set[str]
+    ) -> tuple[Any, Grouping | None]:
+        design, unit = self.rows.design, self.trials.unit
+        if clusters and all(unit.lies_within(grouping_named(design, own)) for own in clusters):
+            return self.unit_scores_at(params, settings.pairs), unit
+        return self.scores(params, settings)
+
+    def covariance(self, params: Floats, errors: Errors) -> Floats:
+        influences = self.unit_scores_at(params, errors) @ errors.inverse
+        return influences.T @ influences
+
+    def both_gradients(self, params: Floats) -> tuple[Floats, ...]:
+        """Its own; and that without the fitted tie, with its information."""
+        return self.evaluate(params)[1], *self.under(self.tie, False).evaluate(params)[1:]
+
+    def doubts(self, params: Floats, errors: Errors, other_inverse: Floats) -> Floats:
+        """Of each param: its variance, that of its change without the fit, and a tie's reach."""
+        own = self.unit_scores_at(params, errors) @ errors.inverse
+        other, errors = self.under(self.tie, False), errors._replace(inverse=other_inverse)
+        changes = other.unit_scores_at(params, errors) @ other_inverse - own
+        reach = np.sqrt(self.tie.unfitted / self.weighted.sizes.clip(1)) @ np.abs(own)
+        return np.array([np.sum(own**2, 0), np.sum(changes**2, 0), reach])

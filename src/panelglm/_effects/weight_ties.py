@@ -1,0 +1,180 @@
+"""How a row's sampling weight goes with its outcome and its predictors together.
+
+Only such a tie changes a unit's mean weight when two of its outcomes are swapped. It is found by
+regressing the log weights within units; docs/derivations.md has the mathematics.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri, ndtri
+
+from panelglm._design import Floats, Ints
+from panelglm._effects.weighted_trials import Block, WeightedTrials
+
+Total = Callable[..., Floats]  # of function(weighted trials, *arguments), over the partitions
+
+MOST_COLUMNS = 1000  # that are searched
+MOST_CURVES = 30  # knots over all the columns; and products of two
+WIDER = 1.5  # the knots are the quantiles of a normal with this standard deviation
+FARTHEST = 4.0  # standard deviations, beyond which a column moves the tie no more
+BY_CHANCE = 1e-3  # that a tie shows where there is none
+UNFITTED = 4  # times the variance that the terms show
+RIDGE = 0.1  # as if the terms were known to explain at most the whole variance
+
+
+def _log_sums(trials: WeightedTrials) -> Floats:
+    return np.array([trials.sizes @ trials.mean_logs, trials.sizes.sum()])
+
+
+def _worth(trials: WeightedTrials, centre: float) -> Floats:
+    """By unit. It counts in the regression about as in the slopes."""
+    return np.exp(trials.mean_logs - centre)
+
+
+def _lines(block: Block) -> Floats:
+    """The columns, and then the same within units."""
+    x = block.columns[:MOST_COLUMNS]
+    return np.vstack([x, block.within(x)])
+
+
+def _sums(trials: WeightedTrials, centre: float, columns: int) -> Floats:
+    worth, df, sums = _worth(trials, centre), (trials.sizes - 1).clip(0), np.zeros(2 * columns + 1)
+    for block in trials.blocks(len(sums)):
+        sums += np.vstack([_lines(block), block.outcomes]) @ (block.counts * worth[block.units])
+    return np.array([worth @ df, worth**2 @ df, worth @ trials.sizes, *sums])
+
+
+def _products(trials: WeightedTrials, centre: float, means: Floats) -> Floats:
+    worth, total = _worth(trials, centre), np.zeros((len(means), len(means)))
+    for block in trials.blocks(len(means)):
+        table = np.vstack([_lines(block), block.outcomes]) - means[:, None]
+        table *= np.sqrt(block.counts * worth[block.units])
+        total += table @ table.T
+    return total
+
+
+class Terms(NamedTuple):
+    """Of the regression: functions of the columns, alone and times the outcome's surprise."""
+
+    means: Floats  # of the `_lines`, and then the outcome's
+    scales: Floats
+    slopes: Floats  # of the outcome's chance
+    knots: Floats  # in each column
+
+    @property
+    def columns(self) -> int:
+        return len(self.scales) // 2
+
+    @property
+    def pairs(self) -> tuple[np.ndarray, ...]:
+        few = self.columns * (self.columns - 1) // 2 <= MOST_CURVES
+        return np.triu_indices(self.columns * few, 1)
+
+    @property
+    def untied(self) -> int:
+        """How many come first, and have the columns alone or the outcome alone."""
+        return self.columns * (2 + len(self.knots)) + len(self.pairs[0]) + 1
+
+    @property
+    def size(self) -> int:
+        return 2 * self.untied - 1
+
+    def of(self, block: Block) -> Floats:
+        lines = (_lines(block) - self.means[:-1, None]) * self.scales[:, None]
+        x, pairs = lines.clip(-FARTHEST, FARTHEST, lines)[: self.columns], self.pairs
+        bends, ends = (np.abs(x - knot) for knot in self.knots), x.clip(-0.7, 0.7) / 0.7
+        alone = np.vstack([lines, *bends, ends[pairs[0]] * ends[pairs[1]]])
+        # The outcome itself would stand in for any function of the columns that these lack.
+        surprise = block.outcomes - (self.means[-1] + self.slopes @ lines).clip(0, 1)
+        return np.vstack([alone, surprise, alone * surprise])
+
+
+def _products_within(trials: WeightedTrials, centre: float, terms: Terms) -> Floats:
+    """Of the terms and then the log weights."""
+    worth, total = _worth(trials, centre), np.zeros((terms.size + 1,) * 2)
+    for block in trials.blocks(terms.size):
+        table = block.within(np.vstack([terms.of(block), block.logs]))
+        table *= np.sqrt(block.counts * worth[block.units])
+        total += table @ table.T
+    return total
+
+
+def _inverse(products: Floats, ridge: float = 0.0) -> Floats:
+    """In the directions that the terms span."""
+    values, axes = np.linalg.eigh(products)
+    kept = values > 1e-9 * values.max(initial=0)
+    return np.asarray(axes[:, kept] / (values[kept] + ridge) @ axes[:, kept].T)
+
+
+def _explained(products: Floats, count: int) -> tuple[float, int]:
+    """Of the last column's squares, by so many of the first; and their rank."""
+    own, along = products[:count, :count], products[-1, :count]
+    inverse = _inverse(own)
+    return float(along @ inverse @ along), round(np.sum(inverse * own))
+
+
+def _terms(total: Total, centre: float, means: Floats, weight: float, count: float) -> Terms:
+    covariances = total(_products, centre, means) / weight
+    scales = 1 / np.sqrt(covariances.diagonal()[:-1] + 1e-300)
+    inverse = _inverse(covariances[:-1, :-1] * scales * scales[:, None], 1e-3)
+    knots = min(int(count**0.25), 2 * MOST_CURVES // max(len(scales), 1))
+    places = WIDER * ndtri(np.arange(1, knots + 1) / (knots + 1))
+    return Terms(means, scales, inverse @ (covariances[-1, :-1] * scales), places)
+
+
+class Tie(NamedTuple):
+    """In all the data."""
+
+    centre: float  # of the log weights
+    unfitted: float  # their variance within units that a tie of another form may have
+    terms: Terms
+    coefficients: Floats
+    inverse: Floats  # of the terms' products
+
+    @classmethod
+    def found(cls, total: Total, columns: int) -> "Tie":
+        centre, searched = np.divide(*total(_log_sums)), min(columns, MOST_COLUMNS)
+        df, squares, weight, *sums = total(_sums, centre, searched)
+        count = df**2 / squares  # so many evenly weighted differences would tell as much
+        terms = _terms(total, centre, np.divide(sums, weight), weight, count)
+        products = total(_products_within, centre, terms) / df
+        (apart, fewer), (whole, rank) = (
+            _explained(products, own) for own in (terms.untied, terms.size)
+        )
+        left = variance = products[-1, -1] + 1e-300
+        if count > 2 * rank:
+            left = min(max(variance - whole, 0) / (1 - rank / count), variance)
+        shown = whole - apart - left * chdtri(max(rank - fewer, 1), BY_CHANCE) / count
+        unfitted = left if searched < columns else np.clip(UNFITTED * shown, 0, left)
+        inverse = _inverse(products[:-1, :-1], RIDGE * rank / count * left / variance)
+        return cls(centre, unfitted, terms, inverse @ products[-1, :-1], inverse / df)
+
+    def by_unit(self, trials: WeightedTrials) -> Floats:
+        """What it adds to each unit's mean log weight."""
+        added, first = np.empty(len(trials.units)), self.terms.untied
+        for block in trials.blocks(self.terms.size):
+            added[block.entries] = self.coefficients[first:] @ self.terms.of(block)[first:]
+        return trials.by_unit(added)
+
+    def loadings(self, trials: WeightedTrials, scores: Floats) -> Floats:
+        """How the regression's own scores move the sum of these, which are by unit."""
+        first, count = self.terms.untied, self.terms.size
+        slopes = np.zeros((count - first, scores.shape[1]))
+        for block in trials.blocks(count):
+            slopes += self.terms.of(block)[first:] * block.shares @ scores[block.units]
+        return self.inverse[:, first:] @ slopes
+
+    def add_errors(self, trials: WeightedTrials, loadings: Floats, to: Floats, codes: Ints) -> None:
+        """To some scores, what each row adds through the coefficients. Rows have those `codes`."""
+        worth, combinations = (
+            _worth(trials, self.centre),
+            np.vstack([loadings.T, self.coefficients]),
+        )
+        for block in trials.blocks(self.terms.size):
+            table = combinations @ self.terms.of(block)
+            table[-1] = block.logs - table[-1]
+            table = block.within(table)
+            residuals = table[-1] * block.counts * worth[block.units]
+            np.add.at(to, codes[trials.owners[block.entries]], (table[:-1] * residuals).T)
