@@ -23,7 +23,6 @@ from panelglm._estimation.likelihood import Settings, Squares, family_by_row
 from panelglm._estimation.score_sums import grouping_named
 from panelglm._estimation.solve import Collinear, run_side_by_side
 from panelglm._families.base import STILL, level_sums
-from panelglm._families.links import LOG
 from panelglm._kernels import CONVERGED, EXPECTED, core
 from panelglm._rows import ByFit, Target
 
@@ -63,7 +62,7 @@ class AbsorbedLikelihood(AbsorbedLevels):
             overall = overall.repeat(np.diff(groups.firsts))
         means = self.family.inside_range(totals / np.where(self.live, weight, 1.0), overall)
         starts = np.array(self.family.link.near(means))
-        if fixed is not None and self.family.link is LOG and self.family.variance_kernel == "MU":
+        if fixed is not None and self.family.matches_totals:
             # A Poisson pass matches each group's total, which no shorter step could take back.
             highest = np.where(self.live, groups.summarise(fixed, self.peeled)[2], 0.0)
             means = np.exp((fixed - highest[groups.grouping.codes]).clip(max=0))
