@@ -12,7 +12,7 @@ from panelglm._effects.dynamic import Dynamic, lag_columns
 from panelglm._effects.long_dynamic import LongDynamic, has_long_correction
 from panelglm._effects.paired import Paired
 from panelglm._effects.pairs import can_pair
-from panelglm._effects.refined import Refined, Stepped
+from panelglm._effects.refined import Refined, Rooted, Stepped
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Effects
 from panelglm._estimation.lagged import biases_lags, linking_effects
@@ -27,6 +27,7 @@ ESTIMATORS = (
     Paired,
     Corrected,
     Refined,
+    Rooted,
     Adjusted,
     AdjustedScore,
     Dynamic,

@@ -1,7 +1,8 @@
 """The default for a binary model under fe() that cannot be conditioned.
 
 An analytic step leaves a bias that more units do not shrink. Where it could show, the slopes go on
-to the root of the residuals from the units' totals, or the fit is refused.
+to the root of the residuals from the units' totals, or the fit is refused. Where steep slopes make
+the step overshoot and there are no totals, they go to the root of the score less its bias.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from panelglm._design import MAIN, Floats, Grouping, copied
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.by_totals import LONGEST, ByTotals, has_totals, other_effects
 from panelglm._effects.conditioned import unit_of
-from panelglm._effects.corrections import Corrected, moved, square_of_slopes, stepped
+from panelglm._effects.corrections import Corrected, moved, stepped
 from panelglm._effects.intercepts import PERFECT, is_perfect
 from panelglm._effects.lengths import Lengths
 from panelglm._effects.projection import effects_in
+from panelglm._effects.steep import Step, score_root, trial_weight
 from panelglm._errors import ModelError
 from panelglm._estimation.data import Data, InMemory
 from panelglm._estimation.effects import Effects, Found
@@ -49,28 +51,6 @@ def _doubt(lengths: Lengths, dispersion: ByFit, but_units: bool = False) -> ByFi
     return lengths.second_order(but_units) * scale
 
 
-class Overshoot(NamedTuple):
-    """The marks of an analytic step that goes too far.
-
-    Steep slopes order most units' outcomes perfectly, so few rows count, however long the panel.
-    """
-
-    length: float  # in standard errors
-    share: float  # of the slopes
-    unusual: float  # that share, over the intercepts a row
-    product: float  # of the length and the share
-
-    def shows(self, length: ByFit, share: ByFit, lengths: Lengths) -> ByFit:
-        usual = sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
-        steep = (share > np.maximum(self.unusual * usual, self.share)) & (length > self.length)
-        return steep & (share * length > self.product)
-
-
-# In simulations the totals cover better from the first, and the step too seldom from the second.
-SLIGHT, GROSS = Overshoot(1.0, 0.07, 1.5, 0.3), Overshoot(1.2, 0.1, 2.0, 0.45)
-GROSS_IN_LOGIT = Overshoot(1.5, 0.14, 2.3, 0.75)  # where the step leaves much less
-
-
 class Equations(NamedTuple):
     """By row. The slopes make the residuals orthogonal to the columns, less their projections."""
 
@@ -92,7 +72,11 @@ class Equations(NamedTuple):
 
 
 class Stepped(Corrected):
-    """It stops at the analytic step while that is enough, and becomes `Refined` after that."""
+    """It stops at the analytic step while that is enough, or becomes `Refined` or `Rooted`."""
+
+    def estimator(self, family: Family, data: Data, options: Options) -> Effects:
+        """Other rows or columns may need no more than the step."""
+        return Stepped()
 
     def _settled(
         self,
@@ -108,32 +92,38 @@ class Stepped(Corrected):
         doubt = _doubt(lengths, dispersion) * share * (1 + 2 * (lengths.loss - 1) ** 2)
         showing = doubt * np.clip(lengths.shortest, SHORT, LONG) / SHORT > NEGLIGIBLE
         plain = found.solution
-        squares = plain.square(step := plain.params - params)
-        taken = np.sqrt(np.abs(squares / np.maximum(square_of_slopes(found), 1e-300)))
-        marks = np.sqrt(np.abs(squares) / (model.unit * dispersion)), taken, lengths
-        steep = SLIGHT.shows(*marks) & link.distribution
+        step = Step.of(found, plain.params - params, dispersion)
+        steep = step.overshoots(lengths) & link.distribution
         if not model.data.singles_out(showing | steep):
             return stepped(found, params)
+        flat = separation.flat if separation is not None and separation.flat.size else None
         suited = lengths.shortest <= LONGEST and _doubt(lengths, 1.0, True) <= FOR_OTHER_FACTORS
         if suited and model.data.over_rows(has_totals, model.family, merge=all):
             if not isinstance(model.data, InMemory):
                 advice = "Fit it in memory, which removes that too; or use"
                 raise _too_many(model, lengths, not showing, advice)
-            if steep and taken > TOO_FAR:
-                params = plain.params - step * SAFE / taken
-            return _refined(stepped(found, params), lengths, separation)
-        gross = GROSS_IN_LOGIT if link is LOGIT else GROSS
-        if (steep and gross.shows(*marks)) or doubt > TOLERATED:
-            raise _too_many(model, lengths, not showing, "Use")
-        return stepped(found, params)
+            if steep and step.share > TOO_FAR:
+                params = plain.params - step.move * SAFE / step.share
+            return _refined(stepped(found, params), lengths, flat)
+        if doubt > TOLERATED:
+            raise _too_many(model, lengths, False, "Use")
+        if not steep:
+            return stepped(found, params)
+        if (root := score_root(found, step, flat)) is None:
+            raise _too_many(model, lengths, True, "Use")
+        root.model.effects = Rooted()
+        return root
+
+
+class Rooted(Stepped):
+    name = "absorbed, corrected score"
+
+    def method(self, model: Model) -> str:
+        return "bias-corrected scores, intercepts absorbed, with errors widened for steep slopes"
 
 
 class Refined(Stepped):
     name = "absorbed, by totals"
-
-    def estimator(self, family: Family, data: Data, options: Options) -> Effects:
-        """Other rows or columns may need no more than the step."""
-        return Stepped()
 
     def covariance(self, model: Model, solution: Solution) -> Floats:
         """The equations are no likelihood's score, so their variance comes from the units."""
@@ -183,17 +173,16 @@ def _information(panel: ByTotals, equations: Equations, params: Floats) -> Float
     along = information @ params
     if not (size := params @ along) > 0:
         return information
-    share, nudged = max(NUDGE, (panel.model.unit / size) ** 0.5 / 2), copied(panel)
+    share, nudged = max(NUDGE, (trial_weight(panel.model) / size) ** 0.5 / 2), copied(panel)
     nudged.move(0.0, panel.moves_of(share * params))
     fall = likelihood.column_sums(equations.residuals - nudged.residuals(nudged.gaps()))
     kept = np.clip(params @ fall / (share * size), 0.2, 1.5)
     return np.asarray(information - (1 - kept) * np.outer(along, along) / size)
 
 
-def _refined(found: Found, lengths: Lengths, separation: Separation | None) -> Found:
+def _refined(found: Found, lengths: Lengths, flat: Floats | None) -> Found:
     """By Newton's steps. Like units share their tables, so the equations are a little rough."""
     model, params = found.model, found.solution.params
-    flat = separation.flat if separation is not None and separation.flat.size else None
     panel = _by_totals(model, params, lengths)
     gaps = panel.gaps()
     step = panel.slopes_step(gaps, limited_inverse(found.solution.information, flat))[0]
@@ -204,7 +193,7 @@ def _refined(found: Found, lengths: Lengths, separation: Separation | None) -> F
         information = _information(panel, equations, params)
         inverse = limited_inverse(information, flat)
         step = inverse @ model.likelihood.column_sums(equations.residuals)
-        if step @ information @ step < CLOSE**2 * model.unit:
+        if step @ information @ step < CLOSE**2 * trial_weight(model):
             break
     else:
         raise ModelError(
