@@ -19,6 +19,8 @@ from panelglm._effects.conditioned_likelihoods import (
 from panelglm._effects.corrections import Debiased, plain_model
 from panelglm._effects.lengths import Lengths
 from panelglm._effects.refined import Stepped
+from panelglm._effects.steep import GIVEN_TOTALS, Step, score_root, widened
+from panelglm._errors import ModelError
 from panelglm._estimation.effects import Effects, Found, Intercepts
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
@@ -28,6 +30,33 @@ from panelglm._kernels import CONVERGED, STALLED
 
 MANY_ROWS = 20  # a level, from which a factor that is not conditioned on leaves little bias
 ENOUGH_ROWS = 8  # from which what it leaves can be corrected
+TOO_FAR = 0.13  # of steep slopes; a shorter step is nearer the truth than the root is
+LONG_STEP = 0.7  # standard errors, from which a steep slope is corrected with fewer levels too
+STEEPEST = 2.0  # the most that such a step's length is, over the other levels a root of the rows
+
+
+def _at_root(found: Found, step: Step, lengths: Lengths) -> Found:
+    model, likelihood = found.model, found.model.likelihood
+    if root := score_root(found, step, likelihood.score_bias, likelihood.flat, GIVEN_TOTALS):
+        return root
+    raise ModelError(
+        f"Conditioning removes the bias from the intercepts of {unit_of(model.design).name!r}, but "
+        "where the columns nearly predict the outcome, what a correction leaves of the other "
+        "factors' can exceed the standard errors: of informative rows a level, "
+        f"{lengths.described(model)}. Pool those factors' small levels, or use "
+        'family="gaussian"; bias_correction=False gives the biased estimates.'
+    )
+
+
+def _at_summit(found: Found) -> Found:
+    """With the exact information."""
+    likelihood = found.model.likelihood
+    value, _, information = likelihood.evaluate(params := likelihood.summit.params)
+    inverse = limited_inverse(information, likelihood.flat)
+    pivot = least_pivot(information, inverse)
+    solution = Solution(*found.solution[:2], pivot, params, value, information, inverse)
+    separation = found.separation and found.separation._replace(inverse=inverse)
+    return found._replace(solution=solution, separation=separation)
 
 
 class Conditioned(Debiased):
@@ -45,10 +74,8 @@ class Conditioned(Debiased):
         others = max(sum(counts.values()) - len(counts), 1)
         if not self._holds(design, lengths.trials, others) and model.layout.coefficients:
             return Stepped().search(model.but(effects=Stepped()))
-        # The bias is in proportion to the other intercepts, and the error to the root of the rows.
-        material = lengths.trials < others * max(others, MANY_ROWS)
         model = copied(model)
-        model.effects = self._variant(material)
+        model.effects = self._variant(False)
         likelihood, notices, separation = model.likelihood, tuple[Notice, ...](), None
         quick = likelihood.short and not likelihood.coded
         if not (quick and likelihood.ascend(model.unit, model.to_screen)):
@@ -61,17 +88,26 @@ class Conditioned(Debiased):
                 likelihood.flat = separation.flat
             likelihood.start_from(found.solution.params, 1 - units / max(lengths.trials, 1))
             notices = found.notices
-        if material and model.layout.coefficients:
-            likelihood.correct()
-        params, steps = likelihood.summit.params, likelihood.steps
-        value, _, information = likelihood.evaluate(params)
-        status = CONVERGED if steps <= MOST_STEPS else STALLED
-        inverse = limited_inverse(information, likelihood.flat)
-        pivot = least_pivot(information, inverse)
-        solution = Solution(status, steps, pivot, params, value, information, inverse)
+        summit = likelihood.summit
+        status = CONVERGED if likelihood.steps <= MOST_STEPS else STALLED
+        inverse = limited_inverse(products := summit.columns.products, likelihood.flat)
+        rough = Solution(status, likelihood.steps, 1.0, summit.params, 0.0, products, inverse)
         absorbed = likelihood.plain.rank() - unit.count
-        separation = separation and separation._replace(inverse=inverse)
-        return Found(model, model.objective(), solution, absorbed, notices, separation=separation)
+        found = Found(model, model.objective(), rough, absorbed, notices, separation=separation)
+        # The bias is in proportion to the other intercepts, and the error to the root of the rows.
+        material = lengths.trials < others * max(others, MANY_ROWS)
+        suspect = material or lengths.trials < (STEEPEST * others) ** 2
+        if not (suspect and model.layout.coefficients and status == CONVERGED):
+            return _at_summit(found)
+        step = Step.measured(found, inverse @ likelihood.score_bias(summit.params), 1.0)
+        if not (material or step.length > LONG_STEP):
+            return _at_summit(found)
+        model.effects = self._variant(True)
+        steep = step.overshoots(others / lengths.trials, GIVEN_TOTALS)
+        if steep and step.share > TOO_FAR:
+            return _at_root(found, step, lengths)
+        likelihood.correct(step.move)
+        return widened(_at_summit(found), step.move, step.share) if steep else _at_summit(found)
 
     def _holds(self, design: Design, trials: float, others: float) -> bool:
         """Whether the bias of so many intercepts of other factors can be corrected."""

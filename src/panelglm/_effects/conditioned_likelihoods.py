@@ -341,12 +341,14 @@ class SeveralFactorsConditioned(Conditioning):
         shares = (core.taken(bias_by_curvature(self, own, curvature), own.codes) for own in others)
         return np.multiply(bias, reduce(np.add, shares), bias)
 
-    def correct(self) -> None:
-        """Take from the params the bias that is due to the intercepts that are estimated."""
+    def score_bias(self, params: Floats) -> Floats:
+        """That which is due to the intercepts that are estimated."""
+        summit = self._summit_at(params)
+        return summit.columns.sums(self._bias(summit.at))
+
+    def correct(self, move: Floats) -> None:
+        """Take a short `move` from the params, which the intercepts follow to first order."""
         summit = self.summit
         assert summit is not None
-        left = summit.columns
-        move = self._step(left, self._bias(summit.at))
-        if np.abs(move).max() < 1:  # else the slopes are infinite, and have no bias
-            at = self.moments(summit.at.eta - left.times(move))
-            self.summit = Summit(summit.params - move, at, left)
+        at = self.moments(summit.at.eta - summit.columns.times(move))
+        self.summit = Summit(summit.params - move, at, summit.columns)

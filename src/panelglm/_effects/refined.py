@@ -17,9 +17,10 @@ from panelglm._effects.corrections import Corrected, moved, stepped
 from panelglm._effects.intercepts import PERFECT, is_perfect
 from panelglm._effects.lengths import Lengths
 from panelglm._effects.projection import effects_in
-from panelglm._effects.steep import Step, score_root, trial_weight
+from panelglm._effects.score_bias import score_bias
+from panelglm._effects.steep import UNDER_ANY_LINK, UNDER_LOGIT, Step, score_root, trial_weight
 from panelglm._errors import ModelError
-from panelglm._estimation.data import Data, InMemory
+from panelglm._estimation.data import Data, InMemory, add_each
 from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.model import Model
 from panelglm._estimation.score_sums import by_code, grouping_named
@@ -93,7 +94,9 @@ class Stepped(Corrected):
         showing = doubt * np.clip(lengths.shortest, SHORT, LONG) / SHORT > NEGLIGIBLE
         plain = found.solution
         step = Step.of(found, plain.params - params, dispersion)
-        steep = step.overshoots(lengths) & link.distribution
+        limits = UNDER_LOGIT if link is LOGIT else UNDER_ANY_LINK
+        usual = sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
+        steep = step.overshoots(usual, limits) & link.distribution
         if not model.data.singles_out(showing | steep):
             return stepped(found, params)
         flat = separation.flat if separation is not None and separation.flat.size else None
@@ -109,7 +112,12 @@ class Stepped(Corrected):
             raise _too_many(model, lengths, False, "Use")
         if not steep:
             return stepped(found, params)
-        if (root := score_root(found, step, flat)) is None:
+
+        def bias_at(params: Floats) -> Floats:
+            own = model.total("apply", score_bias, params, step.dispersion, merge=add_each)
+            return np.asarray(own[0])
+
+        if (root := score_root(found, step, bias_at, flat, limits)) is None:
             raise _too_many(model, lengths, True, "Use")
         root.model.effects = Rooted()
         return root

@@ -4,6 +4,7 @@ They order most units' outcomes perfectly, so few rows count, however long the p
 grows faster than the slopes, and is too large if it is taken at the plain maximum.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,25 +12,35 @@ import numpy as np
 from panelglm._design import Floats
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.corrections import moved, square_of_slopes, stepped
-from panelglm._effects.lengths import Lengths, estimated_effects, weights_of_trials
-from panelglm._effects.score_bias import fitted_weights, score_bias
+from panelglm._effects.lengths import estimated_effects, weights_of_trials
+from panelglm._effects.score_bias import fitted_weights
 from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Found
 from panelglm._estimation.likelihood import Likelihood, family_by_row
 from panelglm._estimation.model import Model
 from panelglm._families.base import MOST_LEVERAGE, level_sums
-from panelglm._families.links import LOGIT
 from panelglm._kernels import EXPECTED, core
 from panelglm._options import SAMPLING
 from panelglm._rows import ByFit
 
-# All from simulations, with slopes of up to 3 on a standard normal column of a probit.
-LEAST_SHARE, UNUSUAL, SHOWING = 0.07, 1.5, 0.45  # see `Step.overshoots`
-MOST_LEFT = 0.2  # the length times the share squared; the root's bias is a few times that in errors
-ALONG, ACROSS = 2.0, 0.5  # times the share: what the errors gain, along the bias and across it
-IN_LOGIT = 0.4  # of both the bias that is left and that gain
+SHOWING = 0.45  # the length times the share squared, over the intercepts a row
+ACROSS = 0.25  # of what the errors gain along the bias
 MOST_STEPS = 30
 CLOSE = 0.01  # standard errors
+
+
+class Limits(NamedTuple):
+    """From simulations, with slopes of up to 5 log odds on a standard normal column."""
+
+    share: float  # of the slopes, above which a step can be too long
+    unusual: float  # the same, over the intercepts a row
+    left: float  # the most of the root's length times its share squared, with which its bias goes
+    gain: float  # times that share: what its errors gain, besides an allowance for that bias
+
+
+UNDER_ANY_LINK = Limits(0.07, 1.5, 0.2, 2.0)
+UNDER_LOGIT = Limits(0.07, 1.5, 0.5, 0.8)
+GIVEN_TOTALS = Limits(0.05, 2.3, 0.12, 2.0)  # for the other factors of a conditional logit
 
 
 def trial_weight(model: Model) -> ByFit:
@@ -80,14 +91,21 @@ class Step(NamedTuple):
         length, share = (np.sqrt(squares / np.maximum(own, 1e-300)) for own in units)
         return cls(move, dispersion, length, share)
 
-    def overshoots(self, lengths: Lengths) -> ByFit:
+    def overshoots(self, intercepts_a_row: ByFit, limits: Limits) -> ByFit:
         """Gentle slopes lose about the `usual` share, and the excess tells how steep they are."""
-        usual = self.dispersion * sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
-        steep = self.share > np.maximum(UNUSUAL * usual, LEAST_SHARE)
-        return steep & (self.length * self.share**2 > SHOWING * usual)
+        usual = intercepts_a_row * np.maximum(self.dispersion, 1.0)
+        share = self.share / np.clip(self.dispersion, 1e-150, 1.0)  # as of a binary response
+        steep = (share > np.maximum(limits.unusual * usual, limits.share)) & (self.length > 1)
+        return steep & (self.length * share**2 > SHOWING * usual)
 
 
-def score_root(found: Found, step: Step, flat: Floats | None) -> Found | None:
+def score_root(
+    found: Found,
+    step: Step,
+    bias_at: Callable[[Floats], Floats],
+    flat: Floats | None,
+    limits: Limits,
+) -> Found | None:
     """Where the score equals its bias, from the maximum; or None if too much bias is left there."""
     model, dispersion = found.model, step.dispersion
     params = found.solution.params - step.move / (1 + step.share)
@@ -95,7 +113,7 @@ def score_root(found: Found, step: Step, flat: Floats | None) -> Found | None:
         value, score, information = model.data.evaluate(found.objective, params, EXPECTED)
         if not np.isfinite(value):
             return None
-        bias = model.total("apply", score_bias, params, dispersion, merge=add_each)[0]
+        bias = bias_at(params)
         inverse = limited_inverse(information, flat)
         params = params + (move := inverse @ (score - bias))
         if move @ (score - bias) < CLOSE**2 * trial_weight(model) * dispersion:
@@ -104,18 +122,18 @@ def score_root(found: Found, step: Step, flat: Floats | None) -> Found | None:
         return None
     found = stepped(found._replace(model=model.evaluated()), params)
     step = Step.measured(found, inverse @ bias, dispersion)
-    counted = IN_LOGIT if model.family.link is LOGIT else 1.0
-    if not counted * step.length * step.share**2 <= MOST_LEFT:
+    if not step.length * step.share**2 <= limits.left:
         return None
-    return _widened(found, step.move, counted * step.share)
+    gain = limits.gain * step.share
+    return widened(found, step.move, np.hypot(1 + gain, gain * step.length / 2) - 1)
 
 
-def _widened(found: Found, move: Floats, share: float) -> Found:
+def widened(found: Found, move: Floats, gain: float) -> Found:
     """The intercepts take up much of the few rows' scores that count, so errors are too small."""
     information = found.solution.information
     along = information @ move
     along = np.outer(along, along) / (move @ along)
-    information = along / (1 + ALONG * share) + (information - along) / (1 + ACROSS * share)
+    information = along / (1 + gain) + (information - along) / (1 + ACROSS * gain)
     return moved(
         found, found.solution._replace(information=information, inverse=core.invert(information))
     )
