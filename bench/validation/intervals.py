@@ -61,6 +61,10 @@ def binary_slope(link: str, fit: Any, data: Columns) -> tuple[Any, Any, Any]:
     return *wald(fit, data)[:2], truths.SCALES.get(link, 1.0)
 
 
+def steep_slope(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    return *wald(fit, data)[:2], data["truth"]
+
+
 def log_theta(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
     return *(np.log(fit.theta) + np.array([-1.96, 1.96]) * fit.theta_se / fit.theta), np.log(THETA)
 
@@ -262,6 +266,15 @@ SECTIONS = {
         corrected("probit", "bimodal", 1000, 6, others=8),
         corrected("cloglog", "skewed", 1000, 9, lost=0.5),
         corrected("cauchit", "bimodal", 1000, 6),
+        Case("Probit slope of 2.5, uneven weights, 100 units of 15 waves",
+             partial(truths.steep, "probit", 2.5, 100, 15, 1), FE, "binomial",
+             PROBIT | WEIGHTED | {"weight_type": "sampling"}, STEP, steep_slope, thinning=2),
+        Case("Logit slope of 3, `fe(id[t])`, 200 units of 15 waves",
+             partial(truths.steep, "logit", 3.0, 200, 15, 1), "y ~ x + fe(id[t])", "binomial",
+             {}, STEP, steep_slope, thinning=2, may_refuse=True),
+        Case("Logit slope of 3.5, 400 workers of 10 waves in 160 firms",
+             partial(truths.steep, "logit", 3.5, 400, 10, 160), FE + " + fe(other)", "binomial",
+             {}, STEP, steep_slope, thinning=2),
         Case("Negbin `fe()`, 3 waves", partial(confounded, "negbin", 200, 3), FE, "negbin",
              as_r=DUMMIES, thinning=2),
         Case("Its theta, 6 waves", partial(confounded, "negbin", 150, 6), FE, "negbin",

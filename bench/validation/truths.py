@@ -228,6 +228,16 @@ CHANCES = {
 }
 
 
+def steep(link: str, slope: float, units: int, waves: int, firms: int, rng: Generator) -> Columns:
+    """x nearly predicts the outcome. The weights vary a little, and units change firm each wave."""
+    unit, wave = np.divmod(np.arange(units * waves), waves)
+    trait, firm = rng.normal(size=units)[unit], rng.integers(firms, size=len(unit))
+    x, noise = rng.normal(trait / 2), rng.normal if link == "probit" else rng.logistic
+    eta = slope * x + trait + rng.normal(0, 0.5, firms)[firm]
+    y, w = 1 * (noise(size=len(unit)) < eta), rng.uniform(0.8, 1.2, len(unit))
+    return {"id": unit, "t": wave, "other": firm, "x": x, "y": y, "w": w, "truth": np.array(slope)}
+
+
 def binary_averages(
     law: str, units: int, waves: int, rng: Generator, link: str = "logit", lost: float = 0.0,
     others: int = 1,

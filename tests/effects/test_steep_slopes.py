@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 
 import panelglm as pg
 
@@ -67,10 +68,117 @@ def test_the_default_covers_where_the_step_overshoots_a_little(shape, slope):
     assert sum(own.lower["x"] < slope < own.upper["x"] for own in fits) >= 91
 
 
-def test_it_is_refused_where_there_are_no_totals():
-    data = steep(60, 10, 3).assign(w=np.random.default_rng(0).uniform(0.9, 1.1, 600))
+def uneven(*given, **more):
+    """Weights that vary within the units leave a panel without totals."""
+    data = steep(*given, **more)
+    return data.assign(w=np.random.default_rng(0).uniform(0.9, 1.1, len(data)))
+
+
+def probit(data, formula="y ~ x + fe(id)", family="binomial", **options):
+    return pg.fit(formula, data, family, link="probit", **options)
+
+
+def covered(fits, slope):
+    return sum(abs(fit.coef["x"] - slope) < 2 * fit.se["x"] for fit in fits)
+
+
+def test_without_totals_the_corrected_score_covers():
+    """The step alone covers about 80% of the time."""
+    panels = [uneven(150, 16, 2.8, seed=seed) for seed in range(60)]
+    fits = [probit(own, weights="w") for own in panels]
+    assert all("corrected scores" in fit.method for fit in fits)
+    assert covered(fits, 2.8) >= 56
+    assert covered((probit(own, weights="w", bias_correction=True) for own in panels), 2.8) < 53
+
+
+def test_so_does_a_logit_with_absorbed_slopes():
+    """Its step lies two standard errors too low."""
+    unit, wave = np.divmod(np.arange(3000), 15)
+    fits = []
+    for rng in map(np.random.default_rng, range(20)):
+        x = rng.normal(size=3000)
+        y = 1 * (3 * x + rng.normal(size=200)[unit] + rng.logistic(size=3000) > 0)
+        data = {"id": unit, "t": wave, "x": x, "y": y}
+        fits.append(pg.fit("y ~ x + fe(id[t])", data, "binomial"))
+    assert np.mean([fit.coef["x"] for fit in fits]) == pytest.approx(3, abs=0.1)
+    assert covered(fits, 3) >= 18
+
+
+def test_so_do_shares():
+    """Pearson's dispersion is too small here, and with it the step."""
+    panels = (steep(300, 10, 2, seed=seed) for seed in range(40))
+    noise, fits = np.random.default_rng(99).normal, []
+    for data in panels:
+        eta = 2 * data.x.to_numpy() + noise(size=300)[data.id]
+        shares = (eta + noise(size=(3, 3000)) > 0).mean(axis=0)
+        fits.append(probit(data.assign(y=shares), family="quasibinomial"))
+    assert covered(fits, 2) >= 37
+
+
+@pytest.mark.parametrize("slope", [0, 0.02, 0.8])
+def test_gentle_slopes_keep_the_step(slope):
+    for data in (uneven(60, 12, slope, seed=seed) for seed in range(10)):
+        one, two = (probit(data, weights="w", bias_correction=own) for own in (None, True))
+        assert one.tidy().equals(two.tidy())
+
+
+def test_it_is_refused_where_the_root_overshoots_too():
     with pytest.raises(pg.ModelError, match="nearly predict the outcome"):
-        pg.fit("y ~ x + fe(id)", data, "binomial", link="probit", weights="w")
+        probit(uneven(60, 10, 4), weights="w")
+
+
+@pytest.mark.parametrize("family", ["binomial", "quasibinomial"])
+def test_the_root_ignores_the_scale_of_weights_and_follows_an_offset(family):
+    data, options = uneven(100, 15, 2.5), {"weights": "w", "weight_type": "sampling"}
+    fit = probit(data, **options)
+    other = probit(data.assign(w=50 * data.w), "y ~ x + offset(x) + fe(id)", family, **options)
+    assert other.coef["x"] + 1 == pytest.approx(fit.coef["x"], rel=1e-3)
+    assert other.se["x"] == pytest.approx(fit.se["x"], rel=1e-2)
+
+
+def test_batches_dask_and_saved_fits_have_the_same_root(tmp_path):
+    parts = [uneven(100, 15, slope).assign(k=k) for k, slope in enumerate((0.5, 2.5))]
+    alone, given = [probit(own, weights="w") for own in parts], {"link": "probit", "weights": "w"}
+    fits = pg.fit_many("y ~ x + fe(id)", pd.concat(parts), "binomial", by="k", **given)
+    assert_allclose(fits.tidy(), pd.concat([fit.tidy() for fit in alone]), rtol=1e-4, atol=1e-9)
+    alone[1].save(tmp_path / "fit")
+    assert str(pg.load(tmp_path / "fit").summary()) == str(alone[1].summary())
+    frame = pytest.importorskip("dask.dataframe").from_pandas(parts[1], npartitions=2)
+    assert_allclose(probit(frame, weights="w").tidy(), alone[1].tidy(), rtol=1e-4, atol=1e-9)
+
+
+def workers(people, years, firms, slope, seed=0):
+    rng, n = np.random.default_rng(seed), people * years
+    unit, firm, x = np.arange(n) // years, rng.integers(firms, size=n), rng.normal(size=n)
+    eta = slope * x + rng.normal(size=people)[unit] + rng.normal(0, 0.5, firms)[firm]
+    return pd.DataFrame({"id": unit, "firm": firm, "x": x, "y": 1 * (rng.logistic(size=n) < eta)})
+
+
+def two_way(data):
+    return pg.fit("y ~ x + fe(id) + fe(firm)", data, "binomial")
+
+
+def test_a_steep_conditional_logit_is_corrected_for_its_other_factor():
+    fits = [two_way(workers(400, 10, 180, 4, seed)) for seed in range(20)]
+    assert np.mean([fit.coef["x"] for fit in fits]) == pytest.approx(4, abs=0.2)
+    assert covered(fits, 4) >= 18
+
+
+def test_and_so_with_few_levels_of_it():
+    assert "bias correction" in two_way(workers(450, 6, 45, 3.5)).method
+    assert "bias correction" not in two_way(workers(450, 6, 45, 0.5)).method
+
+
+def test_and_where_a_column_varies_mostly_between_units():
+    """Its standardised slope is large, and so is its step."""
+    data = workers(400, 6, 100, 1)
+    fit, other = two_way(data), two_way(data.assign(x=data.x + data.id))
+    assert_allclose(other.tidy(), fit.tidy(), rtol=1e-5, atol=1e-9)
+
+
+def test_it_is_refused_where_those_levels_are_too_short():
+    with pytest.raises(pg.ModelError, match="nearly predict the outcome.*Pool"):
+        two_way(workers(1000, 5, 280, 4))
 
 
 def test_a_batch_makes_the_same_choice():

@@ -31,8 +31,8 @@ from panelglm._kernels import CONVERGED, STALLED
 MANY_ROWS = 20  # a level, from which a factor that is not conditioned on leaves little bias
 ENOUGH_ROWS = 8  # from which what it leaves can be corrected
 TOO_FAR = 0.13  # of steep slopes; a shorter step is nearer the truth than the root is
-LONG_STEP = 0.7  # standard errors, from which a steep slope is corrected with fewer levels too
-STEEPEST = 2.0  # the most that such a step's length is, over the other levels a root of the rows
+LONG_STEP = 0.5  # standard errors, from which a step is taken with fewer levels too
+STEEPEST = 2.0  # the other levels reach the root of the rows over this before a step is so long
 
 
 def _at_root(found: Found, step: Step, lengths: Lengths) -> Found:
@@ -107,7 +107,8 @@ class Conditioned(Debiased):
         if steep and step.share > TOO_FAR:
             return _at_root(found, step, lengths)
         likelihood.correct(step.move)
-        return widened(_at_summit(found), step.move, step.share) if steep else _at_summit(found)
+        found = _at_summit(found)
+        return widened(found, step.move, step.share, likelihood.flat) if steep else found
 
     def _holds(self, design: Design, trials: float, others: float) -> bool:
         """Whether the bias of so many intercepts of other factors can be corrected."""

@@ -18,7 +18,14 @@ from panelglm._effects.intercepts import PERFECT, is_perfect
 from panelglm._effects.lengths import Lengths
 from panelglm._effects.projection import effects_in
 from panelglm._effects.score_bias import score_bias
-from panelglm._effects.steep import UNDER_ANY_LINK, UNDER_LOGIT, Step, score_root, trial_weight
+from panelglm._effects.steep import (
+    UNDER_ANY_LINK,
+    UNDER_LOGIT,
+    Step,
+    score_root,
+    trial_weight,
+    widened,
+)
 from panelglm._errors import ModelError
 from panelglm._estimation.data import Data, InMemory, add_each
 from panelglm._estimation.effects import Effects, Found
@@ -88,12 +95,12 @@ class Stepped(Corrected):
         separation: Separation | None,
     ) -> Found:
         model, link = found.model, found.model.family.link
-        # What uneven weights add is no smaller in a logit, and their tails make it noisy too.
-        share = np.minimum(IN_LOGIT + lengths.loss - 1, 1) if link is LOGIT else link.distribution
-        doubt = _doubt(lengths, dispersion) * share * (1 + 2 * (lengths.loss - 1) ** 2)
-        showing = doubt * np.clip(lengths.shortest, SHORT, LONG) / SHORT > NEGLIGIBLE
         plain = found.solution
         step = Step.of(found, plain.params - params, dispersion)
+        # What uneven weights add is no smaller in a logit, and their tails make it noisy too.
+        share = np.minimum(IN_LOGIT + lengths.loss - 1, 1) if link is LOGIT else link.distribution
+        doubt = _doubt(lengths, step.dispersion) * share * (1 + 2 * (lengths.loss - 1) ** 2)
+        showing = doubt * np.clip(lengths.shortest, SHORT, LONG) / SHORT > NEGLIGIBLE
         limits = UNDER_LOGIT if link is LOGIT else UNDER_ANY_LINK
         usual = sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
         steep = step.overshoots(usual, limits) & link.distribution
@@ -107,7 +114,10 @@ class Stepped(Corrected):
                 raise _too_many(model, lengths, not showing, advice)
             if steep and step.share > TOO_FAR:
                 params = plain.params - step.move * SAFE / step.share
-            return _refined(stepped(found, params), lengths, flat)
+            found = _refined(stepped(found, params), lengths, flat)
+            # The other factors' intercepts are still estimated, which makes steep slopes noisy.
+            gain = min(step.share, SAFE) * lengths.second_order(True) / lengths.second_order()
+            return widened(found, step.move, gain, flat) if steep and gain else found
         if doubt > TOLERATED:
             raise _too_many(model, lengths, False, "Use")
         if not steep:

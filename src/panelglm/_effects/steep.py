@@ -19,11 +19,12 @@ from panelglm._estimation.effects import Found
 from panelglm._estimation.likelihood import Likelihood, family_by_row
 from panelglm._estimation.model import Model
 from panelglm._families.base import MOST_LEVERAGE, level_sums
-from panelglm._kernels import EXPECTED, core
+from panelglm._kernels import EXPECTED
 from panelglm._options import SAMPLING
 from panelglm._rows import ByFit
 
 SHOWING = 0.45  # the length times the share squared, over the intercepts a row
+SHORTEST = 2.7  # a small panel's step counts as so long, since the root hides how steep it is
 ACROSS = 0.25  # of what the errors gain along the bias
 MOST_STEPS = 30
 CLOSE = 0.01  # standard errors
@@ -122,18 +123,17 @@ def score_root(
         return None
     found = stepped(found._replace(model=model.evaluated()), params)
     step = Step.measured(found, inverse @ bias, dispersion)
-    if not step.length * step.share**2 <= limits.left:
+    if not np.maximum(step.length, SHORTEST) * step.share**2 <= limits.left:
         return None
     gain = limits.gain * step.share
-    return widened(found, step.move, np.hypot(1 + gain, gain * step.length / 2) - 1)
+    return widened(found, step.move, np.hypot(1 + gain, gain * step.length / 2) - 1, flat)
 
 
-def widened(found: Found, move: Floats, gain: float) -> Found:
+def widened(found: Found, move: Floats, gain: float, flat: Floats | None) -> Found:
     """The intercepts take up much of the few rows' scores that count, so errors are too small."""
     information = found.solution.information
     along = information @ move
     along = np.outer(along, along) / (move @ along)
     information = along / (1 + gain) + (information - along) / (1 + ACROSS * gain)
-    return moved(
-        found, found.solution._replace(information=information, inverse=core.invert(information))
-    )
+    inverse = limited_inverse(information, flat)
+    return moved(found, found.solution._replace(information=information, inverse=inverse))
