@@ -82,13 +82,15 @@ def test_a_cauchit_does_not_depend_on_the_order_of_the_rows(correction):
     ("absorbed", "dummies"),
     [("fe(i) + fe(j)", "factor(i) + factor(j)"), ("fe(i[j])", "factor(i) * j")],
 )
-@pytest.mark.parametrize("seed", range(3))
-def test_counts_of_very_unequal_groups_as_in_trade(seed, absorbed, dummies):
+@pytest.mark.parametrize("family", ["poisson", "quasipoisson"])
+@pytest.mark.parametrize(("seed", "blunder"), [(1, 0), (2, 0), (17, 15)])
+def test_counts_of_very_unequal_groups_as_in_trade(seed, blunder, family, absorbed, dummies):
     rng, (i, j) = np.random.default_rng(seed), np.divmod(np.arange(900), 30)
     sizes, x = 3 * rng.normal(size=(2, 30)), rng.normal(size=900)
     y = rng.poisson(np.exp(6 + sizes[0, i] + sizes[1, j] - x) * rng.exponential(size=900))
+    x[::97] += blunder  # which leaves those rows' means far below their counts
     ours, theirs = (
-        pg.fit(f"y ~ x + {terms}", {"i": i, "j": j, "x": x, "y": y}, "poisson", vcov="model")
+        pg.fit(f"y ~ x + {terms}", {"i": i, "j": j, "x": x, "y": y}, family, vcov="model")
         for terms in (absorbed, dummies)
     )
     assert_allclose([ours.coef["x"], ours.se["x"]], [theirs.coef["x"], theirs.se["x"]], rtol=1e-5)

@@ -24,7 +24,7 @@ from panelglm._estimation.score_sums import grouping_named
 from panelglm._estimation.solve import Collinear, run_side_by_side
 from panelglm._families.base import STILL, level_sums
 from panelglm._kernels import CONVERGED, EXPECTED, core
-from panelglm._rows import ByFit, Target
+from panelglm._rows import Target
 
 
 class AbsorbedLikelihood(AbsorbedLevels):
@@ -282,9 +282,6 @@ class AbsorbedLikelihood(AbsorbedLevels):
             self.modes = self._starts(eta[0] - origins[self.groups.grouping.codes])
         eta[0] += (self._group_scores(params)[1] - origins)[self.groups.grouping.codes]
         return eta
-
-    def pearson(self, params: Floats) -> ByFit:
-        return super().pearson(params) if self._by_groups else self._at(params).pearson
 
     def _parts(self, move: Move, fixed: Floats | None) -> dict[str, Floats]:
         """The effects that go with the user's columns, and with `fixed` as an offset."""

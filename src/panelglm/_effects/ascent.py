@@ -22,7 +22,8 @@ MOST_STEPS = 250
 MOST_HALVINGS = 40
 MOST_QUIET = 25  # steps in a row that gain nothing, though they still move some rows
 # Early steps raise a row's curvature to keep its working residual within a limit that grows.
-FIRST_LIMIT, LAST_LIMIT, NO_LIMIT = 4.0, 100.0, 1e9
+# Beyond the last, the rounding of one row far from its mean would swamp the solves.
+FIRST_LIMIT, LAST_LIMIT, NO_LIMIT = 4.0, 100.0, 1e6
 OVERSHOOT = 6.0  # a row that a step takes this far the wrong way has lost its curvature
 LEAST_RIDGE = 1e-9
 # The first step is long, so it takes a count's curvature this share of the way to its response.
@@ -42,7 +43,6 @@ class Optimum(NamedTuple):
     value: float
     gradient: Floats
     information: Floats
-    pearson: float
     scores: Floats  # by group
     projections: Floats
     weights: Floats | None  # with zero for the rows that are predicted perfectly
@@ -420,7 +420,7 @@ class JointAscent:
         if perfect.certificates:
             point, path = perfect.limit(point)
         system, projections = self._system(sums, sums.products), self.equations.sweep.projections()
-        found = sums.value, *system, sums.products[0, 0], self.scores, projections
+        found = sums.value, *system, self.scores, projections
         limits = perfect.weights, perfect.effect_weights, path, perfect.flat, self.decided
         return Optimum(point, self.unit, status, self.iterations, *found, *limits)
 
