@@ -94,3 +94,19 @@ def test_counts_of_very_unequal_groups_as_in_trade(seed, blunder, family, absorb
         for terms in (absorbed, dummies)
     )
     assert_allclose([ours.coef["x"], ours.se["x"]], [theirs.coef["x"], theirs.se["x"]], rtol=1e-5)
+
+
+def test_a_slope_that_few_rows_barely_fix_is_not_taken_for_separation():
+    rng = np.random.default_rng(36)
+    rows = rng.integers(20, 300)
+    data = pd.DataFrame({"x": rng.normal(size=rows)})
+    data["z"] = np.exp(rng.normal(size=rows) * rng.choice([0.5, 2.5]))
+    data["a"] = rng.integers(rng.integers(2, 15), size=rows)
+    data["id"] = rng.integers(rows // 5, size=rows)
+    data["y"] = 1 * (rng.choice([1, 4, 12]) * data.x + rng.logistic(size=rows) > 1)
+    ours, theirs = (
+        pg.fit(f"y ~ x + z + factor(a) + {unit}", data, "binomial", bias_correction=False)
+        for unit in ("fe(id)", "factor(id)")
+    )
+    assert_allclose([ours.coef["x"], ours.loglik], [theirs.coef["x"], theirs.loglik], rtol=1e-3)
+    assert np.isinf(ours.predict(type="link")).sum() == 11  # the units whose outcome is constant

@@ -51,8 +51,11 @@ class Regression:
 
     def _solve(self, etas: Sequence[Floats]) -> tuple[Floats, Floats, Floats]:
         left, unknowns = self.projection.regress(etas, self.rows.astype(float))
-        slopes = left[:, self.rows] @ self.left[:, self.rows].T @ self.inverse
-        return slopes, unknowns - slopes @ self.unknowns, left - slopes @ self.left
+        slopes, own = np.zeros((len(left), len(self.x))), self.left[:, self.rows].T
+        for _ in range(2):  # where few rows barely fix x, one solve leaves an error like a move
+            step = left[:, self.rows] @ own @ self.inverse
+            slopes, left = slopes + step, left - step @ self.left
+        return slopes, unknowns - slopes @ self.unknowns, left
 
     def fitted(self, eta: Floats, size: int) -> Move:
         """The move, in that many params, that comes nearest to eta in these rows."""
@@ -99,7 +102,12 @@ def certify(
             return found
     basis, eta = _span(still.probes(free), most), 0 * sides
     eta[free] = sides[free] * _most_outward(basis * sides[free], 0.0)
-    return Certificate(eta != 0, live.fitted(eta, size)) if eta.any() else None
+    if not eta.any():
+        return None
+    move = live.fitted(eta, size)
+    if (sides * move.eta)[eta != 0].min() <= 0:  # the program has followed rounding in a probe
+        raise Undecided
+    return Certificate(eta != 0, move)
 
 
 def merged(
