@@ -151,6 +151,21 @@ def test_threads_give_the_same_bits(family):
     assert_array_equal(one.tidy(), three.tidy())
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("poisson", {}), ("binomial", {}), ("binomial", PLAIN), ("binomial", {"weights": "w"})],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_column_that_a_second_factor_absorbs_has_no_coefficient(family, options, seed):
+    data = movers(seed, 800, 5, (40,), 1.0).assign(w=lambda own: np.exp(own.x / 3))
+    fit, without = (
+        pg.fit(f"{family} ~ {terms} + fe(id) + fe(a)", data, family, **options)
+        for terms in ("x + a", "x")
+    )
+    assert np.isnan(fit.coef["a"])
+    assert_allclose([fit.coef["x"], fit.se["x"]], [*without.coef, *without.se], rtol=1e-4)
+
+
 def test_a_trend_in_dates_needs_no_rescaling():
     data = movers(4, 60, 8).assign(treated=lambda d: d.id % 2, day=lambda d: 20240301 + d.t)
     raw, small = (

@@ -286,13 +286,8 @@ class JointAscent:
             explained, errors = self.equations.solve(sums, goals, forcing, moved > 0.5, None, slack)
             left, moved = sums.products - explained, moved if moved <= 0.5 else 0.0
             gradient, information = self._system(sums, left)
-            if self.iterations < 2 or self.searched:
-                _screen(
-                    information,
-                    sums,
-                    screen if self.perfect.flat is None else 0,
-                    self.iterations > 1,
-                )
+            # At every step, since the first solves are too rough to take all of an absorbed column.
+            _screen(information, sums, screen if self.perfect.flat is None else 0)
             shaping = self.iterations >= 2 or not self.family.shaped
             params = (
                 np.zeros(len(gradient))
@@ -456,7 +451,7 @@ def least_pivot(information: Floats, inverse: Floats | None = None) -> float:
     return 1 / max(products, default=1.0) if min(products, default=1.0) > 0 else 0.0
 
 
-def _screen(information: Floats, sums: Sums, count: int, late: bool = False) -> None:
+def _screen(information: Floats, sums: Sums, count: int) -> None:
     """Raise if the first columns are collinear, or the effects leave next to nothing of one."""
     if not count:
         return
