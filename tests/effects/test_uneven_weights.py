@@ -147,6 +147,13 @@ def test_columns_without_a_finite_slope_leave_the_others(formula):
     assert_allclose(fit.tidy().loc["x", ["estimate", "se"]], [plain.coef["x"], plain.se["x"]], 0.03)
 
 
+def test_rows_of_next_to_no_weight_count_about_as_those_of_none():
+    data = survey("by y", 2000, 6)
+    slight = np.random.default_rng(1).random(len(data)) < 0.05
+    fit, without = binary(data.assign(w=np.where(slight, 1e-9, data.w))), binary(data[~slight])
+    assert abs(fit.coef["x"] - without.coef["x"]) < 2 * fit.se["x"] < 3 * without.se["x"]
+
+
 def test_a_tie_without_a_trend_is_found():
     data, rng = two_kinds(2, 0.0, 300_000), np.random.default_rng(1)
     data["y"] = 1 * (data.x + rng.logistic(size=len(data)) > 0)

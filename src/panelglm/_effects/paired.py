@@ -54,7 +54,7 @@ class Paired(Conditioned):
         return PairedLikelihood
 
     def search(self, model: Model) -> Found:
-        total, columns = partial(model.total, "over_trials"), len(model.design.main.names)
+        total, columns = partial(model.total, "over_trials"), model.layout.coefficients
         tie = Tie.found(total, columns)
         found = super().search(model.with_likelihood("under", tie))
         model, solution = found.model, found.solution

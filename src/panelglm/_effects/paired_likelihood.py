@@ -32,14 +32,14 @@ class PairedLikelihood(SeveralFactorsConditioned):
 
     @cached_property
     def weighted(self) -> WeightedTrials:
-        return WeightedTrials(self.rows)
+        return WeightedTrials(self.rows, self.layout.aliased)
 
     def over_trials(self, function: Callable[..., Floats], *arguments: Any) -> Floats:
         return function(self.weighted, *arguments)
 
     @cached_property
     def tie(self) -> Tie:
-        return Tie.found(self.over_trials, len(self.columns))
+        return Tie.found(self.over_trials, self.layout.coefficients)
 
     def under(self, tie: Tie, fitted: bool = True) -> Self:
         """That of all the data, of which these rows may be a partition; see `Pairs`."""

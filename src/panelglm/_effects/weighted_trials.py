@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import Floats, Ints
+from panelglm._design import Floats, Ints, Mask
 from panelglm._dummies import Unwritten, row_blocks
 from panelglm._effects.conditioned import counted_trials, unit_of
 from panelglm._effects.projection import Projection
 from panelglm._kernels import core
 from panelglm._rows import Rows
+
+# Of its unit's heaviest, in a row's log weight. Pairs are divided by their unit's geometric mean,
+# so a row of next to no weight would otherwise give the others the say of many units.
+LEAST_SHARE = 1e-3
 
 
 class Block(NamedTuple):
@@ -37,11 +41,17 @@ class Block(NamedTuple):
 class WeightedTrials:
     """An entry is a row's successes, or its failures."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, aliased: Mask | None) -> None:
         self.rows, self.unit, (trials, each) = rows, unit_of(rows.design), counted_trials(rows)
         assert each is not None
+        # Of an aliased one the other factors may leave only rounding, which would pass for a term.
+        given = enumerate(rows.design.main.columns)
+        self.columns = [own for j, own in given if aliased is None or not aliased[j]]
         self.trials = np.where(each > 0, 1.0 if trials is None else trials, 0.0)
-        self.logs = np.log(np.where(each > 0, each, 1.0))
+        heaviest = np.zeros(self.unit.count)
+        np.maximum.at(heaviest, self.unit.codes, each)
+        raised = np.maximum(each, LEAST_SHARE * heaviest[self.unit.codes])
+        self.logs = np.log(np.where(each > 0, raised, 1.0))
         order = self.unit.codes.argsort(kind="stable")
         counts = (self.trials * [1 - rows.y, rows.y]).round().T[order]
         places, self.outcomes = counts.nonzero()
@@ -57,10 +67,11 @@ class WeightedTrials:
     @cached_property
     def _less_levels(self) -> tuple[list[Any], Floats]:
         """The columns and the logs, less the other factors' effects, which would hide the rest."""
-        design, columns = self.rows.design, list(self.rows.design.main.columns)
-        if len(design.absorbed) == 1:
+        design, columns = self.rows.design, self.columns
+        # A factor that holds whole units adds nothing to theirs.
+        others = tuple(own for own in design.absorbed if not self.unit.lies_within(own))
+        if not others:
             return columns, self.logs
-        others = tuple(own for own in design.absorbed if own is not self.unit)
         levels = Projection(replace(design, absorbed=others, slopes=()), 1)
         written: Any = [own for own in columns if not isinstance(own, Unwritten)]
         left = iter(levels.residuals(written, self.trials))
