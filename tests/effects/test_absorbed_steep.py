@@ -110,3 +110,17 @@ def test_a_slope_that_few_rows_barely_fix_is_not_taken_for_separation():
     )
     assert_allclose([ours.coef["x"], ours.loglik], [theirs.coef["x"], theirs.loglik], rtol=1e-3)
     assert np.isinf(ours.predict(type="link")).sum() == 11  # the units whose outcome is constant
+
+
+def test_a_corrected_score_without_a_root_is_refused():
+    rng, (unit, t) = np.random.default_rng(1), np.divmod(np.arange(90), 3)
+    x = rng.normal(size=90)
+    data = {
+        "id": unit,
+        "t": t,
+        "x": x,
+        "y": rng.negative_binomial(0.3, 0.3 / (0.3 + np.exp(x / 2))),
+    }
+    with pytest.raises(pg.ModelError, match=r"'id' did not settle.*bias_correction=False"):
+        pg.fit("y ~ x + fe(id[t])", data, "negbin")
+    assert pg.fit("y ~ x + fe(id[t])", data, "negbin", bias_correction=False).converged

@@ -88,6 +88,8 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
                 "errors (NaN); use fewer terms, or more rows."
             )
         )
+    elif effects.corrects_bias and family.link.unbounded:
+        _check_settled(model, solution)
     values, aliased, direction = layout.values(solution.params), layout.aliased, None
     if separation is not None and separation.unidentified[:count].any():
         aliased = separation.unidentified[:count] | (False if aliased is None else aliased)
@@ -155,6 +157,17 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
         tuple(map(str, notices)),
     )
     return model, solution, estimates
+
+
+def _check_settled(model: Model, solution: Solution) -> None:
+    """A corrected score need have no root, and its last iterate is then no estimate at all."""
+    if model.data.singles_out(solution.status != CONVERGED):
+        factors = " and ".join(repr(own.name) for own in model.design.absorbed)
+        raise ModelError(
+            f"The estimates that are free of bias from the effects of {factors} did not settle in "
+            f"{solution.iterations} steps, as happens where levels have few informative rows. "
+            "Absorb fewer effects, or merge levels; bias_correction=False gives the biased ones."
+        )
 
 
 def _none_finite(count: int, direction: Floats | None, aliased: Mask | None) -> bool:
