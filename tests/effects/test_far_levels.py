@@ -8,6 +8,7 @@ from scipy.special import expit
 
 import panelglm as pg
 
+# These have no tie to fit. One is a curve in the columns as given, so an origin would move it.
 SAMPLED = {"weights": "w", "weight_type": "sampling"}
 BINARY = [
     ("event", "binomial", {}),
@@ -30,7 +31,7 @@ def data():
     eta = x / 2 + rng.normal(0, 0.5, 160)[unit] + 0.05 * wave * (unit % 3)
     columns = {"id": unit, "t": wave, "x": x, "state": unit % 3, "firm": rng.integers(9, size=1280)}
     return pd.DataFrame(columns).assign(
-        w=rng.lognormal(0, 0.3, 1280),
+        w=rng.lognormal(0, 0.3, 1280)[unit] * np.exp(0.3 * x),
         event=1 * (eta + rng.logistic(size=1280) > 0),
         count=rng.poisson(np.exp(eta + 1 + noise / 2)),
         share=expit(eta + noise),

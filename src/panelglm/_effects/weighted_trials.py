@@ -74,9 +74,12 @@ class WeightedTrials:
             return columns, self.logs
         levels = Projection(replace(design, absorbed=others, slopes=()), 1)
         written: Any = [own for own in columns if not isinstance(own, Unwritten)]
-        left = iter(levels.residuals(written, self.trials))
-        columns = [own if isinstance(own, Unwritten) else next(left) for own in columns]
-        return columns, Projection(design, 1).residuals(self.logs[None], self.trials)[0]
+        both: Any = [*written, self.logs]
+        *within, logs = Projection(design, 1).residuals(both, self.trials)
+        # Taken alone, those effects hold some of the units' too, so they serve only between units.
+        means = (self.by_unit(own[self.owners]) for own in levels.residuals(written, self.trials))
+        left = (own + mean[self.unit.codes] for own, mean in zip(within, means, strict=True))
+        return [own if isinstance(own, Unwritten) else next(left) for own in columns], logs
 
     def blocks(self, width: int) -> Iterator[Block]:
         """Short, so that a narrow table of that width stays in the cache."""
