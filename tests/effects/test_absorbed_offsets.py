@@ -56,3 +56,24 @@ def test_a_search_that_crawls_from_a_wide_offset_ends_at_the_maximum(family, lin
         for own in (0, 40)
     )
     assert_allclose([*fit.coef, *fit.se], [*plain.coef, *plain.se], rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::panelglm.PanelGLMWarning")
+@pytest.mark.parametrize("weights", [None, "sampled"])
+def test_a_conditional_logit_with_many_other_levels_takes_an_offset(weights):
+    data, rng = panel(), np.random.default_rng(1)
+    data["y"] = 1 * (0.5 * data.x + rng.logistic(size=len(data)) > 0)
+    data["sampled"] = rng.uniform(0.5, 2, len(data))
+    plain, fit = (
+        pg.fit(FORMULA, data.assign(o=own * data.by_region), "binomial", weights=weights)
+        for own in (0, 1)
+    )
+    assert_allclose([*fit.coef, *fit.se], [*plain.coef, *plain.se], rtol=1e-4)
+
+
+def test_a_level_that_no_group_links_to_the_rest_spends_no_degree_of_freedom():
+    data = panel()
+    data["region"] = np.where(data.id == 7, 5, data.region % 5)
+    for seed in range(8):  # whether anything is left of its dummy is a matter of rounding
+        data["o"] = np.random.default_rng(seed).normal(size=len(data))
+        assert pg.fit(FORMULA, data, "poisson", vcov="model").df_resid == 1500 - 1 - 100 - 4

@@ -125,7 +125,9 @@ class Absorbed(Effects):
             return None
         if solution.status != CONVERGED or 2 * solution.iterations > SUSPECT_ITERATIONS:
             return None
-        if not solution.least_pivot > COLLINEAR:  # as with levels that no group links to the rest
+        # Levels that no group links to the rest leave a small pivot; a lone one, only rounding.
+        squares = solution.information.diagonal()
+        if not (solution.least_pivot > COLLINEAR and squares.min() > 1e-10 * squares.max()):
             return None
         size = model.layout.size
         params, inverse = solution.params[:size].copy(), solution.inverse[:size, :size].copy()

@@ -72,6 +72,13 @@ class Conditioning(Likelihood):
     def predictors(self, params: Floats) -> Floats:
         return self.plain.predictors(params)
 
+    def fixed(self, params: Floats) -> Floats:
+        return self.plain.fixed(params)
+
+    @property
+    def projection(self) -> Projection:
+        return self.plain.projection
+
     def within(self, x: Floats) -> Floats:
         return self.plain.within(x)
 
