@@ -92,9 +92,9 @@ class PairedLikelihood(SeveralFactorsConditioned):
 
     def scores(self, params: Floats, settings: Settings) -> tuple[Any, Grouping | None]:
         summit, (inverse, loadings) = self._summit_at(params), settings.pairs
-        scores = summit.columns.scores(self._left_out(summit, inverse))
-        if isinstance(scores, np.ndarray):  # those of codes are too many to write out by row
-            self.tie.add_errors(self.weighted, loadings, scores, np.arange(len(scores)))
+        # Those of codes are written out too, since the tie reaches every column in every row.
+        scores = np.asarray(summit.columns.scores(self._left_out(summit, inverse)))
+        self.tie.add_errors(self.weighted, loadings, scores, np.arange(len(scores)))
         return scores, None
 
     def unit_scores_at(self, params: Floats, errors: Errors) -> Floats:
