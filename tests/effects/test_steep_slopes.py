@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import expit
 
 import panelglm as pg
 
@@ -186,3 +187,16 @@ def test_a_batch_makes_the_same_choice():
     fits = pg.fit_many("y ~ x + fe(id)", pd.concat(parts), "binomial", link="probit", by="k")
     alone = [pg.fit("y ~ x + fe(id)", own, "binomial", link="probit").coef["x"] for own in parts]
     assert list(fits.coef["x"]) == pytest.approx(alone)
+
+
+@pytest.mark.parametrize("firms", [1, 150])
+@pytest.mark.parametrize(("people", "widest"), [(3000, 0.015), (6000, 0.06)])
+def test_margins_hold_where_steep_slopes_make_units_unlike(people, widest, firms):
+    """Units that share their estimates leave a bias of 3%. Fewer units need not share them."""
+    rng, n = np.random.default_rng(0), 10 * people
+    unit, firm, x = np.arange(n) // 10, rng.integers(firms, size=n), rng.normal(size=n)
+    chances = expit(3 * x + rng.normal(size=people)[unit] + rng.normal(0, 0.5, firms)[firm])
+    data = {"id": unit, "firm": firm, "x": x, "y": 1 * (rng.random(n) < chances)}
+    fit = pg.fit("y ~ x + fe(id)" + " + fe(firm)" * (firms > 1), data, "binomial")
+    found, truth = fit.margins().loc["x"], 3 * np.mean(chances * (1 - chances))
+    assert found.lower < truth < found.upper and found.se < widest * truth

@@ -5,7 +5,6 @@ expectation, as a function of the intercept, comes near the mean. docs/derivatio
 mathematics. A predictor here is measured from its unit's centre, and an intercept is that centre's.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +20,8 @@ WIDE = 2.0  # the scale of the logistic distribution from which that of the inte
 
 EM_STEPS, KEPT_WIDE = 8, 0.1
 MOST_ESTIMATES = 1200  # one for each total of each kind; more units than that share their kinds
+MOST_UNLIKE = 0.05  # of `Totals.unlike`, from which kinds bias an average; steep slopes bring that
+MOST_ALONE = 60_000  # estimates, where each unit is then its own kind
 
 
 class Kinds(NamedTuple):
@@ -35,7 +36,7 @@ class Totals:
     """`offsets` are by trial, unit after unit; `sizes` and `successes` are by unit.
 
     A cell is a kind of unit with one total. Slopes feel the differences within a kind more than
-    averages do, and need `fine` ones.
+    averages do, and need `fine` ones. `unlike` is their mean square, in log odds.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Totals:
         self.link, self.intercepts, self.step = link, scale * INTERCEPTS, scale * STEP
         self.nodes = self.step * (np.arange(NODES) - NODES // 2)
         self.centres, self.kinds = np.empty(len(sizes)), np.empty(len(sizes), np.intp)
-        self.patterns = list(self._patterns(offsets, sizes, fine))
+        self.patterns = self._patterns(offsets, sizes, fine)
         chances = list(map(self._chances, self.patterns))
         firsts = np.cumsum([0, *map(len, chances)])
         width = int(sizes.max()) + 1
@@ -68,7 +69,7 @@ class Totals:
         self.curves = link.inverse(self.intercepts[:, None] + self.nodes)
         self.table = (signed @ self.curves[:2]).reshape(2, -1)
 
-    def _patterns(self, offsets: Floats, sizes: Ints, fine: bool) -> Iterator[Floats]:
+    def _patterns(self, offsets: Floats, sizes: Ints, fine: bool) -> list[Floats]:
         """For each length, its kinds' sorted predictors. It fills in `centres` and `kinds`."""
         starts, scale, found = np.cumsum(sizes) - sizes, self.link.typical_sd, []
         variances, thirds, fourths = np.empty((3, len(sizes)))
@@ -89,13 +90,25 @@ class Totals:
             features.append(2 * (fourths**0.25 - features[0]))
             most = min(2 * most + len(sizes) // 4, 6 * most)
         self.kinds[:] = _alike(sizes, np.arcsinh(np.divide(features, scale)), most)
+        patterns = self._means(found, variances)
+        if self.unlike > MOST_UNLIKE and not fine and (sizes + 1).sum() <= MOST_ALONE:
+            self.kinds[np.lexsort((thirds, variances, sizes))] = np.arange(len(sizes))
+            patterns = self._means(found, variances)
+        return patterns
+
+    def _means(self, found: list[tuple[Ints, Floats]], variances: Floats) -> list[Floats]:
+        """Of each kind's predictors. It fills in `unlike`."""
+        patterns, squares = [], 0.0
         for units, own in found:
             kinds = self.kinds[units] - self.kinds[units].min()
             counts = np.bincount(kinds)
             means = np.array([np.bincount(kinds, row) for row in own]) / counts
             # Averaging narrows a pattern, and its variance is what moves the totals most.
-            wanted = np.bincount(kinds, variances[units]) / counts
-            yield means * np.sqrt(wanted / ((means**2).mean(axis=0) + 1e-300))
+            wanted, left = np.bincount(kinds, variances[units]) / counts, (means**2).mean(axis=0)
+            patterns.append(means * np.sqrt(wanted / (left + 1e-300)))
+            squares += float(counts @ (wanted - left))
+        self.unlike = squares / len(variances) / self.link.typical_sd**2
+        return patterns
 
     def _chances(self, pattern: Floats) -> Floats:
         """Of each total, by adding the trials one at a time."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from panelglm._design import Floats, Ints
-from panelglm._effects.totals import NODES, Kinds, Totals, numbered
+from panelglm._effects.totals import MOST_UNLIKE, NODES, Kinds, Totals, numbered
 from panelglm._families.base import level_sums
 from panelglm._formula.derivatives import Rate
 from panelglm._inference.intercept_errors import InterceptErrors
@@ -21,6 +21,7 @@ AT_ONCE = 2**15  # numbers in an array
 TOGETHER = 32  # averages whose errors' products are all found
 # A bias that swings about zero peaks at 1.4 times its root mean square; 1.96 errors must hold that.
 AS_ERROR = 0.75
+FROM_KINDS, MOST_FROM_KINDS = 4.0, 0.8  # for the bias from units unlike their kinds; simulated
 
 
 class UnitSample:
@@ -63,8 +64,10 @@ class UnitSample:
         ]
 
     def errors(self, group: int, probes: Floats, mixture: Floats) -> Floats:
-        """The variance and the bound of each mixture of the averages that have those `probes`."""
-        found = np.zeros((2, len(mixture)))
+        """Of each mixture of the averages that have those `probes`: the variance, the bound, and
+        the sum of the members' standard deviations over their intercepts.
+        """
+        found = np.zeros((3, len(mixture)))
         size = len(mixture) if len(probes) <= TOGETHER else TOGETHER // 2
         for some in (slice(first, first + size) for first in range(0, len(mixture), size or 1)):
             if len(used := np.flatnonzero(mixture[some].any(axis=0))):
@@ -116,7 +119,8 @@ class UnitSample:
 
         variances = squares(estimates, posteriors @ chances) - squares(means, posteriors)
         biases = np.sqrt(squares(means - targets, posteriors).clip(0))
-        return self.weights[members] @ np.array([variances.clip(0), biases])
+        spreads = squares(targets - (targets * posteriors).sum(2, keepdims=True), posteriors)
+        return self.weights[members] @ np.array([variances.clip(0), biases, spreads.clip(0) ** 0.5])
 
 
 def _even_sample(
@@ -168,8 +172,10 @@ class ShortPanelErrors(InterceptErrors):
         variances = (self.variances if estimated else self._of_slopes)(gradient, moves, mixture)
         if panel.inefficiency != 1:
             variances += (panel.inefficiency - 1) * covariance.variances(gradient)
-        own, bound = self.sample.errors(group, probes, mixture)
+        own, bound, spread = self.sample.errors(group, probes, mixture)
         bound *= AS_ERROR * (1 + 2 * self._relative_error()) ** 2
+        if panel.totals is not None and (unlike := panel.totals.unlike) > MOST_UNLIKE:
+            own += (min(FROM_KINDS * unlike, MOST_FROM_KINDS) * unlike * spread) ** 2
         return variances + own + bound**2
 
     def _relative_error(self) -> float:
