@@ -200,3 +200,8 @@ def test_margins_hold_where_steep_slopes_make_units_unlike(people, widest, firms
     fit = pg.fit("y ~ x + fe(id)" + " + fe(firm)" * (firms > 1), data, "binomial")
     found, truth = fit.margins().loc["x"], 3 * np.mean(chances * (1 - chances))
     assert found.lower < truth < found.upper and found.se < widest * truth
+
+
+def test_so_do_slopes_by_the_totals():
+    """Their bias is 3%, which is over twice their standard deviation."""
+    assert covered((probit(steep(10_000, 6, 2, seed=seed)) for seed in range(5)), 2) == 5

@@ -45,6 +45,7 @@ IN_LOGIT = 0.13  # the share of the doubt that is left under that link
 FOR_OTHER_FACTORS = 0.2  # whose intercepts are still corrected only to first order
 SHORT, LONG = 8, 24  # rows a unit, between which a rare outcome's bias hardly falls
 TOO_FAR, SAFE = 0.5, 0.3  # shares of the slopes: after the first, a search starts from the second
+SLIGHT = 0.3  # standard errors of bias, which need no allowance
 MOST_STEPS = 10
 NUDGE = 0.04  # of the slopes
 CLOSE = 1.5  # standard errors; a step leaves about a tenth of its length to go
@@ -114,10 +115,12 @@ class Stepped(Corrected):
                 raise _too_many(model, lengths, not showing, advice)
             if steep and step.share > TOO_FAR:
                 params = plain.params - step.move * SAFE / step.share
-            found = _refined(stepped(found, params), lengths, flat)
+            found, unlike = _refined(stepped(found, params), lengths, flat)
             # The other factors' intercepts are still estimated, which makes steep slopes noisy.
-            gain = min(step.share, SAFE) * lengths.second_order(True) / lengths.second_order()
-            return widened(found, step.move, gain, flat) if steep and gain else found
+            others = lengths.second_order(True) / lengths.second_order()
+            gain = min(step.share, SAFE) * others * steep
+            bias = unlike / (lengths.shortest - 2) * step.length / max(step.share, 1e-300)
+            return widened(found, step.move, gain, flat, bias) if gain or bias > SLIGHT else found
         if doubt > TOLERATED:
             raise _too_many(model, lengths, False, "Use")
         if not steep:
@@ -198,8 +201,11 @@ def _information(panel: ByTotals, equations: Equations, params: Floats) -> Float
     return np.asarray(information - (1 - kept) * np.outer(along, along) / size)
 
 
-def _refined(found: Found, lengths: Lengths, flat: Floats | None) -> Found:
-    """By Newton's steps. Like units share their tables, so the equations are a little rough."""
+def _refined(found: Found, lengths: Lengths, flat: Floats | None) -> tuple[Found, float]:
+    """By Newton's steps. Like units share their tables, so the equations are a little rough.
+
+    With the root comes `Totals.doubt`.
+    """
     model, params = found.model, found.solution.params
     panel = _by_totals(model, params, lengths)
     gaps = panel.gaps()
@@ -222,4 +228,4 @@ def _refined(found: Found, lengths: Lengths, flat: Floats | None) -> Found:
     model = found.model.evaluated(equations=equations)
     model.effects = Refined()
     solution = found.solution._replace(information=information, inverse=inverse)
-    return moved(found._replace(model=model), solution)
+    return moved(found._replace(model=model), solution), panel.totals.doubt if panel.totals else 0.0

@@ -129,11 +129,16 @@ def score_root(
     return widened(found, step.move, np.hypot(1 + gain, gain * step.length / 2) - 1, flat)
 
 
-def widened(found: Found, move: Floats, gain: float, flat: Floats | None) -> Found:
-    """The intercepts take up much of the few rows' scores that count, so errors are too small."""
+def widened(
+    found: Found, move: Floats, gain: float, flat: Floats | None, bias: float = 0.0
+) -> Found:
+    """The intercepts take up much of the few rows' scores that count, so errors are too small.
+
+    Along the `move` they also hold a `bias` of so many of them.
+    """
     information = found.solution.information
     along = information @ move
     along = np.outer(along, along) / (move @ along)
-    information = along / (1 + gain) + (information - along) / (1 + ACROSS * gain)
+    information = along / np.hypot(1 + gain, bias) + (information - along) / (1 + ACROSS * gain)
     inverse = limited_inverse(information, flat)
     return moved(found, found.solution._replace(information=information, inverse=inverse))

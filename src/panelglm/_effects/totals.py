@@ -110,6 +110,11 @@ class Totals:
         self.unlike = squares / len(variances) / self.link.typical_sd**2
         return patterns
 
+    @property
+    def doubt(self) -> float:
+        """From simulations: the bias that kinds leave in a unit's estimate, over its spread."""
+        return min(4 * self.unlike, 0.8) * self.unlike * (self.unlike > MOST_UNLIKE)
+
     def _chances(self, pattern: Floats) -> Floats:
         """Of each total, by adding the trials one at a time."""
         means = self.link.inverse(pattern[:, :, None] + self.intercepts)[0]

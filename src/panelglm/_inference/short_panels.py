@@ -19,6 +19,7 @@ from panelglm._results.fitted import Fitted
 from panelglm._results.predict import predictors
 
 NEGLIGIBLE = 0.2  # intercepts, over the root of the trials; their bias is half that many errors
+QUIET = 0.1  # a variance of estimated intercepts in log odds, beyond which its square shows
 NUDGE = 0.3  # in log odds, for differences of a mean
 
 
@@ -53,6 +54,7 @@ class ShortPanel(ByTotals):
 
     fine = False
     corrections: Floats | None = None  # the weights of the means a nudge below and above
+    intercepts_doubt = 0.0  # the bias, over the spread of what a unit adds given its total
     inefficiency = 1.0  # the variance of those slopes, over that of the reported ones
 
     def __init__(self, fitted: Fitted) -> None:
@@ -66,6 +68,8 @@ class ShortPanel(ByTotals):
             self.move(gaps, self._refine_slopes(gaps) if refine else 0.0)
             exact |= refine
         self.slopes_doubt = lengths.second_order(exact)
+        if self.totals is not None:
+            self.intercepts_doubt = self.totals.doubt
         if self.several or not self.short.all():
             self._correct(lengths.trials)
 
@@ -84,7 +88,10 @@ class ShortPanel(ByTotals):
     def _correct(self, trials: float) -> None:
         """For the estimated intercepts' variance, with the shifts that keep each level's total."""
         variances, nudge = self._variances(), NUDGE * self.link.typical_sd
-        if variances @ (self.trials * self.information) > NEGLIGIBLE * trials**0.5:
+        information = self.trials * self.information
+        noise = variances @ information / (information.sum() + 1e-300) / self.link.typical_sd**2
+        self.intercepts_doubt += max(noise**2 - QUIET**2, 0.0) / 2
+        if variances @ information > NEGLIGIBLE * trials**0.5:
             shifts = self.spread(self.weights * self._gaps(variances))
             self.corrections = (np.array([-shifts, shifts]) - variances / nudge) / (2 * nudge)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from panelglm._design import Floats, Ints
-from panelglm._effects.totals import MOST_UNLIKE, NODES, Kinds, Totals, numbered
+from panelglm._effects.totals import NODES, Kinds, Totals, numbered
 from panelglm._families.base import level_sums
 from panelglm._formula.derivatives import Rate
 from panelglm._inference.intercept_errors import InterceptErrors
@@ -21,7 +21,6 @@ AT_ONCE = 2**15  # numbers in an array
 TOGETHER = 32  # averages whose errors' products are all found
 # A bias that swings about zero peaks at 1.4 times its root mean square; 1.96 errors must hold that.
 AS_ERROR = 0.75
-FROM_KINDS, MOST_FROM_KINDS = 4.0, 0.8  # for the bias from units unlike their kinds; simulated
 
 
 class UnitSample:
@@ -174,8 +173,7 @@ class ShortPanelErrors(InterceptErrors):
             variances += (panel.inefficiency - 1) * covariance.variances(gradient)
         own, bound, spread = self.sample.errors(group, probes, mixture)
         bound *= AS_ERROR * (1 + 2 * self._relative_error()) ** 2
-        if panel.totals is not None and (unlike := panel.totals.unlike) > MOST_UNLIKE:
-            own += (min(FROM_KINDS * unlike, MOST_FROM_KINDS) * unlike * spread) ** 2
+        own += (panel.intercepts_doubt * spread) ** 2
         return variances + own + bound**2
 
     def _relative_error(self) -> float:
