@@ -1,5 +1,7 @@
 """Slopes under fe() that are infinite or nearly so, and intercepts with several maxima."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -124,3 +126,16 @@ def test_a_corrected_score_without_a_root_is_refused():
     with pytest.raises(pg.ModelError, match=r"'id' did not settle.*bias_correction=False"):
         pg.fit("y ~ x + fe(id[t])", data, "negbin")
     assert pg.fit("y ~ x + fe(id[t])", data, "negbin", bias_correction=False).converged
+
+
+def test_levels_of_next_to_no_curvature_leave_the_other_rows_their_intervals():
+    data = pd.read_csv(Path(__file__).with_name("flat_levels.csv"))
+    options = {"link": "probit", "weights": "w", "vcov": "model", "bias_correction": False}
+    formula = "y ~ x + z + offset(o) + fe(id) + fe(t) + fe(a) + fe(b)"
+    fit = pg.fit(formula, data, "binomial", **options)
+    kept = data[np.isfinite(fit.predict(type="link"))]
+    dummies = pg.fit(formula.replace("fe(", "factor("), kept, "binomial", **options)
+    ours, theirs = (own.predict(kept, type="link", interval=0.95) for own in (fit, dummies))
+    known = theirs.upper - theirs.lower < 1e3
+    assert known.sum() > 20
+    assert_allclose(ours[known], theirs[known], rtol=1e-2, atol=1e-2)

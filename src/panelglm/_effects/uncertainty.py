@@ -18,6 +18,7 @@ from panelglm._families.links import LOG
 from panelglm._kernels import EXPECTED, core
 
 MOST_REFINEMENTS = 30
+FLATTEST = 1e-10  # of a binary row's weight; the solves cannot resolve less curvature
 AT_ONCE = 16  # columns
 
 
@@ -29,6 +30,9 @@ class AbsorbedIntercepts(Intercepts):
         # As in a GLM, the weights are those at a dispersion of one.
         unit = np.exp(params[-1]) if family.free_dispersion else 1.0
         self.scores, self.weights = d1[0] * unit * scale, -d2[0] * unit
+        if family.link.distribution:
+            least = FLATTEST * (1.0 if likelihood.weights is None else likelihood.weights)
+            self.weights = np.where(np.abs(self.weights) < least, least, self.weights)
         self.couplings = -d2[len(eta) * (len(eta) - 1) // 2 :][: family.shaped] * unit * scale
         self.fitted, self.projection = likelihood.rows.design, likelihood.projection
 
