@@ -125,6 +125,14 @@ def test_errors_allow_for_fitting_the_tie(options):
     assert_allclose(errors.mean(), slopes.std(), rtol=0.08)
 
 
+def test_errors_of_a_steep_slope_beside_many_other_levels():
+    """Taken at the corrected slope, they are a seventh smaller than without those levels."""
+    data, rng = survey("independent", 700, 6), np.random.default_rng(1)
+    data["y"] = 1 * (data.eta + 2 * data.x + rng.logistic(size=len(data)) > 0)
+    data = data.assign(w=data.w**0.5, job=rng.integers(60, size=len(data)))
+    assert binary(data, ONE_WAY + " + fe(job)").se["x"] > 0.97 * binary(data).se["x"]
+
+
 def test_errors_allow_for_each_units_say_in_the_slope():
     data = survey("independent", 80, 2).assign(w=lambda own: np.exp(own.x / 2))
     fit = binary(data, vcov="model")

@@ -9,6 +9,7 @@ from panelglm._design import Design, Floats
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import unit_of
 from panelglm._effects.conditioned_estimators import Conditioned
+from panelglm._effects.corrections import moved
 from panelglm._effects.paired_likelihood import Errors, PairedLikelihood
 from panelglm._effects.refined import FOR_OTHER_FACTORS
 from panelglm._effects.weight_ties import Tie
@@ -29,12 +30,12 @@ FALSE_REFUSALS = 1e-4  # heavy tails make them several times as many
 
 def _check_tie(found: Found) -> None:
     """Against the estimates that hold under a tie of any form, but lean to the heavy units."""
-    model, params, errors = found.model, found.solution.params, found.model.settings.pairs
-    left, gradient, information = model.total("both_gradients", params, merge=add_each)
+    model, errors = found.model, found.model.settings.pairs
+    left, gradient, information = model.total("both_gradients", errors.params, merge=add_each)
     inverse = limited_inverse(information, found.separation and found.separation.flat)
-    variances, of_changes, reach = model.total("doubts", params, errors, inverse)
+    variances, of_changes, reach = model.total("doubts", errors, inverse)
     change = np.abs(inverse @ gradient - errors.inverse @ left)
-    excess = change + ndtri(FALSE_REFUSALS / (2 * len(params))) * np.sqrt(of_changes)
+    excess = change + ndtri(FALSE_REFUSALS / (2 * len(change))) * np.sqrt(of_changes)
     material = np.minimum(change, reach) > MOST_BIAS * np.sqrt(variances)
     # Beyond the tie's reach it is the heavy units' slopes that differ, as weights are meant for.
     if (material & (excess > 0) & (excess < reach)).any():
@@ -60,7 +61,13 @@ class Paired(Conditioned):
         model, solution = found.model, found.solution
         if not isinstance(model.effects, Paired):  # the other factors have too many levels
             return found
-        errors = Errors(solution.inverse, model.total("loadings", solution.params))
+        params, likelihood = solution.params, model.bound
+        if isinstance(likelihood, PairedLikelihood) and likelihood.uncorrected is not None:
+            # A step to flatter slopes adds information, but no spread to the overfitted scores.
+            information = likelihood.evaluate(params := likelihood.uncorrected)[2]
+            inverse = limited_inverse(information, likelihood.flat)
+            found = moved(found, solution._replace(information=information, inverse=inverse))
+        errors = Errors(params, found.solution.inverse, model.total("loadings", params))
         found = found._replace(model=model.evaluated(pairs=errors))
         if tie.unfitted and columns and solution.status == CONVERGED:
             _check_tie(found)
@@ -81,7 +88,7 @@ class Paired(Conditioned):
     def covariance(self, model: Model, solution: Solution) -> Floats:
         """The pairs share their rows, so the variance comes from the units."""
         errors = model.settings.pairs._replace(inverse=solution.inverse)
-        return model.total("covariance", solution.params, errors)
+        return model.total("covariance", errors)
 
     def method(self, model: Model) -> str:
         unit = unit_of(model.design).name

@@ -23,12 +23,14 @@ from panelglm._kernels import GRADIENT
 class Errors(NamedTuple):
     """What the scores of a partition need of all the data."""
 
+    params: Floats  # at which they are taken
     inverse: Floats  # of the information
     loadings: Floats  # the tie's
 
 
 class PairedLikelihood(SeveralFactorsConditioned):
     short, fitted = False, True
+    uncorrected: Floats | None = None  # the params, if a step has left them
 
     @cached_property
     def weighted(self) -> WeightedTrials:
@@ -72,6 +74,11 @@ class PairedLikelihood(SeveralFactorsConditioned):
         count = sum(count_informative(self, own) * estimated_effects(self, own) for own in others)
         return self.trials.bias_of_intercepts(at, count)
 
+    def correct(self, move: Floats) -> None:
+        assert self.summit is not None
+        self.uncorrected = self.summit.params
+        super().correct(move)
+
     def _by_unit(self, summit: Summit, residuals: Floats) -> Floats:
         unit = self.trials.unit
         return np.asarray(by_code(summit.columns.scores(residuals), unit.codes, unit.count)[:])
@@ -91,14 +98,15 @@ class PairedLikelihood(SeveralFactorsConditioned):
         return self.tie.loadings(self.weighted, self._by_unit(summit, summit.at.residuals))
 
     def scores(self, params: Floats, settings: Settings) -> tuple[Any, Grouping | None]:
-        summit, (inverse, loadings) = self._summit_at(params), settings.pairs
+        params, inverse, loadings = settings.pairs
+        summit = self._summit_at(params)
         # Those of codes are written out too, since the tie reaches every column in every row.
         scores = np.asarray(summit.columns.scores(self._left_out(summit, inverse)))
         self.tie.add_errors(self.weighted, loadings, scores, np.arange(len(scores)))
         return scores, None
 
-    def unit_scores_at(self, params: Floats, errors: Errors) -> Floats:
-        summit = self._summit_at(params)
+    def unit_scores_at(self, errors: Errors) -> Floats:
+        summit = self._summit_at(errors.params)
         scores = self._by_unit(summit, self._left_out(summit, errors.inverse))
         if self.fitted:
             self.tie.add_errors(self.weighted, errors.loadings, scores, self.trials.unit.codes)
@@ -109,21 +117,21 @@ class PairedLikelihood(SeveralFactorsConditioned):
     ) -> tuple[Any, Grouping | None]:
         design, unit = self.rows.design, self.trials.unit
         if clusters and all(unit.lies_within(grouping_named(design, own)) for own in clusters):
-            return self.unit_scores_at(params, settings.pairs), unit
+            return self.unit_scores_at(settings.pairs), unit
         return self.scores(params, settings)
 
-    def covariance(self, params: Floats, errors: Errors) -> Floats:
-        influences = self.unit_scores_at(params, errors) @ errors.inverse
+    def covariance(self, errors: Errors) -> Floats:
+        influences = self.unit_scores_at(errors) @ errors.inverse
         return influences.T @ influences
 
     def both_gradients(self, params: Floats) -> tuple[Floats, ...]:
         """Its own; and that without the fitted tie, with its information."""
         return self.evaluate(params)[1], *self.under(self.tie, False).evaluate(params)[1:]
 
-    def doubts(self, params: Floats, errors: Errors, other_inverse: Floats) -> Floats:
+    def doubts(self, errors: Errors, other_inverse: Floats) -> Floats:
         """Of each param: its variance, that of its change without the fit, and a tie's reach."""
-        own = self.unit_scores_at(params, errors) @ errors.inverse
+        own = self.unit_scores_at(errors) @ errors.inverse
         other, errors = self.under(self.tie, False), errors._replace(inverse=other_inverse)
-        changes = other.unit_scores_at(params, errors) @ other_inverse - own
+        changes = other.unit_scores_at(errors) @ other_inverse - own
         reach = np.sqrt(self.tie.unfitted / self.weighted.sizes.clip(1)) @ np.abs(own)
         return np.array([np.sum(own**2, 0), np.sum(changes**2, 0), reach])
