@@ -152,3 +152,20 @@ def test_the_balanced_grid_uses_the_corrected_slopes():
     assert high - low == pytest.approx(fit.coef["x"])
     low, high = fit.means("x", at={"x": [0, 1], "d": 0}, grid="balanced").estimate
     assert np.log(high / (1 - high) * (1 - low) / low) == pytest.approx(fit.coef["x"])
+
+
+@pytest.mark.parametrize(("link", "asked"), [("logit", None), ("probit", True)])
+def test_firms_that_movers_separate_leave_the_error_sound(link, asked):
+    """A worker who never varies may link one of them to the rest, by rows that are certain."""
+    people, years, firms, formula = 1000, 8, 400, "y ~ x + fe(id) + fe(firm)"
+    unit, cdf = np.arange(people * years) // years, expit if link == "logit" else ndtr
+    for rng in map(np.random.default_rng, range(3)):
+        spells = np.cumsum((rng.random(len(unit)) < 0.2) | (np.diff(unit, prepend=-1) > 0))
+        firm = (firms * rng.random(len(unit) + 1) ** 3).astype(int)[spells]
+        x = rng.normal(size=len(unit))
+        eta = x + rng.normal(size=people)[unit] + rng.normal(0, 0.5, firms)[firm]
+        data = {"id": unit, "firm": firm, "x": x, "y": 1 * (rng.random(len(x)) < cdf(eta))}
+        with pytest.warns(pg.PanelGLMWarning, match="together predict"):
+            fit = pg.fit(formula, data, "binomial", link=link, bias_correction=asked)
+        found, truth = fit.margins().loc["x"], np.mean(cdf(eta + 0.01) - cdf(eta - 0.01)) / 0.02
+        assert abs(found.estimate - truth) < 3 * found.se < 0.15 * truth

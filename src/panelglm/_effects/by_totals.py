@@ -14,9 +14,10 @@ from panelglm._effects.conditioned import counted_trials, unevenly_weighted, uni
 from panelglm._effects.intercepts import is_perfect
 from panelglm._effects.lengths import estimated_effects
 from panelglm._effects.projection import Projection, effects_in
-from panelglm._effects.totals import Totals
+from panelglm._effects.totals import FARTHEST, Totals
 from panelglm._estimation.model import Model
 from panelglm._families.base import Family, level_sums, not_whole
+from panelglm._kernels import core
 from panelglm._options import SAMPLING
 from panelglm._rows import Rows
 
@@ -78,6 +79,8 @@ class ByTotals:
         self.unit, self.trials = unit_of(model.design), trials_in(model.rows)
         self.several, self.intercepts = len(model.design.absorbed) > 1, intercepts
         free = free & (self.trials > 0)
+        if self.several:
+            free &= ~self._outrun(fixed + others, free & is_perfect(intercepts))
         sizes = np.bincount(self.unit.codes, self.trials * free, self.unit.count)
         self.short: Mask = free & (sizes <= LONGEST)[self.unit.codes]
         if self.several:
@@ -87,6 +90,15 @@ class ByTotals:
             levels = others + self._projection.spread(trials * fixed, trials)
             others = others - (1 - shrinkage) * levels * free
         self._tabulate(others)
+
+    def _outrun(self, offsets: Floats, constant: Mask) -> Mask:
+        """The rows that lie so far beyond another of their `constant` unit as to be certain.
+
+        Separated levels would hang on the others by such rows, which have next to no weight.
+        """
+        unit, ahead = self.unit, offsets * np.sign(self.intercepts)
+        last = core.level_ranges(ahead, 1.0 * constant, unit.codes, unit.count)[0]
+        return constant & (ahead > last[unit.codes] + FARTHEST * self.link.typical_sd)
 
     def residuals(self, gaps: Floats) -> Floats:
         """Weighted, and less what the intercepts can take up."""
