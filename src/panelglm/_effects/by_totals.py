@@ -97,7 +97,7 @@ class ByTotals:
         Separated levels would hang on the others by such rows, which have next to no weight.
         """
         unit, ahead = self.unit, offsets * np.sign(self.intercepts)
-        last = core.level_ranges(ahead, 1.0 * constant, unit.codes, unit.count)[0]
+        last = core.level_ranges(ahead, constant.astype(float), unit.codes, unit.count)[0]
         return constant & (ahead > last[unit.codes] + FARTHEST * self.link.typical_sd)
 
     def residuals(self, gaps: Floats) -> Floats:
