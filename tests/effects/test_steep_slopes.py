@@ -182,6 +182,14 @@ def test_it_is_refused_where_those_levels_are_too_short():
         two_way(workers(1000, 5, 280, 4))
 
 
+@pytest.mark.parametrize("method", ["percentile", "bca"])
+def test_bootstrap_intervals_leave_out_the_bias_that_copies_of_workers_bring(method):
+    fit = two_way(workers(200, 6, 60, 1.5))
+    boot = fit.bootstrap(99, seed=0)
+    middle = boot.confint(method, 0.5).loc["x"].mean()
+    assert abs(middle - fit.coef["x"]) < 0.3 * fit.se["x"] < boot.bias["x"] / 2
+
+
 def test_a_batch_makes_the_same_choice():
     parts = [steep(50, 8, slope).assign(k=slope) for slope in (1, 3)]
     fits = pg.fit_many("y ~ x + fe(id)", pd.concat(parts), "binomial", link="probit", by="k")

@@ -42,8 +42,10 @@ class Bootstrap:
         What each replicate draws.
     """
 
-    def __init__(self, spec: Spec, population: Population, coef: pd.Series, table: Records) -> None:
-        self._spec, self._population, self.coef = spec, population, coef
+    def __init__(
+        self, spec: Spec, population: Population, coef: pd.Series, table: Records, centred: bool
+    ) -> None:
+        self._spec, self._population, self.coef, self._centred = spec, population, coef, centred
         self.drawn = population.drawn
         self.draws = pd.DataFrame(
             _usable(table), pd.RangeIndex(len(table.coef), name="replicate"), coef.index
@@ -84,6 +86,8 @@ class Bootstrap:
             draws, z = np.sort(draws[~np.isnan(draws)]), ends
             if np.isnan(estimate) or not len(draws) or self._stuck.iloc[k]:
                 continue
+            if self._centred and np.isfinite([estimate, middle := _quantile(draws, 0.5)]).all():
+                draws = draws - middle + estimate
             if method == "bca":
                 share = ((draws < estimate).sum() + 0.5 * (draws == estimate).sum()) / len(draws)
                 shift = ndtri(np.clip(share, 0.5 / len(draws), 1 - 0.5 / len(draws)))
@@ -124,6 +128,8 @@ def bootstrap(fitted: Fitted, reps: int, seed: Any, cluster: Any, executor: Any)
     ]
     table = run(spec if executor is None else spec.threaded(None), slabs, names, executor)
     coef = by_term(coefficients.coefficients(fitted), names)
-    result = Bootstrap(spec, population, coef, table)
+    # Copies of a unit overfit another factor's levels. That biases the draws, but not the estimate.
+    centred = fitted.effects.corrects_bias and len(population.design.absorbed) > 1
+    result = Bootstrap(spec, population, coef, table, centred)
     table.warn_of_failures(result.failed, "finite estimate of some term, and do not enter its se")
     return result
