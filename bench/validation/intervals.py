@@ -289,6 +289,8 @@ SECTIONS = {
                  draw=partial(truths.two_kinds, 10_000, "x", True)),
         weighted("Slope", "logit", "x and y in the heavy units", 1000, 2,
                  draw=partial(truths.two_kinds, 1000, "both", False)),
+        weighted("Trend", "logit", "dropout after a success", 1000, 5,
+                 draw=partial(truths.dropout, 1000, 5)),
         weighted("Two-way slope", "logit", "nothing", 300, 6, formula=TWO_WAY),
         weighted("Margin", "logit", "x and y", 300, 24, interval=margin),
         weighted("Slope", "probit", "nothing", 300, 6, may_refuse=True),

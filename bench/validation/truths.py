@@ -73,6 +73,16 @@ def unevenly_weighted(law: str, tie: str, units: int, waves: int, rng: Generator
     return data | {"truth": np.average(slopes, weights=data["w"])}  # a logit's margin
 
 
+def dropout(units: int, waves: int, rng: Generator) -> Columns:
+    """x is a trend. Units leave more often after a success, and weights make up for that."""
+    unit, x = np.divmod(np.arange(units * waves), waves)
+    y = respond("logit", SLOPE * x + rng.normal(-1, 1, units)[unit], rng)
+    stays = np.where(x > 0, 0.92 - 0.25 * np.roll(y, 1), 1).reshape(units, waves)
+    weights = rng.lognormal(0, 0.5, units)[unit] / stays.cumprod(1).ravel()
+    kept = (rng.random(stays.shape) < stays).cumprod(1).ravel() > 0
+    return only({"id": unit, "x": x, "y": y, "w": weights}, kept)
+
+
 def two_kinds(units: int, lost_by: str, differ: bool, rng: Generator) -> Columns:
     """Two waves. Heavy units may have a steeper slope; all the rows give 1.008 in the limit."""
     unit, x = np.arange(2 * units) // 2, rng.normal(size=2 * units)

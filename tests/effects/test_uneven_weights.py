@@ -116,6 +116,54 @@ def test_it_is_refused_where_the_slope_depends_on_how_the_weights_are_split():
         binary(sample)
 
 
+def dropout(units, waves, jitter=0.0):
+    """The trend is 0.2. Units leave more often after a success, and weights make up for that."""
+    rng, n = np.random.default_rng(0), units * waves
+    unit, wave = np.divmod(np.arange(n), waves)
+    x = rng.normal(size=n)
+    y = 1 * (0.2 * wave + x + rng.normal(-0.8, 1, units)[unit] + rng.logistic(size=n) > 0)
+    stays = np.where(wave > 0, 0.92 - 0.25 * np.roll(y, 1), 1).reshape(units, waves)
+    weights = rng.lognormal(0, 0.5, units)[unit] * rng.lognormal(0, jitter, n)
+    data = {"id": unit, "t": wave, "x": x, "y": y, "w": weights / stays.cumprod(1).ravel()}
+    data["age"] = wave + rng.integers(20, 60, units)[unit]
+    return pd.DataFrame(data)[(rng.random(stays.shape) < stays).cumprod(1).ravel() > 0]
+
+
+@pytest.mark.parametrize("jitter", [0.0, 0.1])
+@pytest.mark.parametrize("waves", [2, 5])
+def test_weights_for_dropout_leave_a_trend_without_bias(waves, jitter):
+    data = dropout(20_000, waves, jitter).sample(frac=1, random_state=0)
+    fit = binary(data, "y ~ t + x + fe(id)")
+    assert (abs(fit.coef - [0.2, 1]) < 2.6 * fit.se).all()
+    by_age = binary(data, "y ~ age + x + fe(id)", panel=("id", "t"))
+    assert_allclose(by_age.tidy(), fit.tidy(), rtol=1e-6)
+
+
+def test_partitions_read_dropout_alike():
+    dd = pytest.importorskip("dask.dataframe")
+    data, formula = dropout(2000, 4), "y ~ t + x + fe(id)"
+    parted = binary(dd.from_pandas(data, npartitions=3), formula)
+    assert_allclose(parted.tidy(), binary(data, formula).tidy(), rtol=1e-6)
+
+
+def test_weights_for_dropout_are_refused_where_the_waves_do_not_show():
+    data = dropout(5000, 5)
+    with pytest.raises(pg.ModelError, match=r"rise steadily.*panel="):
+        binary(data, "y ~ age + x + fe(id)")
+    stayed = data[data.groupby("id").t.transform("max") == 4]
+    with pytest.raises(pg.ModelError, match="its last weight"):
+        binary(stayed, "y ~ t + x + fe(id)")
+    fit = binary(stayed.assign(w=stayed.groupby("id").w.transform("last")), "y ~ t + x + fe(id)")
+    assert abs(fit.coef["t"] - 0.2) < 2.6 * fit.se["t"]
+
+
+def test_weights_by_the_outcome_are_not_taken_for_dropout():
+    data = survey("independent", 5000, 5)
+    data = data[data.t <= data.id % 5].assign(w=lambda own: 1 + 1.5 * own.y)
+    fit = binary(data, "y ~ t + x + fe(id)")
+    assert abs(fit.coef["t"]) < 2.6 * fit.se["t"]
+
+
 @pytest.mark.parametrize("options", [{}, {"vcov": "model"}, {"cluster": ["id", "cell"]}])
 def test_errors_allow_for_fitting_the_tie(options):
     """Without that they are a tenth too small here."""
@@ -176,6 +224,7 @@ def test_a_weak_tie_is_measured_alike_in_any_units_and_partitions():
     data["w"] *= np.exp(0.05 * data.x * data.y)
     fit = binary(data)
     assert_allclose(binary(data.assign(x=1e3 * data.x + 2e9)).coef * 1e3, fit.coef, rtol=1e-6)
+    assert_allclose(binary(data.assign(x=1e155 * data.x)).coef * 1e155, fit.coef, rtol=1e-6)
     assert_allclose(binary(dd.from_pandas(data, npartitions=4)).coef, fit.coef, rtol=1e-6)
 
 

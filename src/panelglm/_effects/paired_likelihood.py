@@ -10,7 +10,8 @@ from panelglm._design import Floats, Grouping
 from panelglm._effects.conditioned import RowMoments
 from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
 from panelglm._effects.lengths import estimated_effects
-from panelglm._effects.pairs import Pairs
+from panelglm._effects.pairs import Pairs, Reading
+from panelglm._effects.readings import chosen_reading
 from panelglm._effects.score_bias import fitted_weights
 from panelglm._effects.weight_ties import Tie
 from panelglm._effects.weighted_trials import WeightedTrials
@@ -29,7 +30,7 @@ class Errors(NamedTuple):
 
 
 class PairedLikelihood(SeveralFactorsConditioned):
-    short, fitted = False, True
+    short = False
     uncorrected: Floats | None = None  # the params, if a step has left them
 
     @cached_property
@@ -40,19 +41,23 @@ class PairedLikelihood(SeveralFactorsConditioned):
         return function(self.weighted, *arguments)
 
     @cached_property
-    def tie(self) -> Tie:
-        return Tie.found(self.over_trials, self.layout.coefficients)
+    def read(self) -> tuple[Reading, Tie | None]:
+        return chosen_reading(self.over_trials, self.layout.coefficients)
 
-    def under(self, tie: Tie, fitted: bool = True) -> Self:
-        """That of all the data, of which these rows may be a partition; see `Pairs`."""
+    @property
+    def tie(self) -> Tie | None:
+        return self.read[1]
+
+    def under(self, reading: Reading, tie: Tie | None = None) -> Self:
+        """Those of all the data, of which these rows may be a partition."""
         other = self.fork()
-        other.tie, other.fitted, other.summit = tie, fitted, None
+        other.read, other.summit = (reading, tie), None
         vars(other).pop("trials", None)
         return other
 
     @cached_property
     def trials(self) -> Any:
-        return Pairs(self.weighted, fitted_weights(self) > 0, self.tie, self.fitted)
+        return Pairs(self.weighted, fitted_weights(self) > 0, self.read[0])
 
     def _summit_at(self, params: Floats) -> Summit:
         if len(self.rows.design.absorbed) > 1:
@@ -94,6 +99,8 @@ class PairedLikelihood(SeveralFactorsConditioned):
         return np.asarray(residuals / (1 - leverages.clip(0, MOST_LEVERAGE))[codes])
 
     def loadings(self, params: Floats) -> Floats:
+        if self.tie is None:
+            return np.empty(0)
         summit = self._summit_at(params)
         return self.tie.loadings(self.weighted, self._by_unit(summit, summit.at.residuals))
 
@@ -102,13 +109,14 @@ class PairedLikelihood(SeveralFactorsConditioned):
         summit = self._summit_at(params)
         # Those of codes are written out too, since the tie reaches every column in every row.
         scores = np.asarray(summit.columns.scores(self._left_out(summit, inverse)))
-        self.tie.add_errors(self.weighted, loadings, scores, np.arange(len(scores)))
+        if self.tie is not None:
+            self.tie.add_errors(self.weighted, loadings, scores, np.arange(len(scores)))
         return scores, None
 
     def unit_scores_at(self, errors: Errors) -> Floats:
         summit = self._summit_at(errors.params)
         scores = self._by_unit(summit, self._left_out(summit, errors.inverse))
-        if self.fitted:
+        if self.tie is not None:
             self.tie.add_errors(self.weighted, errors.loadings, scores, self.trials.unit.codes)
         return scores
 
@@ -124,14 +132,14 @@ class PairedLikelihood(SeveralFactorsConditioned):
         influences = self.unit_scores_at(errors) @ errors.inverse
         return influences.T @ influences
 
-    def both_gradients(self, params: Floats) -> tuple[Floats, ...]:
-        """Its own; and that without the fitted tie, with its information."""
-        return self.evaluate(params)[1], *self.under(self.tie, False).evaluate(params)[1:]
+    def both_gradients(self, params: Floats, reading: Reading) -> tuple[Floats, ...]:
+        """Its own; and that under another reading, with its information."""
+        return self.evaluate(params)[1], *self.under(reading).evaluate(params)[1:]
 
-    def doubts(self, errors: Errors, other_inverse: Floats) -> Floats:
-        """Of each param: its variance, that of its change without the fit, and a tie's reach."""
+    def doubts(self, errors: Errors, reading: Reading, other_inverse: Floats) -> Floats:
+        """Of each param: its variance, that of its change under that reading, and its reach."""
         own = self.unit_scores_at(errors) @ errors.inverse
-        other, errors = self.under(self.tie, False), errors._replace(inverse=other_inverse)
+        other, errors = self.under(reading), errors._replace(inverse=other_inverse)
         changes = other.unit_scores_at(errors) @ other_inverse - own
-        reach = np.sqrt(self.tie.unfitted / self.weighted.sizes.clip(1)) @ np.abs(own)
+        reach = self.weighted.sizes.clip(1) ** -0.5 @ np.abs(own)
         return np.array([np.sum(own**2, 0), np.sum(changes**2, 0), reach])

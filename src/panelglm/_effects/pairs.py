@@ -4,7 +4,7 @@ Which row of a pair succeeded does not depend on their unit's intercept, and the
 weights says how many such pairs they stand for. docs/derivations.md has the mathematics.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ import numpy as np
 
 from panelglm._design import Floats, Grouping, Ints, Mask
 from panelglm._effects.conditioned import Left, RowMoments, partial_trials, unit_of, within_scale
-from panelglm._effects.weight_ties import Tie
 from panelglm._effects.weighted_trials import WeightedTrials
 from panelglm._estimation.score_sums import cells_of
 from panelglm._families.base import MOST_LEVERAGE, level_sums
@@ -57,32 +56,21 @@ class OtherFactor(NamedTuple):
 class Pairs:
     """Their composite likelihood as a function of each row's predictor, as `Trials` has its own.
 
-    Each is divided by its unit's weight, which must not depend on which of the two succeeded. So
-    that is taken less the `fitted` tie, or else from the unit's other trials.
+    Each is divided by what its two rows' weights share. A `reading` of the weights gives its log.
     """
 
-    def __init__(self, trials: WeightedTrials, kept: Mask, tie: Tie, fitted: bool) -> None:
+    def __init__(self, trials: WeightedTrials, kept: Mask, reading: "Reading") -> None:
         self.rows = rows = trials.rows
         assert rows.weights is not None
-        self.unit, self.size = trials.unit, len(rows.y)
+        self.trials, self.unit, self.size = trials, trials.unit, len(rows.y)
         self.won, self.lost = _paired(
             self.unit, np.flatnonzero(kept & (rows.y > 0)), np.flatnonzero(kept & (rows.y < 1))
         )
         products = (rows.weights * rows.y)[self.won] * (rows.weights * (1 - rows.y))[self.lost]
         self.owners = self.unit.codes[self.won]
-        if fitted:
-            logs = (trials.mean_logs - tie.by_unit(trials))[self.owners]
-        else:
-            logs = tie.centre + self._others_logs(trials, tie.centre)
-        self.weights = products / (trials.sizes[self.owners] * np.exp(logs))
+        self.weights = products / np.exp(reading(self))
 
-    def _others_logs(self, trials: WeightedTrials, centre: float) -> Floats:
-        """Their mean, from the centre. A unit without others counts by its weight squared."""
-        sizes, logs = trials.sizes[self.owners], trials.logs - centre
-        sums = sizes * (trials.mean_logs[self.owners] - centre)
-        return np.asarray((sums - logs[self.won] - logs[self.lost]) / (sizes - 2).clip(1))
-
-    def _differences(self, values: Floats) -> Floats:
+    def differences(self, values: Floats) -> Floats:
         return core.taken(values, self.won) - core.taken(values, self.lost)
 
     def _by_row(self, values: Floats, sign: float = -1.0) -> Floats:
@@ -92,7 +80,7 @@ class Pairs:
 
     def _derivatives(self, eta: Floats, third: bool = False) -> Any:
         """By pair, the value and its derivatives in the difference of the predictors."""
-        gaps, ones = self._differences(np.ascontiguousarray(eta))[None], np.ones(len(self.won))
+        gaps, ones = self.differences(np.ascontiguousarray(eta))[None], np.ones(len(self.won))
         found = core.family_derivatives(LOGISTIC.kernel, ones, self.weights, gaps, OBSERVED, third)
         return found[0], *(own[0] for own in found[1 : 3 + third])
 
@@ -102,7 +90,7 @@ class Pairs:
         gradient = left.sums(self._by_row(slopes))
         information = np.empty((len(gradient), len(gradient)))
         for j, own in enumerate(np.eye(len(gradient))):
-            information[j] = -left.sums(self._by_row(bends * self._differences(left.times(own))))
+            information[j] = -left.sums(self._by_row(bends * self.differences(left.times(own))))
         return float(values.sum()), gradient, (information + information.T) / 2
 
     def moments(self, eta: Floats) -> RowMoments:
@@ -128,7 +116,7 @@ class Pairs:
 
     def curvatures_along(self, eta: Floats, moves: Floats) -> Floats:
         """By unit, for these moves of its rows' predictors."""
-        bends = self._derivatives(eta)[2] * self._differences(moves) ** 2
+        bends = self._derivatives(eta)[2] * self.differences(moves) ** 2
         return np.asarray(np.bincount(self.owners, -bends, self.unit.count))
 
     def bias_of_intercepts(self, at: RowMoments, identified: float) -> Floats:
@@ -142,6 +130,9 @@ class Pairs:
             levels, pulls = own.levels, own.pulls(at.residuals)
             variances = level_sums(levels, pulls * at.residuals / own.information)[levels.codes]
             spread = (variances[self.won] + variances[self.lost]) * own.across
-            bias += bends * self._differences(pulls) + thirds * spread / 2
+            bias += bends * self.differences(pulls) + thirds * spread / 2
             counted += np.count_nonzero(np.bincount(levels.codes, own.information > 1e-100))
         return self._by_row(bias) * min(identified / max(counted, 1), 1.0)
+
+
+Reading = Callable[[Pairs], Floats]

@@ -40,16 +40,18 @@ def _lines(block: Block) -> Floats:
 
 
 def _sums(trials: WeightedTrials, centre: float, columns: int) -> Floats:
-    worth, df, sums = _worth(trials, centre), (trials.sizes - 1).clip(0), np.zeros(2 * columns + 1)
+    """After the weights' own, those of the `_lines` and the outcome, and then of their sizes."""
+    worth, df, sums = _worth(trials, centre), (trials.sizes - 1).clip(0), np.zeros(4 * columns + 2)
     for block in trials.blocks(len(sums)):
-        sums += np.vstack([_lines(block), block.outcomes]) @ (block.counts * worth[block.units])
+        table = np.vstack([_lines(block), block.outcomes])
+        sums += np.vstack([table, np.abs(table)]) @ (block.counts * worth[block.units])
     return np.array([worth @ df, worth**2 @ df, worth @ trials.sizes, *sums])
 
 
-def _products(trials: WeightedTrials, centre: float, means: Floats) -> Floats:
+def _products(trials: WeightedTrials, centre: float, means: Floats, sizes: Floats) -> Floats:
     worth, total = _worth(trials, centre), np.zeros((len(means), len(means)))
     for block in trials.blocks(len(means)):
-        table = np.vstack([_lines(block), block.outcomes]) - means[:, None]
+        table = (np.vstack([_lines(block), block.outcomes]) - means[:, None]) / sizes[:, None]
         table *= np.sqrt(block.counts * worth[block.units])
         total += table @ table.T
     return total
@@ -115,19 +117,22 @@ def _explained(products: Floats, count: int) -> tuple[float, int]:
     return float(along @ inverse @ along), round(np.sum(inverse * own))
 
 
-def _terms(total: Total, centre: float, means: Floats, weight: float, count: float) -> Terms:
-    covariances = total(_products, centre, means) / weight
-    scales = 1 / np.sqrt(covariances.diagonal()[:-1] + 1e-300)
+def _terms(total: Total, centre: float, moments: Floats, weight: float, count: float) -> Terms:
+    means, sizes = moments.reshape(2, -1)
+    sizes = np.append(sizes[:-1].clip(1e-300), 1)  # so that no square overflows
+    covariances = total(_products, centre, means, sizes) / weight
+    scales = 1 / np.sqrt(np.where((own := covariances.diagonal()[:-1]) > 0, own, np.inf))
     inverse = _inverse(covariances[:-1, :-1] * scales * scales[:, None], 1e-3)
     knots = min(int(count**0.25), 2 * MOST_CURVES // max(len(scales), 1))
     places = WIDER * ndtri(np.arange(1, knots + 1) / (knots + 1))
-    return Terms(means, scales, inverse @ (covariances[-1, :-1] * scales), places)
+    return Terms(means, scales / sizes[:-1], inverse @ (covariances[-1, :-1] * scales), places)
 
 
 class Tie(NamedTuple):
     """In all the data."""
 
     centre: float  # of the log weights
+    shows: bool  # beyond chance
     unfitted: float  # their variance within units that a tie of another form may have
     terms: Terms
     coefficients: Floats
@@ -149,7 +154,7 @@ class Tie(NamedTuple):
         shown = whole - apart - left * chdtri(max(rank - fewer, 1), BY_CHANCE) / count
         unfitted = left if searched < columns else np.clip(UNFITTED * shown, 0, left)
         inverse = _inverse(products[:-1, :-1], RIDGE * rank / count * left / variance)
-        return cls(centre, unfitted, terms, inverse @ products[-1, :-1], inverse / df)
+        return cls(centre, shown > 0, unfitted, terms, inverse @ products[-1, :-1], inverse / df)
 
     def by_unit(self, trials: WeightedTrials) -> Floats:
         """What it adds to each unit's mean log weight."""

@@ -1,0 +1,106 @@
+"""Weights by row do not say how likely a pair of rows was to be seen, so they must be read.
+
+Each reading gives the log of what a pair's product of weights is divided by. The rest is evidence
+that units leave for good, which adds up over partitions.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from panelglm._design import Floats, Ints, Mask
+from panelglm._dummies import Unwritten
+from panelglm._effects.pairs import Pairs, Reading
+from panelglm._effects.weight_ties import Tie, Total
+from panelglm._effects.weighted_trials import WeightedTrials
+
+# Units that leave early: their least share, and how many there are for each that misses a wave.
+FEWEST_LEAVERS, LEAVERS_A_GAP = 0.02, 10
+MOST_FALLS, FALLS_WHEN_STEADY = 0.4, 0.15  # shares of the pairs; noise alone gives a half
+
+
+def less_tie(tie: Tie, pairs: Pairs) -> Floats:
+    """Rows are lost independently. It is the unit's trials times their mean weight."""
+    trials = pairs.trials
+    logs = np.log(trials.sizes.clip(1)) + trials.mean_logs - tie.by_unit(trials)
+    return np.asarray(logs[pairs.owners])
+
+
+def from_others(centre: float, pairs: Pairs) -> Floats:
+    """The same under a tie of any form, but a unit of two trials counts by its weight squared."""
+    trials, owners = pairs.trials, pairs.owners
+    sizes, logs = trials.sizes[owners], trials.logs - centre
+    rest = sizes * (trials.mean_logs[owners] - centre) - logs[pairs.won] - logs[pairs.lost]
+    return np.asarray(np.log(sizes) + centre + rest / (sizes - 2).clip(1))
+
+
+def by_later(time: int, pairs: Pairs) -> Floats:
+    """Units leave for good, so a pair is seen if its later row is, and shares that row's weight."""
+    waves, ends = _waves(_times(pairs.trials)[time]), np.array([pairs.won, pairs.lost])
+    earlier = np.where(np.less(*waves[ends]), *ends)
+    return np.asarray(pairs.trials.logs[earlier] + np.log(waves[ends].max(axis=0) + 1))
+
+
+def by_heavier(pairs: Pairs) -> Floats:
+    """The same, where only the weights tell which is later."""
+    return np.minimum(pairs.trials.logs[pairs.won], pairs.trials.logs[pairs.lost])
+
+
+def _times(trials: WeightedTrials) -> list[np.ndarray]:
+    """The factors and columns that could be time."""
+    design = trials.rows.design
+    factors = (own for own in (design.periods, *design.absorbed) if own is not trials.unit)
+    # What is constant in units keeps the place of codes, which another partition may write out.
+    columns = (trials.unit.codes if isinstance(own, Unwritten) else own for own in trials.columns)
+    return [*(own.codes for own in factors if own is not None), *columns]
+
+
+def _waves(times: np.ndarray) -> Ints:
+    return np.unique(times, return_inverse=True)[1]
+
+
+def _leavers(trials: WeightedTrials) -> Floats:
+    """For each of the `_times`: the units, those that leave early, and those that miss a wave."""
+    codes = trials.unit.codes
+    sizes = np.bincount(codes)
+    counts = np.tile([len(sizes), 0.0, len(sizes)], (len(times := _times(trials)), 1))
+    longest = np.flatnonzero(codes == sizes.argmax())
+    for own, time in zip(counts, times, strict=True):
+        too_few = 2 * len(np.unique(time[longest])) <= len(longest)
+        if too_few or len(np.unique(time[:1000])) > len(longest):  # which saves sorting it all
+            continue
+        waves = _waves(time)
+        whole = np.bincount(codes, waves) == sizes * (sizes - 1) / 2
+        whole &= np.bincount(codes, waves**2) == sizes * (sizes - 1) * (2 * sizes - 1) / 6
+        own[1:] = np.sum(whole & (sizes <= waves.max())), np.sum(~whole)
+    return counts
+
+
+def _steps(trials: WeightedTrials) -> Floats:
+    """The pairs in which the weight falls, stays and rises: by time, and by the first outcome."""
+    pairs = Pairs(trials, trials.trials > 0, by_heavier)
+    steps = np.sign(pairs.differences(trials.logs).round(9))
+    orders = (np.sign(pairs.differences(own)) for own in _times(trials))
+    cells = ((3 * own + own * steps + 4).astype(np.intp) for own in orders)
+    return np.reshape([np.bincount(own, minlength=9) for own in cells], (-1, 3, 3))[:, ::2] * 1.0
+
+
+def _seldom_fall(steps: Floats, most: float) -> Mask:
+    """Whichever outcome came first, since weights that go with a row's own would fall after it."""
+    return np.all(steps[..., 0] < most * steps.sum(axis=-1), axis=-1) & steps[..., 2].any(axis=-1)
+
+
+def rise_steadily(total: Total) -> bool:
+    """In a column that runs either way, as the time that is left does."""
+    steps = total(_steps)
+    return bool(_seldom_fall(np.vstack([steps, steps[..., ::-1]]), FALLS_WHEN_STEADY).any())
+
+
+def chosen_reading(total: Total, columns: int) -> tuple[Reading, Tie | None]:
+    """With any tie that it fits. For dropout, units must start together and miss no wave."""
+    units, leavers, gaps = total(_leavers).T
+    dropout = (leavers > FEWEST_LEAVERS * units) & (leavers > LEAVERS_A_GAP * (gaps + 1))
+    if dropout.any() and (dropout := dropout & _seldom_fall(total(_steps), MOST_FALLS)).any():
+        return partial(by_later, int(dropout.argmax())), None
+    tie = Tie.found(total, columns)
+    return partial(less_tie, tie), tie
