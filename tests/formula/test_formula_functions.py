@@ -154,6 +154,7 @@ def test_levels_that_are_numbers_have_their_order(coded, tmp_path):
         ("ns(t, 6)", "needs 7 distinct values, but has 6"),
         ("mgcv::s(x)", "no functions of this package"),
         ("x | id + t", r'Write "y ~ x \+ fe\(id\) \+ fe\(t\)" for'),
+        ("x | 0", r'Write "y ~ x" for no fixed'),
         ("ns(x, 0)", "df of ns"),
         ("ns(x, 1e9)", "df of ns"),
         ("bs(x, 2)", "from 3 to"),

@@ -2,9 +2,12 @@
 
 from .syntax import Formula, Node, column_names, is_call, is_chain
 
+BAR = "A bar outside parentheses starts the zero part of a zip, zinb or hurdle model."
+
 
 def advice_for_bar(formula: Formula, main: Node, after: Node) -> str:
-    terms = list(map(_read, after.children if is_chain(after, "+") else [after]))
+    given = after.children if is_chain(after, "+") else [after]
+    terms = [_read(own) for own in given if column_names(own)]  # "| 0" stands for none
     slopes: dict[tuple[str, ...], list[str]] = {group: [] for group, _, own in terms if own}
     alone = []
     for group, columns, _ in terms:
@@ -18,11 +21,10 @@ def advice_for_bar(formula: Formula, main: Node, after: Node) -> str:
         brackets = f"[{', '.join(columns)}]" * bool(columns)
         fixed.append(f"fe({':'.join(group)}{brackets})")
         mixed.append(f"({' + '.join(columns) or 1} | {':'.join(group)})")
+    if not terms:
+        return f'{BAR} Write "{start}" for no fixed effects.'
     also = "" if alone else f', or "{" + ".join(mixed)}" for random ones'
-    return (
-        "A bar outside parentheses starts the zero part of a zip, zinb or hurdle model. "
-        f'Write "{" + ".join(fixed)}" for fixed effects{also}.'
-    )
+    return f'{BAR} Write "{" + ".join(fixed)}" for fixed effects{also}.'
 
 
 def is_caret(node: Node) -> bool:
