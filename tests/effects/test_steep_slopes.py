@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import panelglm as pg
+from panelglm._effects.by_totals import ByTotals
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
@@ -213,3 +214,11 @@ def test_margins_hold_where_steep_slopes_make_units_unlike(people, widest, firms
 def test_so_do_slopes_by_the_totals():
     """Their bias is 3%, which is over twice their standard deviation."""
     assert covered((probit(steep(10_000, 6, 2, seed=seed)) for seed in range(5)), 2) == 5
+
+
+def test_a_step_by_totals_that_overflows_is_refused(monkeypatch):
+    """As it can where a cloglog row lies far on the wrong side."""
+    monkeypatch.setattr(ByTotals, "slopes_step", lambda *_: (np.array([np.nan]),))
+    data = steep(200, 6, 1, "cloglog").assign(o=lambda own: own.t / 10)
+    with pytest.raises(pg.ModelError, match="did not settle"):
+        pg.fit("y ~ x + offset(o) + fe(id)", data, "binomial", link="cloglog")

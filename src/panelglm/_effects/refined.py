@@ -210,7 +210,13 @@ def _refined(found: Found, lengths: Lengths, flat: Floats | None) -> tuple[Found
     panel = _by_totals(model, params, lengths)
     gaps = panel.gaps()
     step = panel.slopes_step(gaps, limited_inverse(found.solution.information, flat))[0]
-    for _ in range(MOST_STEPS):
+    for steps in range(MOST_STEPS + 1):
+        if steps == MOST_STEPS or not np.isfinite(step).all():
+            raise ModelError(
+                "The bias correction of this binary model did not settle, as where some columns "
+                "nearly predict the outcome; use the logit link, or bias_correction=False to see "
+                "which."
+            )
         params = params + step
         panel.move(gaps, panel.moves_of(step))
         equations = Equations(panel.weights, panel.residuals(gaps := panel.gaps()))
@@ -219,11 +225,6 @@ def _refined(found: Found, lengths: Lengths, flat: Floats | None) -> tuple[Found
         step = inverse @ model.likelihood.column_sums(equations.residuals)
         if step @ information @ step < CLOSE**2 * trial_weight(model):
             break
-    else:
-        raise ModelError(
-            "The bias correction of this binary model did not settle, as where some columns nearly "
-            "predict the outcome; use the logit link, or bias_correction=False to see which."
-        )
     found = stepped(found, params + step)
     model = found.model.evaluated(equations=equations)
     model.effects = Refined()
