@@ -117,11 +117,10 @@ class Totals:
 
     def _chances(self, pattern: Floats) -> Floats:
         """Of each total, by adding the trials one at a time."""
-        means = self.link.inverse(pattern[:, :, None] + self.intercepts)[0]
-        chances = np.zeros((len(means) + 1, *means.shape[1:]))
+        chances = np.zeros((len(pattern) + 1, pattern.shape[1], len(self.intercepts)))
         chances[0] = 1.0
-        for t, mean in enumerate(means, 1):
-            moved = chances[:t] * mean
+        for t, own in enumerate(pattern, 1):
+            moved = chances[:t] * self.link.inverse(own[:, None] + self.intercepts)[0]
             chances[:t] -= moved
             chances[1 : t + 1] += moved
         return np.moveaxis(chances, 0, -1).copy()
