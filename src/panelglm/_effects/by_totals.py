@@ -14,7 +14,7 @@ from panelglm._effects.conditioned import counted_trials, unevenly_weighted, uni
 from panelglm._effects.intercepts import is_perfect
 from panelglm._effects.lengths import estimated_effects
 from panelglm._effects.projection import Projection, effects_in
-from panelglm._effects.totals import FARTHEST, Totals
+from panelglm._effects.totals import Totals
 from panelglm._estimation.model import Model
 from panelglm._families.base import Family, level_sums, not_whole
 from panelglm._kernels import core
@@ -23,6 +23,7 @@ from panelglm._rows import Rows
 
 LONGEST = 60  # trials of a unit that is taken by its total
 MOST_VARIANCE = 2.0  # of an intercept in log odds, beyond which a first order overshoots
+APART = 9.0  # log odds between levels, which only separation brings
 AT_ONCE = 2**14  # rows
 
 
@@ -80,25 +81,24 @@ class ByTotals:
         self.several, self.intercepts = len(model.design.absorbed) > 1, intercepts
         free = free & (self.trials > 0)
         if self.several:
-            free &= ~self._outrun(fixed + others, free & is_perfect(intercepts))
-        sizes = np.bincount(self.unit.codes, self.trials * free, self.unit.count)
-        self.short: Mask = free & (sizes <= LONGEST)[self.unit.codes]
-        if self.several:
             # The levels' mean predictors have the plain slopes' bias, and shrinking removes most of
             # it. The effects alone will not do, since they also make up for the columns' means.
             trials = self.trials * free
             levels = others + self._projection.spread(trials * fixed, trials)
             others = others - (1 - shrinkage) * levels * free
+            free &= ~self._outrun(levels, free & is_perfect(intercepts))
+        sizes = np.bincount(self.unit.codes, self.trials * free, self.unit.count)
+        self.short: Mask = free & (sizes <= LONGEST)[self.unit.codes]
         self._tabulate(others)
 
-    def _outrun(self, offsets: Floats, constant: Mask) -> Mask:
-        """The rows that lie so far beyond another of their `constant` unit as to be certain.
+    def _outrun(self, levels: Floats, constant: Mask) -> Mask:
+        """The rows whose levels lie so far beyond others of their `constant` unit as to be certain.
 
         Separated levels would hang on the others by such rows, which have next to no weight.
         """
-        unit, ahead = self.unit, offsets * np.sign(self.intercepts)
+        unit, ahead = self.unit, levels * np.sign(self.intercepts)
         last = core.level_ranges(ahead, constant.astype(float), unit.codes, unit.count)[0]
-        return constant & (ahead > last[unit.codes] + FARTHEST * self.link.typical_sd)
+        return constant & (ahead > last[unit.codes] + APART * self.link.typical_sd)
 
     def residuals(self, gaps: Floats) -> Floats:
         """Weighted, and less what the intercepts can take up."""
