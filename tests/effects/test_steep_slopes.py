@@ -149,21 +149,31 @@ def test_batches_dask_and_saved_fits_have_the_same_root(tmp_path):
     assert_allclose(probit(frame, weights="w").tidy(), alone[1].tidy(), rtol=1e-4, atol=1e-9)
 
 
-def workers(people, years, firms, slope, seed=0):
+def workers(people, years, firms, slope, seed=0, stay=1):
     rng, n = np.random.default_rng(seed), people * years
     unit, firm, x = np.arange(n) // years, rng.integers(firms, size=n), rng.normal(size=n)
+    firm = firm[np.arange(n) // stay * stay]
     eta = slope * x + rng.normal(size=people)[unit] + rng.normal(0, 0.5, firms)[firm]
     return pd.DataFrame({"id": unit, "firm": firm, "x": x, "y": 1 * (rng.logistic(size=n) < eta)})
 
 
-def two_way(data):
-    return pg.fit("y ~ x + fe(id) + fe(firm)", data, "binomial")
+def two_way(data, **options):
+    return pg.fit("y ~ x + fe(id) + fe(firm)", data, "binomial", **options)
 
 
 def test_a_steep_conditional_logit_is_corrected_for_its_other_factor():
     fits = [two_way(workers(400, 10, 180, 4, seed)) for seed in range(20)]
     assert np.mean([fit.coef["x"] for fit in fits]) == pytest.approx(4, abs=0.2)
     assert covered(fits, 4) >= 18
+
+
+def test_and_so_are_weighted_pairs():
+    """The units' own scores show little of that bias where they seldom move."""
+    weights = np.random.default_rng(0).uniform(0.7, 1.3, 8000)
+    panels = (workers(1000, 8, 170, 3.6, seed, stay=7).assign(w=weights) for seed in range(8))
+    fits = [two_way(own, weights="w") for own in panels]
+    assert all("pairs" in fit.method for fit in fits)
+    assert np.mean([fit.coef["x"] for fit in fits]) == pytest.approx(3.6, abs=0.08)
 
 
 def test_and_so_with_few_levels_of_it():

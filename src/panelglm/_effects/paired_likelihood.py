@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from panelglm._design import Floats, Grouping
-from panelglm._effects.conditioned import RowMoments
+from panelglm._effects.ascent import limited_inverse
+from panelglm._effects.conditioned import Trials
 from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
-from panelglm._effects.lengths import estimated_effects
+from panelglm._effects.lengths import estimated_effects, weights_of_trials
 from panelglm._effects.pairs import Pairs, Reading
 from panelglm._effects.readings import chosen_reading
 from panelglm._effects.score_bias import fitted_weights
@@ -74,10 +75,21 @@ class PairedLikelihood(SeveralFactorsConditioned):
         # The pairs take differences within units, so it does not matter how columns are centred.
         return self.trials.evaluate(Likelihood.predictors(self, params)[0], self.summit.columns)
 
-    def _bias(self, at: RowMoments) -> Floats:
+    def score_bias(self, params: Floats) -> Floats:
+        """That which the units' own scores show, and at least that which the model expects.
+
+        The first follows any tie of the weights, but steep slopes and few movers hide much of it.
+        """
+        _, at, columns = self._summit_at(params)
         others = (own for own in self.rows.design.absorbed if own is not self.trials.unit)
         count = sum(count_informative(self, own) * estimated_effects(self, own) for own in others)
-        return self.trials.bias_of_intercepts(at, count)
+        shown = columns.sums(self.trials.bias_of_intercepts(at, count))
+        rows, kept = self.rows, fitted_weights(self) > 0
+        given = Trials(self.family, rows._replace(weights=rows.trials), kept).moments(at.eta)
+        residuals = given.residuals * weights_of_trials(rows)
+        expected = columns.sums(self._bias(at._replace(residuals=residuals)))
+        move = limited_inverse(columns.products, self.flat) @ expected
+        return shown + expected * max(1 - float(move @ shown / (move @ expected + 1e-300)), 0.0)
 
     def correct(self, move: Floats) -> None:
         assert self.summit is not None
