@@ -157,6 +157,15 @@ def test_weights_for_dropout_are_refused_where_the_waves_do_not_show():
     assert abs(fit.coef["t"] - 0.2) < 2.6 * fit.se["t"]
 
 
+def test_noisy_weights_for_dropout_are_refused_where_some_rows_are_missing_too():
+    data = dropout(5000, 5, 0.2).sample(frac=0.97, random_state=0)
+    with pytest.raises(pg.ModelError, match="no gap"):
+        binary(data, "y ~ t + x + fe(id)")
+    waves = data.groupby("id").t
+    fit = binary(data[waves.transform("max") + 1 == waves.transform("size")], "y ~ t + x + fe(id)")
+    assert abs(fit.coef["t"] - 0.2) < 2.6 * fit.se["t"]
+
+
 def test_weights_by_the_outcome_are_not_taken_for_dropout():
     data = survey("independent", 5000, 5)
     data = data[data.t <= data.id % 5].assign(w=lambda own: 1 + 1.5 * own.y)

@@ -9,7 +9,7 @@ from panelglm._design import Floats
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import unit_of
 from panelglm._effects.pairs import Reading
-from panelglm._effects.readings import by_heavier, from_others, rise_steadily
+from panelglm._effects.readings import from_others, suspected_dropout
 from panelglm._effects.weight_ties import Tie
 from panelglm._errors import ModelError
 from panelglm._estimation.data import add_each
@@ -37,8 +37,8 @@ def _differences(found: Found, reading: Reading, chance: float) -> tuple[Floats,
 
 def check_readings(found: Found, tie: Tie) -> None:
     unit = unit_of(found.model.design).name
-    if tie.shows and rise_steadily(partial(found.model.total, "over_trials")):
-        excess = _differences(found, by_heavier, FALSE_DROPOUTS)[0]
+    if tie.shows and (rival := suspected_dropout(partial(found.model.total, "over_trials"))):
+        excess = _differences(found, rival, FALSE_DROPOUTS)[0]
         if (excess > 0).any():
             raise ModelError(
                 f"The sampling weights rise steadily within the levels of {unit!r}, and go with "

@@ -15,7 +15,7 @@ from panelglm._effects.weight_ties import Tie, Total
 from panelglm._effects.weighted_trials import WeightedTrials
 
 # Units that leave early: their least share, and how many there are for each that misses a wave.
-FEWEST_LEAVERS, LEAVERS_A_GAP = 0.02, 10
+FEWEST_LEAVERS, LEAVERS_A_GAP, LEAVERS_WHEN_SUSPECT = 0.02, 10, 1
 MOST_FALLS, FALLS_WHEN_STEADY = 0.4, 0.15  # shares of the pairs; noise alone gives a half
 
 
@@ -90,17 +90,26 @@ def _seldom_fall(steps: Floats, most: float) -> Mask:
     return np.all(steps[..., 0] < most * steps.sum(axis=-1), axis=-1) & steps[..., 2].any(axis=-1)
 
 
-def rise_steadily(total: Total) -> bool:
-    """In a column that runs either way, as the time that is left does."""
+def _for_dropout(total: Total, leavers_a_gap: int) -> Reading | None:
+    """If some time shows it: units start together, and few miss a wave."""
+    units, leavers, gaps = total(_leavers).T
+    dropout = (leavers > FEWEST_LEAVERS * units) & (leavers > leavers_a_gap * (gaps + 1))
+    if dropout.any() and (dropout := dropout & _seldom_fall(total(_steps), MOST_FALLS)).any():
+        return partial(by_later, int(dropout.argmax()))
+    return None
+
+
+def suspected_dropout(total: Total) -> Reading | None:
+    """Weights rise steadily in a column, which may run either way; or most lost rows are last."""
     steps = total(_steps)
-    return bool(_seldom_fall(np.vstack([steps, steps[..., ::-1]]), FALLS_WHEN_STEADY).any())
+    if _seldom_fall(np.vstack([steps, steps[..., ::-1]]), FALLS_WHEN_STEADY).any():
+        return by_heavier
+    return _for_dropout(total, LEAVERS_WHEN_SUSPECT)
 
 
 def chosen_reading(total: Total, columns: int) -> tuple[Reading, Tie | None]:
-    """With any tie that it fits. For dropout, units must start together and miss no wave."""
-    units, leavers, gaps = total(_leavers).T
-    dropout = (leavers > FEWEST_LEAVERS * units) & (leavers > LEAVERS_A_GAP * (gaps + 1))
-    if dropout.any() and (dropout := dropout & _seldom_fall(total(_steps), MOST_FALLS)).any():
-        return partial(by_later, int(dropout.argmax())), None
+    """With any tie that it fits."""
+    if (reading := _for_dropout(total, LEAVERS_A_GAP)) is not None:
+        return reading, None
     tie = Tie.found(total, columns)
     return partial(less_tie, tie), tie
