@@ -38,7 +38,7 @@ from panelglm._families.links import LOGIT
 from panelglm._options import Options
 from panelglm._rows import ByFit
 
-# Limits on `_doubt`, from simulations with bimodal effects and rare outcomes.
+# SteepMarks on `_doubt`, from simulations with bimodal effects and rare outcomes.
 NEGLIGIBLE = 0.35  # below which the step stands, on short units
 TOLERATED = 0.4  # the same, where nothing better applies
 IN_LOGIT = 0.13  # the share of the doubt that is left under that link

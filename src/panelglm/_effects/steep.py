@@ -30,7 +30,7 @@ MOST_STEPS = 30
 CLOSE = 0.01  # standard errors
 
 
-class Limits(NamedTuple):
+class SteepMarks(NamedTuple):
     """From simulations, with slopes of up to 5 log odds on a standard normal column."""
 
     share: float  # of the slopes, above which a step can be too long
@@ -39,9 +39,9 @@ class Limits(NamedTuple):
     gain: float  # times that share: what its errors gain, besides an allowance for that bias
 
 
-UNDER_ANY_LINK = Limits(0.07, 1.5, 0.2, 2.0)
-UNDER_LOGIT = Limits(0.07, 1.5, 0.5, 0.8)
-GIVEN_TOTALS = Limits(0.05, 2.3, 0.12, 2.0)  # for the other factors of a conditional logit
+UNDER_ANY_LINK = SteepMarks(0.07, 1.5, 0.2, 2.0)
+UNDER_LOGIT = SteepMarks(0.07, 1.5, 0.5, 0.8)
+GIVEN_TOTALS = SteepMarks(0.05, 2.3, 0.12, 2.0)  # for the other factors of a conditional logit
 
 
 def trial_weight(model: Model) -> ByFit:
@@ -92,7 +92,7 @@ class Step(NamedTuple):
         length, share = (np.sqrt(squares / np.maximum(own, 1e-300)) for own in units)
         return cls(move, dispersion, length, share)
 
-    def overshoots(self, intercepts_a_row: ByFit, limits: Limits) -> ByFit:
+    def overshoots(self, intercepts_a_row: ByFit, limits: SteepMarks) -> ByFit:
         """Gentle slopes lose about the `usual` share, and the excess tells how steep they are."""
         usual = intercepts_a_row * np.maximum(self.dispersion, 1.0)
         share = self.share / np.clip(self.dispersion, 1e-150, 1.0)  # as of a binary response
@@ -105,7 +105,7 @@ def score_root(
     step: Step,
     bias_at: Callable[[Floats], Floats],
     flat: Floats | None,
-    limits: Limits,
+    limits: SteepMarks,
 ) -> Found | None:
     """Where the score equals its bias, from the maximum; or None if too much bias is left there."""
     model, dispersion = found.model, step.dispersion

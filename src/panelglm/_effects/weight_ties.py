@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import chdtri, ndtri
 
 from panelglm._design import Floats, Ints
-from panelglm._effects.weighted_trials import Block, WeightedTrials
+from panelglm._effects.weighted_trials import UnitRun, WeightedTrials
 
 Total = Callable[..., Floats]  # of function(weighted trials, *arguments), over the partitions
 
@@ -33,7 +33,7 @@ def _worth(trials: WeightedTrials, centre: float) -> Floats:
     return np.exp(trials.mean_logs - centre)
 
 
-def _lines(block: Block) -> Floats:
+def _lines(block: UnitRun) -> Floats:
     """The columns, and then the same within units."""
     x = block.columns[:MOST_COLUMNS]
     return np.vstack([x, block.within(x)])
@@ -83,7 +83,7 @@ class Terms(NamedTuple):
     def size(self) -> int:
         return 2 * self.untied - 1
 
-    def of(self, block: Block) -> Floats:
+    def of(self, block: UnitRun) -> Floats:
         lines = (_lines(block) - self.means[:-1, None]) * self.scales[:, None]
         x, pairs = lines.clip(-FARTHEST, FARTHEST, lines)[: self.columns], self.pairs
         bends, ends = (np.abs(x - knot) for knot in self.knots), x.clip(-0.7, 0.7) / 0.7

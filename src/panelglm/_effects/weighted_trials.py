@@ -20,7 +20,7 @@ from panelglm._rows import Rows
 LEAST_SHARE = 1e-3
 
 
-class Block(NamedTuple):
+class UnitRun(NamedTuple):
     """The entries of some whole units."""
 
     entries: slice
@@ -81,7 +81,7 @@ class WeightedTrials:
         left = (own + mean[self.unit.codes] for own, mean in zip(within, means, strict=True))
         return [own if isinstance(own, Unwritten) else next(left) for own in columns], logs
 
-    def blocks(self, width: int) -> Iterator[Block]:
+    def blocks(self, width: int) -> Iterator[UnitRun]:
         """Short, so that a narrow table of that width stays in the cache."""
         (columns, logs), size = self._less_levels, len(self.units)
         firsts = self.units[[own.start for own in row_blocks(size, min(8 * width, 512))]]
@@ -90,4 +90,4 @@ class WeightedTrials:
             x = np.reshape([own[rows] for own in columns], (len(columns), len(rows)))
             units, counts = self.units[part], self.counts[part]
             shares = counts / self.sizes[units]
-            yield Block(part, units, counts, shares, self.outcomes[part], x, logs[rows])
+            yield UnitRun(part, units, counts, shares, self.outcomes[part], x, logs[rows])
