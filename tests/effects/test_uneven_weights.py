@@ -139,6 +139,14 @@ def test_weights_for_dropout_leave_a_trend_without_bias(waves, jitter):
     assert_allclose(by_age.tidy(), fit.tidy(), rtol=1e-6)
 
 
+@pytest.mark.parametrize("waves", [2, 5])
+def test_weights_for_dropout_may_be_scaled_in_each_wave(waves):
+    data = dropout(20_000, waves, 0.1)
+    data["w"] /= data.groupby("t").w.transform("mean")
+    fit = binary(data, "y ~ t + x + fe(id)")
+    assert (abs(fit.coef - [0.2, 1]) < 2.6 * fit.se).all()
+
+
 def test_partitions_read_dropout_alike():
     dd = pytest.importorskip("dask.dataframe")
     data, formula = dropout(2000, 4), "y ~ t + x + fe(id)"
@@ -148,13 +156,21 @@ def test_partitions_read_dropout_alike():
 
 def test_weights_for_dropout_are_refused_where_the_waves_do_not_show():
     data = dropout(5000, 5)
-    with pytest.raises(pg.ModelError, match=r"rise steadily.*panel="):
+    with pytest.raises(pg.ModelError, match=r"for dropout.*panel="):
         binary(data, "y ~ age + x + fe(id)")
     stayed = data[data.groupby("id").t.transform("max") == 4]
     with pytest.raises(pg.ModelError, match="its last weight"):
         binary(stayed, "y ~ t + x + fe(id)")
     fit = binary(stayed.assign(w=stayed.groupby("id").w.transform("last")), "y ~ t + x + fe(id)")
     assert abs(fit.coef["t"] - 0.2) < 2.6 * fit.se["t"]
+
+
+@pytest.mark.parametrize(("time", "kept"), [("age", 1.0), ("t", 0.75), ("age", 0.8)])
+def test_scaled_weights_for_dropout_are_refused_where_no_pattern_shows(time, kept):
+    data = dropout(5000, 5, 0.2).sample(frac=kept, random_state=0)
+    data["w"] /= data.groupby("t").w.transform("mean")
+    with pytest.raises(pg.ModelError, match="for dropout"):
+        binary(data, f"y ~ {time} + x + fe(id)")
 
 
 def test_noisy_weights_for_dropout_are_refused_where_some_rows_are_missing_too():
@@ -166,9 +182,10 @@ def test_noisy_weights_for_dropout_are_refused_where_some_rows_are_missing_too()
     assert abs(fit.coef["t"] - 0.2) < 2.6 * fit.se["t"]
 
 
-def test_weights_by_the_outcome_are_not_taken_for_dropout():
+@pytest.mark.parametrize("growth", [1, 3])
+def test_weights_by_the_outcome_are_not_taken_for_dropout(growth):
     data = survey("independent", 5000, 5)
-    data = data[data.t <= data.id % 5].assign(w=lambda own: 1 + 1.5 * own.y)
+    data = data[data.t <= data.id % 5].assign(w=lambda own: (1 + 1.5 * own.y) * growth**own.t)
     fit = binary(data, "y ~ t + x + fe(id)")
     assert abs(fit.coef["t"]) < 2.6 * fit.se["t"]
 

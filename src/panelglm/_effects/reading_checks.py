@@ -41,8 +41,8 @@ def check_readings(found: Found, tie: Tie) -> None:
         excess = _differences(found, rival, FALSE_DROPOUTS)[0]
         if (excess > 0).any():
             raise ModelError(
-                f"The sampling weights rise steadily within the levels of {unit!r}, and go with "
-                "their outcomes, as those that make up for dropout do. The slopes here depend on "
+                f"The sampling weights within the levels of {unit!r} rise or follow the earlier "
+                "outcomes, as those that make up for dropout do. The slopes here depend on "
                 "whether units left for good. If they did, name the waves in panel=, and keep "
                 "the units that start at the first and have no gap; or fit those that stayed to "
                 "the end, each with its last weight in all its rows."

@@ -17,6 +17,9 @@ from panelglm._effects.weighted_trials import WeightedTrials
 # Units that leave early: their least share, and how many there are for each that misses a wave.
 FEWEST_LEAVERS, LEAVERS_A_GAP, LEAVERS_WHEN_SUSPECT = 0.02, 10, 1
 MOST_FALLS, FALLS_WHEN_STEADY = 0.4, 0.15  # shares of the pairs; noise alone gives a half
+MOST_AGES = 120  # a time may have so many more values than a unit has rows, as an age does
+ORDERLY = 0.8  # the share of the units whose waves must be close together
+CLEAR, EARLIER, OWN = 3.0, "earlier", "own"  # standard errors; and see `_followed`
 
 
 def less_tie(tie: Tie, pairs: Pairs) -> Floats:
@@ -59,20 +62,24 @@ def _waves(times: np.ndarray) -> Ints:
     return np.unique(times, return_inverse=True)[1]
 
 
-def _leavers(trials: WeightedTrials) -> Floats:
-    """For each of the `_times`: the units, those that leave early, and those that miss a wave."""
+def _patterns(trials: WeightedTrials) -> Floats:
+    """For each of the `_times`, the units: all; those that leave early; those that start late or
+    miss a wave; and those whose waves are at least close together.
+    """
     codes = trials.unit.codes
     sizes = np.bincount(codes)
-    counts = np.tile([len(sizes), 0.0, len(sizes)], (len(times := _times(trials)), 1))
+    counts = np.tile([len(sizes), 0.0, len(sizes), 0.0], (len(times := _times(trials)), 1))
     longest = np.flatnonzero(codes == sizes.argmax())
     for own, time in zip(counts, times, strict=True):
         too_few = 2 * len(np.unique(time[longest])) <= len(longest)
-        if too_few or len(np.unique(time[:1000])) > len(longest):  # which saves sorting it all
-            continue
+        if too_few or len(np.unique(time[:1000])) > len(longest) + MOST_AGES:
+            continue  # which saves sorting it all
         waves = _waves(time)
-        whole = np.bincount(codes, waves) == sizes * (sizes - 1) / 2
-        whole &= np.bincount(codes, waves**2) == sizes * (sizes - 1) * (2 * sizes - 1) / 6
-        own[1:] = np.sum(whole & (sizes <= waves.max())), np.sum(~whole)
+        means = np.bincount(codes, waves) / sizes
+        variances, even = np.bincount(codes, waves**2) / sizes - means**2, (sizes**2 - 1) / 12
+        whole = np.isclose(means, (sizes - 1) / 2) & np.isclose(variances, even)
+        close = (variances > even - 1e-6) & (variances < 3 * even + 1e-6)
+        own[1:] = np.sum(whole & (sizes <= waves.max())), np.sum(~whole), close.sum()
     return counts
 
 
@@ -90,20 +97,53 @@ def _seldom_fall(steps: Floats, most: float) -> Mask:
     return np.all(steps[..., 0] < most * steps.sum(axis=-1), axis=-1) & steps[..., 2].any(axis=-1)
 
 
+def _products_of_steps(trials: WeightedTrials, time: int) -> Floats:
+    """From each row to its unit's next, less the waves' means: of the earlier outcome, the change
+    in outcome, and that in the log weight. Then come ones.
+    """
+    codes, waves, y = trials.unit.codes, _waves(_times(trials)[time]), trials.rows.y
+    order = np.lexsort((trials.logs, y, waves, codes))
+    same = np.diff(codes[order]) == 0
+    before, after = order[:-1][same], order[1:][same]
+    table = [y[before], y[after] - y[before], trials.logs[after] - trials.logs[before]]
+    counts = np.bincount(waves := waves[after]).clip(1)
+    table = [own - (np.bincount(waves, own) / counts)[waves] for own in table]
+    return np.asarray(np.inner(*[[*table, np.ones(len(waves))]] * 2))
+
+
+def _followed(total: Total, time: int) -> str | None:
+    """The outcome that a weight's change mostly goes with, whatever each wave's are scaled by."""
+    products = total(_products_of_steps, time)
+    inverse = np.linalg.pinv(products[:2, :2])
+    slopes = inverse @ products[2, :2]
+    noise = max(products[2, 2] - slopes @ products[2, :2], 0) / max(products[3, 3] - 2, 1)
+    k = int(np.abs(slopes).argmax())
+    clear = slopes[k] ** 2 > CLEAR**2 * noise * inverse[k, k] + 1e-18
+    return (EARLIER, OWN)[k] if clear else None
+
+
 def _for_dropout(total: Total, leavers_a_gap: int) -> Reading | None:
     """If some time shows it: units start together, and few miss a wave."""
-    units, leavers, gaps = total(_leavers).T
-    dropout = (leavers > FEWEST_LEAVERS * units) & (leavers > leavers_a_gap * (gaps + 1))
-    if dropout.any() and (dropout := dropout & _seldom_fall(total(_steps), MOST_FALLS)).any():
-        return partial(by_later, int(dropout.argmax()))
+    units, leavers, gaps, _ = total(_patterns).T
+    fitting = (leavers > FEWEST_LEAVERS * units) & (leavers > leavers_a_gap * (gaps + 1))
+    for time in np.flatnonzero(fitting).tolist():
+        followed = _followed(total, time)
+        if followed == EARLIER or (not followed and _seldom_fall(total(_steps), MOST_FALLS)[time]):
+            return partial(by_later, time)
     return None
 
 
 def suspected_dropout(total: Total) -> Reading | None:
-    """Weights rise steadily in a column, which may run either way; or most lost rows are last."""
+    """Weights rise steadily in a column, which may run either way; or they follow the earlier
+    outcome; or most lost rows are last.
+    """
     steps = total(_steps)
     if _seldom_fall(np.vstack([steps, steps[..., ::-1]]), FALLS_WHEN_STEADY).any():
         return by_heavier
+    units, *_, close = total(_patterns).T
+    for time in np.flatnonzero(close > ORDERLY * units).tolist():
+        if _followed(total, time) == EARLIER:
+            return partial(by_later, time)
     return _for_dropout(total, LEAVERS_WHEN_SUSPECT)
 
 
