@@ -86,7 +86,10 @@ class Conditioned(Debiased):
             if (separation := found.separation) is not None and separation.direction is not None:
                 separation = separation._replace(found_in=(found.objective, found.solution))
                 likelihood.flat = separation.flat
-            likelihood.start_from(found.solution.params, 1 - units / max(lengths.trials, 1))
+            # The quick search serves again once the rows that the effects separate are gone.
+            again = quick and likelihood.flat is None and plain.likelihood.path is not None
+            if not (again and likelihood.ascend(model.unit, 0)):
+                likelihood.start_from(found.solution.params, 1 - units / max(lengths.trials, 1))
             notices = found.notices
         summit = likelihood.summit
         status = CONVERGED if likelihood.steps <= MOST_STEPS else STALLED
