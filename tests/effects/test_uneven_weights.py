@@ -287,6 +287,13 @@ def test_the_order_the_weights_scale_and_weightless_rows_do_not_matter(formula):
     assert_allclose(binary(other, formula).tidy(), binary(data, formula).tidy(), rtol=1e-5)
 
 
+def test_margins_pass_over_rows_of_no_trials():
+    data = survey("independent", 100, 8).assign(n=lambda own: 1 * (own.index % 9 > 0))
+    data["y"] *= data.n
+    fits = (binary(own, "cbind(y, n - y) ~ x + fe(id)") for own in (data, data[data.n > 0]))
+    assert_allclose(*(fit.margins().estimate for fit in fits), rtol=0.02)
+
+
 def test_trials_are_the_rows_written_out():
     data = survey("independent", 100, 3)
     again = data.assign(y=1 * (np.random.default_rng(1).random(len(data)) < expit(data.eta)))

@@ -43,7 +43,8 @@ def _bias_of_uneven(
     rows, predictor = likelihood.rows, np.arange(len(predictors))
     if (means := _mean_weights(rows, levels, curvature)) is None:
         return 0.0
-    ratios = np.where(weights > 0, means[levels.codes] / weights_of_trials(rows), 1.0)
+    each = weights_of_trials(rows)  # zero in a row of no trials
+    ratios = np.divide(means[levels.codes], each, out=np.ones(len(each)), where=weights > 0)
     if np.allclose(ratios, 1.0, 1e-12, 0.0):
         return 0.0
     kernel = family_by_row(likelihood).kernel
