@@ -147,9 +147,17 @@ def test_weights_for_dropout_may_be_scaled_in_each_wave(waves):
     assert (abs(fit.coef - [0.2, 1]) < 2.6 * fit.se).all()
 
 
-def test_partitions_read_dropout_alike():
+def test_the_waves_may_be_a_factor_among_the_terms():
+    data, formula = dropout(4000, 5, 0.2), "y ~ C(t) + x + fe(id)"
+    fit = binary(data, formula)
+    assert (abs(fit.coef - [0.2, 0.4, 0.6, 0.8, 1]) < 2.6 * fit.se).all()
+    assert_allclose(fit.coef, binary(data, formula, panel=("id", "t")).coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize("time", ["t", "C(t)"])
+def test_partitions_read_dropout_alike(time):
     dd = pytest.importorskip("dask.dataframe")
-    data, formula = dropout(2000, 4), "y ~ t + x + fe(id)"
+    data, formula = dropout(2000, 4), f"y ~ {time} + x + fe(id)"
     parted = binary(dd.from_pandas(data, npartitions=3), formula)
     assert_allclose(parted.tidy(), binary(data, formula).tidy(), rtol=1e-6)
 

@@ -4,11 +4,12 @@ Each reading gives the log of what a pair's product of weights is divided by. Th
 that units leave for good, which adds up over partitions.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from panelglm._design import Floats, Ints, Mask
+from panelglm._design import Design, Floats, Ints, Mask, Matrix
 from panelglm._dummies import Unwritten
 from panelglm._effects.pairs import Pairs, Reading
 from panelglm._effects.weight_ties import Tie, Total
@@ -55,7 +56,16 @@ def _times(trials: WeightedTrials) -> list[np.ndarray]:
     factors = (own for own in (design.periods, *design.absorbed) if own is not trials.unit)
     # What is constant in units keeps the place of codes, which another partition may write out.
     columns = (trials.unit.codes if isinstance(own, Unwritten) else own for own in trials.columns)
-    return [*(own.codes for own in factors if own is not None), *columns]
+    return [*(own.codes for own in factors if own is not None), *columns, *_levels(design)]
+
+
+def _levels(design: Design) -> Iterator[Floats]:
+    """Of each factor among the terms: the place of the row's dummy, or zero at the reference."""
+    main = design.main
+    for label, span in main.terms.items():
+        if label in main.factors and len(span) > 1:
+            dummies = Matrix((), tuple(main.columns[j] for j in span), False, {})
+            yield dummies.linear(np.arange(1.0, len(span) + 1), design.rows)
 
 
 def _waves(times: np.ndarray) -> Ints:
