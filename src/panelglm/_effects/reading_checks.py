@@ -8,8 +8,9 @@ from scipy.special import ndtri
 from panelglm._design import Floats
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import unit_of
+from panelglm._effects.dropout import suspected_dropout
 from panelglm._effects.pairs import Reading
-from panelglm._effects.readings import from_others, suspected_dropout
+from panelglm._effects.readings import from_others
 from panelglm._effects.weight_ties import Tie
 from panelglm._errors import ModelError
 from panelglm._estimation.data import add_each

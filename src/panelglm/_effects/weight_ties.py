@@ -173,10 +173,8 @@ class Tie(NamedTuple):
 
     def add_errors(self, trials: WeightedTrials, loadings: Floats, to: Floats, codes: Ints) -> None:
         """To some scores, what each row adds through the coefficients. Rows have those `codes`."""
-        worth, combinations = (
-            _worth(trials, self.centre),
-            np.vstack([loadings.T, self.coefficients]),
-        )
+        worth = _worth(trials, self.centre)
+        combinations = np.vstack([loadings.T, self.coefficients])
         for block in trials.blocks(self.terms.size):
             table = combinations @ self.terms.of(block)
             table[-1] = block.logs - table[-1]
