@@ -20,7 +20,7 @@ from panelglm._effects.projection import MOST_DENSE, Problem
 from panelglm._effects.separated import Move
 from panelglm._estimation.basis import Basis, standard_basis
 from panelglm._estimation.likelihood import Settings, Squares, family_by_row
-from panelglm._estimation.score_sums import grouping_named
+from panelglm._estimation.score_sums import lies_in_clusters
 from panelglm._estimation.solve import Collinear, run_side_by_side
 from panelglm._families.base import STILL, level_sums
 from panelglm._kernels import CONVERGED, EXPECTED, core
@@ -386,8 +386,7 @@ class AbsorbedLikelihood(AbsorbedLevels):
     def scores_within(
         self, params: Floats, settings: Settings, clusters: set[str]
     ) -> tuple[Floats, Grouping | None]:
-        groups, design = self.groups.grouping, self.rows.design
-        nested = clusters and all(groups.lies_within(grouping_named(design, n)) for n in clusters)
+        nested = lies_in_clusters(self.rows.design, self.groups.grouping, clusters)
         if not nested or self._lone_rows(settings) is not None:
             return self.scores(params, settings)
         return self._scores_by_group(params, settings)

@@ -25,6 +25,7 @@ from panelglm._effects.separated import by_pairs
 from panelglm._effects.strata import ConditionalLikelihood
 from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood, Settings, Squares
+from panelglm._estimation.score_sums import lies_in_clusters
 from panelglm._estimation.solve import Collinear
 from panelglm._families.base import Family
 from panelglm._kernels import CONVERGED, GRADIENT, core
@@ -160,8 +161,7 @@ class OneFactorLikelihood(Conditioning):
         self, params: Floats, settings: Settings, clusters: set[str]
     ) -> tuple[Floats, Grouping | None]:
         design = self.rows.design
-        named = [own for own in design.every_grouping if own.name in clusters]
-        if named and all(design.absorbed[0].lies_within(own) for own in named):
+        if lies_in_clusters(design, design.absorbed[0], clusters):
             return self.given.scores(params, settings)[0], design.absorbed[0]
         return self.scores(params, settings)
 

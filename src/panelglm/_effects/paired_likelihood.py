@@ -17,7 +17,7 @@ from panelglm._effects.score_bias import fitted_weights
 from panelglm._effects.weight_ties import Tie
 from panelglm._effects.weighted_trials import WeightedTrials
 from panelglm._estimation.likelihood import Likelihood, Settings
-from panelglm._estimation.score_sums import by_code, count_informative, grouping_named, runs_of
+from panelglm._estimation.score_sums import by_code, count_informative, lies_in_clusters, runs_of
 from panelglm._families.base import MOST_LEVERAGE
 from panelglm._kernels import GRADIENT
 
@@ -136,7 +136,7 @@ class PairedLikelihood(SeveralFactorsConditioned):
         self, params: Floats, settings: Settings, clusters: set[str]
     ) -> tuple[Any, Grouping | None]:
         design, unit = self.rows.design, self.trials.unit
-        if clusters and all(unit.lies_within(grouping_named(design, own)) for own in clusters):
+        if lies_in_clusters(design, unit, clusters):
             return self.unit_scores_at(settings.pairs), unit
         return self.scores(params, settings)
 

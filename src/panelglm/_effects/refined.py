@@ -30,7 +30,7 @@ from panelglm._errors import ModelError
 from panelglm._estimation.data import Data, InMemory, add_each
 from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.model import Model
-from panelglm._estimation.score_sums import by_code, grouping_named
+from panelglm._estimation.score_sums import by_code, lies_in_clusters
 from panelglm._estimation.separation import Separation
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family
@@ -38,7 +38,7 @@ from panelglm._families.links import LOGIT
 from panelglm._options import Options
 from panelglm._rows import ByFit
 
-# SteepMarks on `_doubt`, from simulations with bimodal effects and rare outcomes.
+# Limits on `_doubt`, from simulations with bimodal effects and rare outcomes.
 NEGLIGIBLE = 0.35  # below which the step stands, on short units
 TOLERATED = 0.4  # the same, where nothing better applies
 IN_LOGIT = 0.13  # the share of the doubt that is left under that link
@@ -74,8 +74,7 @@ class Equations(NamedTuple):
         """By unit where the clusters allow, and else by row."""
         design, scores = likelihood.rows.design, (self.columns(likelihood) * self.residuals).T
         unit = unit_of(design)
-        nested = all(unit.lies_within(grouping_named(design, own)) for own in clusters)
-        if not (clusters and nested):
+        if not lies_in_clusters(design, unit, clusters):
             return scores, None
         return by_code(scores, unit.codes, unit.count), unit
 

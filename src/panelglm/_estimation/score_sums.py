@@ -67,6 +67,12 @@ def grouping_named(design: Design, name: str) -> Grouping:
     return next(own for own in design.every_grouping if own.name == name)
 
 
+def lies_in_clusters(design: Design, units: Grouping, clusters: set[str]) -> bool:
+    """Whether there are clusters and none splits a unit, so that scores may be summed by unit."""
+    named = (grouping_named(design, name) for name in clusters)
+    return bool(clusters) and all(map(units.lies_within, named))
+
+
 def is_whole(design: Design, name: str) -> bool:
     """Whether partitions keep each of its levels together, as they do a model's units."""
     return any(own is not None and own.name == name for own in (*design.groupings, design.panel))
