@@ -23,7 +23,7 @@ from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercep
 from panelglm._estimation.layout import Bases, Layout
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
-from panelglm._estimation.separation import Separation
+from panelglm._estimation.separation import Separation, as_direction
 from panelglm._estimation.solve import Collinear, Solution
 from panelglm._families.base import Family, Notice, Predictors, pushed
 from panelglm._kernels import CONVERGED, STALLED, core
@@ -306,10 +306,10 @@ def _separation(model: Model, optimum: Optimum, inverse: Floats) -> Separation |
         return Separation(None, inverse, *none) if sure and inverse.diagonal().all() else None
     transform, flat = model.layout.transform, np.linalg.qr(optimum.flat)[0]
     concerned = ((transform @ flat) ** 2).sum(axis=1) > 1e-9 * (transform**2).sum(axis=1)
-    direction = transform @ optimum.path.params
-    direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
+    direction = as_direction(concerned, transform @ optimum.path.params)
     distances = optimum.path.params @ flat
     found = Separation(direction, inverse, np.zeros_like(concerned), flat, distances)
+    found = found._replace(bounds=partial(model.likelihood.bounds, optimum))
     # A joint search for each coefficient is surer, but costs a fit, and may find another maximum.
     unsuited = model.settings.large or concerned.sum() > MOST_SEARCHES or model.family.rugged
     if unsuited and np.abs(optimum.point.params).max() < STEEP:

@@ -13,12 +13,14 @@ import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping, Mask, Matrix, copied
 from panelglm._dummies import written_out
+from panelglm._effects import outward
 from panelglm._effects.ascent import JointAscent, Optimum
 from panelglm._effects.groups import INTERCEPT_EFFECT
 from panelglm._effects.intercepts import AbsorbedLevels, Limit
 from panelglm._effects.projection import MOST_DENSE, Problem
 from panelglm._effects.separated import Move
 from panelglm._estimation.basis import Basis, standard_basis
+from panelglm._estimation.bounds import Bounds
 from panelglm._estimation.likelihood import Settings, Squares, family_by_row
 from panelglm._estimation.score_sums import lies_in_clusters
 from panelglm._estimation.solve import Collinear, run_side_by_side
@@ -164,6 +166,14 @@ class AbsorbedLikelihood(AbsorbedLevels):
             present = np.ones(len(moves)) if self.weights is None else self.weights
             other.limit = Limit(present, Move(path, np.zeros(0), 0 * moves))
         return other
+
+    def bounds(self, best: Optimum, axes: Floats) -> Bounds | None:
+        """On these axes of the flat directions. Rows that the effects alone separate set none."""
+        assert best.weights is not None and best.path is not None
+        still = best.weights > 0
+        rows = ~still if best.effect_weights is None else ~still & (best.effect_weights > 0)
+        x = axes[: len(self.columns)].T @ self.problem.standardised()
+        return outward.bounds(self.projection, x, still, rows, np.sign(best.path.eta[rows]))
 
     def shortfall(self, best: Optimum, flat: Floats, axes: Floats) -> float:
         """From the supremum, if the coefficients may move only along these axes among the flat."""

@@ -14,11 +14,13 @@ from panelglm._design import Floats, Mask
 from panelglm._effects.projection import Projection
 from panelglm._effects.rank import PROBES
 from panelglm._effects.separated import Certificate, Move
+from panelglm._estimation.bounds import MOST_MOVES, Bounds
 from panelglm._kernels import core
 
 MOST_ATTEMPTS = 12
 UNMOVED = 1e-6  # by a probe, whose effects are near 1
 FLAT = 1e-13  # of the squares that a direction had, before rows were set aside
+MOST_FREE = 300  # directions of the other effects, among which the slopes' paths are bounded
 MOST_MERGED = 600  # rows
 FEW_DIRECTIONS, MOST_DIRECTIONS = 50, 1500  # in a linear program: during a search, and at its end
 
@@ -129,6 +131,34 @@ def merged(
     except Undecided:
         return certificates
     return [*certificates[:first], Certificate(rows, before.fitted(eta, size))]
+
+
+def bounds(
+    projection: Projection, x: Floats, still: Mask, rows: Mask, sides: Floats
+) -> Bounds | None:
+    """That these separated rows put on the columns x, and on the effects that `still` leaves free.
+
+    None if those are too many.
+    """
+    first, count = projection.first, int(np.count_nonzero(rows))
+    if (room := MOST_MOVES // count - len(x)) < 0:
+        return None
+    codes = first.codes[rows]
+    free = (np.bincount(first.codes, still, first.levels) == 0)[codes]
+    sizes = np.bincount(codes)[codes]
+
+    def within(moves: Floats) -> Floats:
+        return moves - np.array([np.bincount(codes, own)[codes] for own in moves]) * free / sizes
+
+    moves = within(projection.regress(list(x), still.astype(float))[0][:, rows])
+    if projection.factors or projection.design.slopes:
+        probes = map(within, Regression(projection, x[:0], still).probes(rows))
+        try:
+            others = _span(probes, min(room, MOST_FREE, 4 * MOST_MOVES // len(rows)))
+        except Undecided:
+            return None
+        moves = np.vstack([moves, others * count**0.5])
+    return Bounds(moves * sides, np.where(free, 2 * codes + (sides > 0), -1))
 
 
 def _from_guess(still: Regression, guess: Move, sides: Floats, live: Mask) -> Certificate | None:

@@ -3,6 +3,9 @@
 The solver's path to the supremum is one of many if several directions are flat. A coefficient is
 infinite only if the supremum cannot be reached while it is held; otherwise any value serves.
 
+The separated rows decide that exactly (`bounds.py`), unless they are too many or the model has no
+such rows. Then the likelihood does.
+
 In the flat directions, let H be the information part of the way along the path, which is a positive
 sum of a a' over the separated rows a, and let c give the coefficient. Moving along H^-1 c disturbs
 those rows least. If the path still serves once that move has cancelled the coefficient, it is
@@ -13,6 +16,7 @@ sum of rows, and so is infinite. What neither settles takes a search.
 import numpy as np
 
 from panelglm._design import Floats, Mask
+from panelglm._estimation.bounds import raised_by_every_path
 from panelglm._estimation.model import Model
 from panelglm._estimation.separation import Separation
 from panelglm._estimation.solve import Solution
@@ -32,6 +36,11 @@ def carried_along(
         return carried
     # On axes of unit length in the params, the solver's longest safe step keeps its meaning.
     whole, axes = found.flat @ found.distances, np.ascontiguousarray(np.linalg.qr(found.flat)[0])
+    contrasts = model.layout.transform[: len(asked)] @ axes
+    if found.bounds and (bounds := found.bounds(axes)) is not None:
+        signs = np.sign(contrasts[asked] @ (whole @ axes))
+        carried[asked] = ~raised_by_every_path(bounds, contrasts[asked] * signs[:, None])
+        return carried
     within, path = core.Mapped(objective, axes, solution.params - whole), whole @ axes
     slack = 1e-5 * model.unit + 1e-10 * abs(solution.value)
     target = solution.value - slack
@@ -39,7 +48,6 @@ def carried_along(
     def serves(point: Floats) -> bool:
         return bool(within.evaluate(point, GRADIENT)[0] >= target)
 
-    contrasts = model.layout.transform[: len(asked)] @ axes
     shortfall, moves, unsettled = found.shortfall, contrasts, {}
     if shortfall is None:
         information = np.nan_to_num(within.evaluate(0.1 * path, EXPECTED)[2])

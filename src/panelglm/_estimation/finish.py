@@ -104,6 +104,8 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
         for block in model.parameters.of(MAIN):
             direction[block.indices] /= layout.scale
         values, direction, aliased = _explain(model, values, direction, aliased, carried, notices)
+    if separation is not None and separation.faint is not None and separation.faint.any():
+        notices.append(_nearly_separated(model, separation.faint))
     _add_problems(model, solution, values, notices)
 
     rank = layout.coefficients + found.absorbed
@@ -250,16 +252,29 @@ def _explain(
         also = f" Any value of {lost_names} then fits as well (NaN)." * bool(
             noise.any() and infinite.any()
         )
-        firth = not firth_obstacle(model.family, model.effects)
-        merge = 'Use bias_correction="firth", or merge' if firth else "Merge"
         notices.append(
             SeparationWarning(
                 f"Separation: {causes} predict some outcomes perfectly, so these coefficients "
-                f"{fate} and the others are their limits.{also} {merge} or drop the levels or "
-                "columns concerned if you need finite ones."
+                f"{fate} and the others are their limits.{also} {_way_out(model)} if you need "
+                "finite ones."
             )
         )
     return found.values, found.direction, found.aliased if found.aliased.any() else aliased
+
+
+def _way_out(model: Model) -> str:
+    firth = not firth_obstacle(model.family, model.effects)
+    merge = 'Use bias_correction="firth", or merge' if firth else "Merge"
+    return f"{merge} or drop the levels or columns concerned"
+
+
+def _nearly_separated(model: Model, faint: Mask) -> SeparationWarning:
+    names = listed([model.parameters.names[j] for j in np.flatnonzero(faint)])
+    return SeparationWarning(
+        f"Near separation: the coefficients of {names} are finite, but only rows that are "
+        "predicted almost perfectly, or have next to no weight, keep them so. Their values and "
+        f"errors mean little. {_way_out(model)}."
+    )
 
 
 def _add_problems(model: Model, solution: Solution, values: Floats, notices: list[Notice]) -> None:

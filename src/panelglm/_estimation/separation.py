@@ -5,11 +5,14 @@ their limits. What remains is to find the directions in which the likelihood has
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from panelglm._design import SHAPE, Floats, Mask
+from panelglm._estimation.bounds import Bounds
+from panelglm._estimation.edge_rows import Separating, has_edge_rows, row_bounds, separating
 from panelglm._estimation.effects import Found
 from panelglm._estimation.layout import block_diagonal
 from panelglm._estimation.model import Model
@@ -17,6 +20,7 @@ from panelglm._estimation.solve import Solution, greatest
 from panelglm._kernels import EXPECTED, GRADIENT, core
 from panelglm._rows import Rows
 
+VAGUE = 1e3  # the variance of a standardised param that the rows hardly bound
 BEYOND = 25.0  # in standardised params; about the path of rows that begin near the middle
 
 
@@ -29,6 +33,8 @@ class Separation(NamedTuple):
     found_in: tuple[core.Objective, Solution] | None = None  # if not in the fit's own objective
     # From the supremum, of the best in some flat directions; by a search of the effects' own.
     shortfall: Callable[[Floats], float] | None = None
+    bounds: Callable[[Floats], Bounds | None] | None = None  # on these axes of the flat directions
+    faint: Mask | None = None  # the user's parameters that are finite, but only just
 
 
 def _rows_as_light_as(rows: Rows, weight: float) -> int:
@@ -74,8 +80,43 @@ def find_separation(
     vague = (widest * model.unit > 10) | (widest * solution.value < -1e5)
     if not (model.data.singles_out(vague | (solution.least_pivot <= 1e-10)) or perfect):
         return None
+    neutral, by_rows = _neutral(model), has_edge_rows(model)
+    if by_rows and (own := separating(model, solution, solution.params - neutral)) is not None:
+        found = _from_rows(model, solution, own)
+    else:
+        found = _from_information(model, objective, solution, neutral, perfect)
+    if found is None or not by_rows:
+        return found
+    return found._replace(bounds=partial(row_bounds, model, found.flat @ found.distances))
+
+
+def as_direction(concerned: Mask, moves: Floats) -> Floats:
+    """As a `direction`, which is zero just where a parameter has a limit."""
+    return np.where(concerned, np.where(moves == 0, 1e-300, moves), 0.0)
+
+
+def _from_rows(model: Model, solution: Solution, found: Separating) -> Separation | None:
+    transform, (flat, distances, rest, faint) = model.layout.transform, found
+    if not (flat.size or faint.size):
+        return None
+    squares = (transform**2).sum(axis=1) + 1e-300
+    concerned, weak = (((transform @ own) ** 2).sum(axis=1) / squares for own in (flat, faint))
+    concerned, weak = concerned > 1e-16, (weak > 1e-6) & (concerned <= 1e-16)
+    inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
+    # Rare events have many rows that hardly count, and yet those may add up.
+    weak &= ((transform @ inverse) * transform).sum(axis=1) * model.unit > VAGUE * squares
+    if not (flat.size or weak.any()):
+        return None
+    direction = as_direction(concerned, transform @ flat @ distances) if flat.size else None
+    return Separation(direction, inverse, np.zeros_like(concerned), flat, distances, faint=weak)
+
+
+def _from_information(
+    model: Model, objective: core.Objective, solution: Solution, neutral: Floats, perfect: bool
+) -> Separation | None:
+    count = model.layout.fixed
     negligible = 1e-2 * max(model.unit, -1e-4 * solution.value)  # curvature
-    neutral, information = _neutral(model), solution.information[:count, :count]
+    information = solution.information[:count, :count]
     reference = objective.evaluate(neutral, EXPECTED)[2][:count, :count]
     if not (np.isfinite(reference + information).all() and reference.any()):
         return None
@@ -104,8 +145,7 @@ def find_separation(
         return None
     endless = np.arange(len(ratios)) < k
     concerned = _depends_on(transform @ directions, endless, noise) & ~unidentified
-    direction = transform @ paths[:, :k].sum(axis=1)
-    direction = np.where(concerned, np.where(direction == 0, 1e-300, direction), 0.0)
+    direction = as_direction(concerned, transform @ paths[:, :k].sum(axis=1))
     rest = block_diagonal([directions[:, k:], np.eye(model.layout.variance_count)])
     inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
     endless_params = np.vstack([directions[:, :k], np.zeros((model.layout.variance_count, k))])
