@@ -101,6 +101,8 @@ CASES = [
     ("count ~ x * i(g) + i(t, keep = c(2, 5)):i(third):poly(x, 2) + fe(id)", "poisson", {}),
     ("y ~ x + C(g, sum) + fe(id) + fe(firm)", "gaussian", {}),
     ("count ~ x * C(g, helmert) + C(region, sum) + fe(id)", "poisson", {}),
+    ("y ~ x + factor(third) / C(g, sum) + fe(id)", "gaussian", {}),
+    ("count ~ x + I(g > 4) + C(g, sum) + fe(id)", "poisson", {}),
     ("event ~ x + C(g, poly) + fe(id) + fe(t)", "binomial", {}),
     ("count ~ x + factor(g) * year + fe(id)", "poisson", {}),
     ("count ~ x + factor(region):year + fe(id) + fe(firm)", "poisson", {"vcov": "model"}),

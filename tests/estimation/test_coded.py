@@ -34,6 +34,17 @@ def data():
     )
 
 
+# Margins that are no column of their own, and recoded columns that are aliased.
+STAYING = [
+    "b / C(a, sum)",
+    "0 + year + b + C(a, helmert)",
+    "C(w, poly) / C(a, sum)",
+    "b * x + b:x:C(a, sum)",
+    "region / C(a, sum)",
+    "I(0 * x) + region + C(a, poly)",
+    "region + a * day",
+    "region + C(a, sum) * day",
+]
 MODELS = [
     ("g ~ x + a + b", "gaussian", {"weights": "w"}),
     ("g ~ 0 + a + b:poly(x, 2)", "gaussian", {"vcov": "HC3"}),
@@ -49,6 +60,9 @@ MODELS = [
     ("g ~ C(w, sum) * C(a, poly) + x:C(a, poly) + x + I(2 * x)", "gaussian", {"vcov": "HC1"}),
     ("g ~ 0 + C(w, sum) * C(a, sum)", "gaussian", {}),  # one name, for a dummy and for a contrast
     ("g ~ region + C(a, sum)", "gaussian", {}),
+    *((f"c ~ {terms}", "poisson", {}) for terms in STAYING),
+    ("o ~ region + C(a, helmert)", "ordinal", {}),
+    ("c ~ region + C(a, sum) | b / C(a, sum)", "hurdle_poisson", {}),
     ("rare ~ x + C(a, helmert)", "poisson", {}),
     ("c ~ C(a, sum) | C(a, helmert)", "hurdle_poisson", {}),
     ("o ~ x + C(a, sum)", "ordinal", {}),
@@ -77,7 +91,7 @@ def test_codes_give_the_fit_of_dummies(data, monkeypatch, formula, family, optio
     np.testing.assert_allclose(predicted, plain.predict(data.head(50)), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("terms", ["a", "C(a, sum)", "C(a, helmert) * year"])
+@pytest.mark.parametrize("terms", ["a", "C(a, sum)", "C(a, helmert) * year", "region + C(a, sum)"])
 def test_what_follows_a_fit_takes_codes(data, monkeypatch, terms):
     def results():
         fit = pickle.loads(pickle.dumps(pg.fit(f"c ~ x + {terms} + b", data, "poisson")))
@@ -129,8 +143,14 @@ def test_memory_does_not_grow_with_rows_times_levels():
     np.testing.assert_allclose(fit.coef, np.bincount(a, table["y"]) / np.bincount(a), atol=1e-10)
 
 
-def test_an_aliased_dummy_leaves_the_other_levels_dates_as_codes(data, monkeypatch):
-    monkeypatch.setattr("panelglm._estimation.basis.MOST_BYTES", 8 * len(data) * 8)
+@pytest.mark.parametrize("terms", STAYING)
+def test_contrasts_and_dates_are_not_written_out(data, terms, monkeypatch):
+    monkeypatch.setattr("panelglm._estimation.basis.MOST_BYTES", 0)
+    monkeypatch.setattr("panelglm._dummies.MOST_CONTRAST_BYTES", 0)
+    assert pg.fit(f"c ~ {terms}", data, "poisson").converged
+
+
+def test_an_aliased_dummy_times_a_date_predicts_as_days_do(data):
     dated, counted = (
         pg.fit("c ~ region + a * day", own, "poisson")
         for own in (data, data.assign(day=data.day - 20240101))
@@ -142,8 +162,8 @@ def test_an_aliased_dummy_leaves_the_other_levels_dates_as_codes(data, monkeypat
 @pytest.mark.parametrize(
     ("limit", "terms", "advice"),
     [
-        ("_estimation.basis.MOST_BYTES", "region + a * day", "centre numbers"),
-        ("_dummies.MOST_CONTRAST_BYTES", "region + C(a, sum)", "treatment contrasts"),
+        ("_estimation.basis.MOST_BYTES", "region + a * day + x + I(x + w / 1e5)", "centre numbers"),
+        ("_dummies.MOST_CONTRAST_BYTES", "b * day + b:day:C(a, sum)", "treatment contrasts"),
     ],
 )
 def test_columns_that_cannot_stay_codes_have_a_limit(data, limit, terms, advice, monkeypatch):

@@ -17,11 +17,11 @@ from panelglm._dummies import (
     written_out,
 )
 from panelglm._estimation.recoding import ROUNDING, Recoding
+from panelglm._estimation.spans import SUSPECT
 from panelglm._kernels import core
 
 ALIASED = 1e-8  # of a column's spread; what is left of one that is less than this adds nothing
 NEARLY_COLLINEAR = 1e-2  # the same; from here the columns are made orthogonal
-SUSPECT = 1e-7  # of a column's square; if less is new, cross-products cannot say how much
 SUMS_A_ROW = 8  # of a sketch; with few, the lone rows of two levels might meet in all of them
 
 Scaling = tuple[Floats, Floats]  # each column's centre and reciprocal scale
@@ -34,9 +34,15 @@ class Basis(NamedTuple):
     scale: Floats
     intercept: bool
     transform: Floats  # the user's coefficients from those of the basis
-    aliased: Mask | None = None  # over the user's coefficients; None until they are screened
+    aliased: Mask | None = None  # over the recoded coefficients; None until they are screened
     mixture: "tuple[Basis, Floats] | None" = None  # the columns are these sums of that basis's
     recoding: Recoding | None = None  # of the design's columns, before all else
+    instead: Mask | None = None  # the user's aliased coefficients, if contrasts make them others
+
+    @property
+    def lost(self) -> Mask | None:
+        """The user's coefficients that are aliased."""
+        return self.aliased if self.instead is None else self.instead
 
     def columns(self, given: tuple[Floats, ...]) -> tuple[Floats, ...]:
         """From the design's."""
@@ -167,6 +173,36 @@ def screened_basis(
     whitened = standard_basis(scaling(mixed), intercept)
     transform = basis.transform @ step @ whitened.transform
     return mixed._replace(centre=whitened.centre, scale=whitened.scale, transform=transform)
+
+
+def with_aliased_at_zero(basis: Basis, plain: Basis, products: Floats) -> Basis | None:
+    """Recoding shares a coefficient out, so null vectors take back what an aliased one has got.
+
+    `products` are the plain basis's. None if they leave in doubt which of the user's are aliased.
+    """
+    aliased, first = basis.aliased, int(basis.intercept)
+    assert aliased is not None
+    assert basis.recoding is not None
+    null = np.eye(len(aliased))[:, aliased]
+    kept = products[~aliased]
+    null[~aliased] = -np.linalg.solve(kept[:, ~aliased], kept[:, aliased])
+    sums = plain.transform @ (null := null * (np.abs(null) > 1e-10))
+    null = sums * (np.abs(sums) > 1e-12 * (np.abs(plain.transform) @ np.abs(null)))
+    constant = first + np.flatnonzero(plain.scale == 0)
+    if plain.transform[constant].any():
+        return None
+    null[constant, aliased.cumsum()[constant] - 1] = 1.0
+    if basis.recoding.contrasts:
+        # A column is a sum of earlier ones if a null vector ends in it.
+        spreads = np.where(plain.scale > 0, plain.scale, 1.0)[:, None]
+        ends = np.linalg.qr(null[first:] / spreads)[0][::-1].T
+        sure, likely = (_independent(ends, np.full(len(spreads), own))[0] for own in (1e-5, 1e-10))
+        if (sure != likely).any() or sure.sum() != aliased.sum():
+            return None
+        aliased = np.pad(sure[::-1], (first, 0))
+    transform = basis.transform - null @ np.linalg.solve(null[aliased], basis.transform[aliased])
+    transform[aliased] = 0.0
+    return basis._replace(transform=transform, instead=aliased)
 
 
 def _around_codes(

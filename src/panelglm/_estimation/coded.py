@@ -8,13 +8,12 @@ import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping, Mask
 from panelglm._dummies import are_coded, by_cells
-from panelglm._estimation.basis import ALIASED, NEARLY_COLLINEAR, SUSPECT, Basis
+from panelglm._estimation.basis import ALIASED, NEARLY_COLLINEAR, Basis
 from panelglm._estimation.layout import Entry
 from panelglm._estimation.likelihood import Likelihood, Settings, Squares
+from panelglm._estimation.spans import independent_columns
 from panelglm._families.continuous import LEAST_SQUARES
 from panelglm._kernels import core
-
-PANEL = 64  # columns that are eliminated between matrix products
 
 
 class CodedColumns:
@@ -143,20 +142,6 @@ def pooled_squares(
     kernel = table.kernel(LEAST_SQUARES.kernel, np.zeros(len(likelihood.y)), weights, ())
     value, gradient, products = kernel.evaluate(coefficients)
     return value, gradient, products, products.diagonal()
-
-
-def independent_columns(products: Floats, squares: Floats) -> Mask:
-    """Which columns add to those before them: Cholesky's method, passing over the others."""
-    left, floors = products.copy(), SUSPECT * squares
-    kept = np.zeros(len(left), bool)
-    for first in range(0, len(left), PANEL):
-        panel = left[first : first + PANEL, first:]
-        for k, row in enumerate(panel):
-            row -= panel[:k, k] @ panel[:k]
-            kept[first + k] = row[k] > floors[first + k]
-            row *= 1 / np.sqrt(row[k]) if kept[first + k] else 0.0
-        left[first + PANEL :, first + PANEL :] -= panel[:, PANEL:].T @ panel[:, PANEL:]
-    return kept
 
 
 def without_aliased(

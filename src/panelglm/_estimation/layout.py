@@ -106,7 +106,7 @@ def make_layout(
     wiring = _wiring(parameters.unplaced, widths, predictors - 1 if shaped else None, variances)
     blocks, count, rest = wiring[0], wiring[1], shaped + variances
     if len(blocks) == 1 and not rest:
-        return Layout(parameters, bases, *wiring, main.transform, main.aliased)
+        return Layout(parameters, bases, *wiring, main.transform, main.lost)
     transform = np.zeros((*main.transform.shape[:-2], parameters.count + rest, count + rest))
     aliased = None if main.aliased is None else np.zeros(parameters.count, bool)
     for user, own in zip(parameters.blocks, blocks, strict=True):
@@ -115,8 +115,8 @@ def make_layout(
         transform[..., user.indices, own.indices] = basis.transform[..., first:, first:]
         if scale != 1.0 and own.part != SHAPE:
             transform[..., user.indices, own.indices] *= scale
-        if aliased is not None and basis.aliased is not None:
-            aliased[user.indices] = basis.aliased[first:]
+        if aliased is not None and basis.lost is not None:
+            aliased[user.indices] = basis.lost[first:]
     # The thresholds, which come first, undo the centring of the main columns.
     if undone := [[-own.shift] for own in blocks if own.shift is not None]:
         slopes = next(block for block in blocks if block.part == MAIN)

@@ -12,13 +12,14 @@ import pandas as pd
 
 from panelglm._design import MAIN, Design, Floats, Grouping, Ints, Mask
 from panelglm._dummies import any_coded, in_rows
-from panelglm._estimation.coded import independent_columns, least_squares
+from panelglm._estimation.coded import least_squares
 from panelglm._estimation.data import InMemory
 from panelglm._estimation.layout import Layout
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
 from panelglm._estimation.score_sums import add_by_label, copies_of, grouping_named, is_whole
 from panelglm._estimation.solve import some
+from panelglm._estimation.spans import independent_columns
 from panelglm._kernels import core
 from panelglm._rows import ByFit, Rows
 

@@ -5,10 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from panelglm._design import MAIN, Floats, Grouping, copied
 from panelglm._dummies import are_coded
 from panelglm._errors import PanelGLMWarning, warn
-from panelglm._estimation.basis import Basis, Products, merge_scalings, screened_basis
+from panelglm._estimation.basis import (
+    Basis,
+    Products,
+    merge_scalings,
+    screened_basis,
+    with_aliased_at_zero,
+)
 from panelglm._estimation.coded import least_squares, without_aliased
 from panelglm._estimation.data import Data, InMemory, Merge, add_each, scaling_of
 from panelglm._estimation.lagged import check_lags
@@ -172,14 +180,24 @@ class Model:
         thresholds = {block.part for block in self.layout.blocks if block.shift is not None}
         for part, plain in reversed(self.layout.bases.items()):
             before = {k: own for k, own in bases.items() if k in thresholds and len(own.centre)}
-            bases[part] = self._screened(part, plain, before if part == MAIN else {})
-        # Recoding shares a coefficient out, and an aliased one must stay at zero.
-        for part, own in bases.items():
+            before = before if part == MAIN else {}
+            bases[part] = own = self._screened(part, plain, before)
             if own.recoding and own.aliased is not None and own.transform[own.aliased].any():
+                if not before and (mended := self._at_zero(part, plain, own)) is not None:
+                    bases[part] = mended
+                    continue
                 fewer = own.recoding.sparing(own.aliased[own.intercept :])
                 again = self.layout.bases | {part: self.data.basis(part, own.intercept, fewer)}
                 return self.but(bases=again).screened_bases()
         return dict(reversed(bases.items()))
+
+    def _at_zero(self, part: str, plain: Basis, screened: Basis) -> Basis | None:
+        """None for nearly collinear columns too, whose products lose the null vectors' digits."""
+        if screened.mixture is not None or not self.design.has_codes:
+            return None
+        zeros = np.zeros(len(plain.transform))
+        products = self.total("apply", least_squares, part, zeros, merge=add_each)[2]
+        return with_aliased_at_zero(screened, plain, products)
 
     def _screened(self, part: str, plain: Basis, before: Bases) -> Basis:
         if not len(plain.centre):

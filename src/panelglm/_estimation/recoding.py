@@ -4,7 +4,9 @@ Contrasts give way to treatment dummies, which are sparse. A factor times a numb
 zero nearly repeats the factor's own dummies, so the number is measured from an origin in each cell.
 """
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from panelglm._design import INTERCEPT, MAIN, Design, Floats, Grouping, Ints, Mask, Matrix
 from panelglm._dummies import CellCodes, Contrast, Dummy, Unwritten, by_cells
+from panelglm._estimation.spans import as_sums
 from panelglm._kernels import core
 from panelglm._rows import Rows
 
@@ -67,9 +70,9 @@ def recoded(design: Design, part: str, centred: bool, over_rows: OverRows) -> Re
     contrasts = [j for j, own in enumerate(matrix.columns) if type(own) is Contrast]
     recoding = Recoding(contrasts, {}, np.empty(0))
     if contrasts:
-        if not over_rows(_has_margins, part, centred, merge=all):
+        if (back := _from_treatment(matrix, part, centred, recoding, over_rows)) is None:
             return None
-        recoding = recoding._replace(back=_from_treatment(matrix, recoding))
+        recoding = recoding._replace(back=back)
     if part == MAIN and _with_intercepts(design):
         zeros, unlike = over_rows(_glance, merge=np.logical_or.reduce)
         recoding = recoding._replace(written=tuple(np.flatnonzero(zeros & ~unlike).tolist()))
@@ -90,35 +93,81 @@ def _glance(rows: Rows) -> Mask:
     return found
 
 
-def _has_margins(rows: Rows, part: str, centred: bool) -> bool:
-    """Whether each contrast has all its fellows, and the model has the sum of their dummies."""
-    matrix, checked = rows.design.part(part), set()
+def _has_fellows(columns: Sequence[Any]) -> bool:
+    """Whether every contrast has all the others of its factor."""
+    contrasts = [own for own in columns if type(own) is Contrast]
+    present = {id(cells): at >= 0 for cells, at in by_cells(own.dummy for own in contrasts)}
+    return all(present[id(own.dummy.cells)][own.codes[1:]].all() for own in contrasts)
+
+
+def _by_margin(columns: Sequence[Any]) -> list[list[int]]:
+    """The positions of the contrasts that share each margin."""
+    found = defaultdict(list)
+    for j, own in enumerate(columns):
+        if type(own) is Contrast:
+            found[id(own.dummy.cells), own.margin].append(j)
+    return list(found.values())
+
+
+def _named_margins(rows: Rows, part: str, centred: bool) -> Mask:
+    """By margin, whether the column of its name is the sum of its contrasts' dummies."""
+    matrix = rows.design.part(part)
     named: dict[str, Any] = dict(zip(matrix.names, matrix.columns, strict=True))
     named |= {INTERCEPT: 1.0} if centred else {}
-    contrasts = [own for own in named.values() if isinstance(own, Contrast)]
-    present = {id(cells): at >= 0 for cells, at in by_cells(own.dummy for own in contrasts)}
-    for own in contrasts:
-        if (key := (id(own.dummy.cells), own.margin)) not in checked:
-            if own.margin not in named or not present[key[0]][own.codes[1:]].all():
-                return False
-            total = Contrast(own.dummy, own.codes, np.ones(len(own.codes)), own.margin)
-            if not np.allclose(total, named[own.margin], rtol=ROUNDING, atol=0):
-                return False
-            checked.add(key)
-    return True
+
+    def is_named(own: Any) -> bool:
+        total = Contrast(own.dummy, own.codes, np.ones(len(own.codes)), own.margin)
+        return own.margin in named and np.allclose(total, named[own.margin], rtol=ROUNDING, atol=0)
+
+    return np.array([is_named(matrix.columns[own[0]]) for own in _by_margin(matrix.columns)])
 
 
-def _from_treatment(matrix: Matrix, recoding: Recoding) -> Floats:
-    """A contrast is its first weight times its margin, and what the others add times dummies."""
+def _before_margins(part: str, recoding: Recoding, firsts: list[int], rows: Rows) -> list[Any]:
+    """The recoded columns before the last of these contrasts, and then the margin of each."""
+    columns: Any = rows.design.part(part).columns
+    margins: dict[int, Dummy] = {}
+    for cells, _ in by_cells(columns[j].dummy for j in firsts):
+        table, own = np.zeros(cells.size, np.int32), []
+        for j in firsts:
+            if columns[j].dummy.cells is cells:
+                own.append(j)
+                table[columns[j].codes] = len(own)
+        merged = CellCodes(table[cells.codes], len(own) + 1, cells.values)
+        margins |= {j: Dummy(merged, code) for code, j in enumerate(own, 1)}
+    return [*recoding.columns(columns)[: firsts[-1]], *(margins[j] for j in firsts)]
+
+
+def _from_treatment(
+    matrix: Matrix, part: str, centred: bool, recoding: Recoding, over_rows: OverRows
+) -> Floats | None:
+    """A contrast is its first weight times its margin, and what the others add times dummies.
+
+    None unless each margin is a column, or a sum of earlier ones.
+    """
     columns: Any = matrix.columns
+    if not _has_fellows(columns):
+        return None
     places = {name: j for j, name in enumerate((INTERCEPT, *matrix.names))}
     positions = {id(cells): 1 + at for cells, at in by_cells(recoding.columns(columns))}
     by_dummies, less_margins = np.eye(len(places)), np.eye(len(places))
-    for j in recoding.contrasts:
-        own = columns[j]
-        dummies = positions[id(own.dummy.cells)][own.codes[1:]]
-        by_dummies[dummies, 1 + j] = own.weights[1:] - own.weights[0]
-        less_margins[places[own.margin], 1 + j] = -own.weights[0]
+    named, unnamed = over_rows(_named_margins, part, centred, merge=np.logical_and.reduce), []
+    for fellows, is_named in zip(_by_margin(columns), named, strict=True):
+        unnamed += [fellows] * (not is_named)
+        for j in fellows:
+            own = columns[j]
+            dummies = positions[id(own.dummy.cells)][own.codes[1:]]
+            by_dummies[dummies, 1 + j] = own.weights[1:] - own.weights[0]
+            if is_named:
+                less_margins[places[own.margin], 1 + j] = -own.weights[0]
+    if unnamed:
+        given = partial(_before_margins, part, recoding, [own[0] for own in unnamed])
+        if (sums := as_sums(over_rows, given, len(unnamed), centred)) is None:
+            return None
+        for fellows, margin in zip(unnamed, sums.T, strict=True):
+            if margin[1 + fellows[0] :].any():
+                return None
+            for j in fellows:
+                by_dummies[: len(margin), 1 + j] += columns[j].weights[0] * margin
     return np.asarray(np.linalg.solve(by_dummies.T, less_margins.T).T, float)
 
 

@@ -54,6 +54,7 @@ def _wider(basis: Basis, count: int) -> Basis:
         None if aliased is None else np.append(aliased, np.zeros(count, bool)),
         mixture and (_wider(mixture[0], count), block_diagonal([mixture[1], same])),
         basis.recoding,
+        None if basis.instead is None else np.append(basis.instead, np.zeros(count, bool)),
     )
 
 
