@@ -83,6 +83,14 @@ def dropout(units: int, waves: int, rng: Generator) -> Columns:
     return only({"id": unit, "x": x, "y": y, "w": weights}, kept)
 
 
+def dropout_by_age(units: int, waves: int, rng: Generator) -> Columns:
+    """The same, with noisy weights. x is an age, and the waves' labels do not sort in time."""
+    data = dropout(units, waves, rng)
+    months = np.array(["jan", "feb", "mar", "apr", "may", "jun"])[data["x"]]
+    ages, noise = rng.uniform(20, 60, units)[data["id"]], rng.lognormal(0, 0.2, len(months))
+    return data | {"month": months, "x": data["x"] + ages, "w": data["w"] * noise}
+
+
 def two_kinds(units: int, lost_by: str, differ: bool, rng: Generator) -> Columns:
     """Two waves. Heavy units may have a steeper slope; all the rows give 1.008 in the limit."""
     unit, x = np.arange(2 * units) // 2, rng.normal(size=2 * units)

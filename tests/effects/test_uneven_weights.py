@@ -108,8 +108,9 @@ def test_rows_lost_by_one_column_leave_the_design_weighted_slope(by, waves, form
     assert abs(fit.coef["x"] - binary(data, formula).coef["x"]) < 2.6 * fit.se["x"] < 0.12
 
 
-def test_it_is_refused_where_the_slope_depends_on_how_the_weights_are_split():
-    rng, data = np.random.default_rng(1), two_kinds(2, 0.2, 40_000)
+@pytest.mark.parametrize("units", [4000, 40_000])
+def test_it_is_refused_where_the_slope_depends_on_how_the_weights_are_split(units):
+    rng, data = np.random.default_rng(1), two_kinds(2, 0.2, units)
     chance = 0.9 - 0.6 * (data.id % 4 == 0) * (data.y == (data.x > 0))
     sample = data.assign(w=data.w / chance)[rng.random(len(data)) < chance]
     with pytest.raises(pg.ModelError, match=r"levels of 'id'.*Give each unit one weight"):
@@ -160,6 +161,74 @@ def test_partitions_read_dropout_alike(time):
     data, formula = dropout(2000, 4), f"y ~ {time} + x + fe(id)"
     parted = binary(dd.from_pandas(data, npartitions=3), formula)
     assert_allclose(parted.tidy(), binary(data, formula).tidy(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("time", ["C(t, base=3)", "C(t, Sum)", "C(month)", "age"])
+def test_the_waves_are_ordered_by_their_sizes_whatever_their_labels(time):
+    data = dropout(3000, 5, 0.2)
+    data["month"] = np.array(["jan", "feb", "mar", "apr", "may"])[data.t]
+    options = {"panel": ("id", "month")} if time == "age" else {}
+    fit = binary(data, f"y ~ x + {time} + fe(id)", **options)
+    assert_allclose(fit.tidy(), binary(data, fit.formula, panel=("id", "t")).tidy(), rtol=1e-6)
+
+
+def test_leavers_may_stay_as_rows_of_no_trials():
+    data, formula = dropout(3000, 5, 0.2).assign(n=1), "cbind(y, n - y) ~ t + x + fe(id)"
+    cells = pd.MultiIndex.from_product([range(3000), range(5)], names=["id", "t"])
+    full = data.set_index(["id", "t"]).reindex(cells).fillna({"w": 1.0}).fillna(0).reset_index()
+    assert_allclose(binary(full, formula).coef, binary(data, formula).coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize("time", ["t", "label"])
+def test_partitions_that_lack_some_waves_number_them_alike(time):
+    dd, dask = pytest.importorskip("dask.dataframe"), pytest.importorskip("dask")
+    data = dropout(2000, 4, 0.2).assign(label=lambda own: "w" + (own.t + 8).astype(str))
+    data = data[(data.t > 0) | (data.id >= 20)]  # a few start late
+    kinds = data.groupby("id").t.transform("size").where(data.id >= 20, 0)
+    parts = [dask.delayed(own) for _, own in data.groupby(kinds)]
+    frames = dd.from_delayed(parts, meta=data.iloc[:0]), data
+    fits = [binary(own, "y ~ age + x + fe(id)", panel=("id", time)) for own in frames]
+    assert_allclose(*(fit.tidy() for fit in fits), rtol=1e-6)
+
+
+@pytest.mark.parametrize("waves", [2, 3])
+@pytest.mark.parametrize("column", ["age", "date", "countdown"])
+def test_weights_for_dropout_are_refused_without_a_time(column, waves):
+    data = dropout(8000, waves, 0.2)
+    data["w"] /= data.groupby("t").w.transform("mean")
+    data["date"] = np.random.default_rng(1).normal(data.t, 0.1)
+    data = data.assign(age=data.age + data.id % 997 / 997, countdown=-data.t)
+    with pytest.raises(pg.ModelError, match=r"for dropout.*panel="):
+        binary(data, formula := f"y ~ {column} + x + fe(id)")
+    fit = binary(data, formula, panel=("id", "t"))
+    assert abs(abs(fit.coef[column]) - 0.2) < 2.6 * fit.se[column]
+
+
+@pytest.mark.parametrize("time", ["t", "age"])
+def test_dropout_is_refused_beneath_weights_by_the_rows_own_outcome(time):
+    data = dropout(6000, 4, 0.1)
+    chance = 0.92 - 0.2 * data.y
+    data = data.assign(w=data.w / chance)[np.random.default_rng(1).random(len(data)) < chance]
+    with pytest.raises(pg.ModelError, match="for dropout"):
+        binary(data, f"y ~ {time} + x + fe(id)")
+
+
+def test_weights_that_grow_with_the_units_effect_are_not_taken_for_a_tie():
+    data = survey("independent", 20_000, 4).sample(frac=0.8, random_state=0)
+    growth = np.exp(0.15 * data.t * (data.x - data.eta))
+    fit = binary(data.assign(w=data.w**0.1 * growth), "y ~ t + x + fe(id)")
+    assert abs(fit.coef["t"]) < 2.6 * fit.se["t"]
+
+
+def test_a_tie_that_leaves_few_and_very_heavy_rows_is_found():
+    """Were they to count by their unit's geometric mean, the slope would be a seventh too flat."""
+    slopes = []
+    for seed in range(12):
+        data = survey("independent", 30_000, 4, seed=seed)
+        chance = np.where(data.y * data.x > 0, 0.004, 1)
+        kept = np.random.default_rng(seed + 100).random(len(data)) < chance
+        slopes.append(binary(data.assign(w=1 / chance)[kept]).coef["x"])
+    assert abs(np.mean(slopes) - 1) < 3 * np.std(slopes) / len(slopes) ** 0.5
 
 
 def test_weights_for_dropout_are_refused_where_the_waves_do_not_show():

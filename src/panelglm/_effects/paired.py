@@ -7,9 +7,9 @@ from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import unit_of
 from panelglm._effects.conditioned_estimators import Conditioned
 from panelglm._effects.corrections import moved
+from panelglm._effects.dropout import Dropout
 from panelglm._effects.paired_likelihood import Errors, PairedLikelihood
 from panelglm._effects.reading_checks import check_readings
-from panelglm._effects.readings import chosen_reading
 from panelglm._effects.refined import FOR_OTHER_FACTORS
 from panelglm._estimation.effects import Effects, Found
 from panelglm._estimation.likelihood import Likelihood
@@ -29,8 +29,8 @@ class Paired(Conditioned):
         return PairedLikelihood
 
     def search(self, model: Model) -> Found:
-        total, columns = partial(model.total, "over_trials"), model.layout.coefficients
-        reading, tie = chosen_reading(total, columns)
+        dropout, columns = Dropout(partial(model.total, "over_trials")), model.layout.coefficients
+        reading, tie = dropout.chosen_reading(columns)
         found = super().search(model.with_likelihood("under", reading, tie))
         model, solution = found.model, found.solution
         if not isinstance(model.effects, Paired):  # the other factors have too many levels
@@ -44,7 +44,7 @@ class Paired(Conditioned):
         errors = Errors(params, found.solution.inverse, model.total("loadings", params))
         found = found._replace(model=model.evaluated(pairs=errors))
         if tie is not None and columns and solution.status == CONVERGED:
-            check_readings(found, tie)
+            check_readings(found, tie, dropout)
         return found
 
     def _holds(self, design: Design, trials: float, others: float) -> bool:

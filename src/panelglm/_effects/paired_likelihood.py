@@ -10,9 +10,9 @@ from panelglm._design import Floats, Grouping
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import Trials
 from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
+from panelglm._effects.dropout import Dropout
 from panelglm._effects.lengths import estimated_effects, weights_of_trials
 from panelglm._effects.pairs import Pairs, Reading
-from panelglm._effects.readings import chosen_reading
 from panelglm._effects.score_bias import fitted_weights
 from panelglm._effects.weight_ties import Tie
 from panelglm._effects.weighted_trials import WeightedTrials
@@ -38,12 +38,13 @@ class PairedLikelihood(SeveralFactorsConditioned):
     def weighted(self) -> WeightedTrials:
         return WeightedTrials(self.rows, self.layout.aliased)
 
-    def over_trials(self, function: Callable[..., Floats], *arguments: Any) -> Floats:
+    def over_trials(self, function: Callable[..., Any], *arguments: Any, merge: Any = None) -> Any:
+        """It is also the `Total` of these rows alone, which have nothing to merge."""
         return function(self.weighted, *arguments)
 
     @cached_property
     def read(self) -> tuple[Reading, Tie | None]:
-        return chosen_reading(self.over_trials, self.layout.coefficients)
+        return Dropout(self.over_trials).chosen_reading(self.layout.coefficients)
 
     @property
     def tie(self) -> Tie | None:
@@ -146,12 +147,14 @@ class PairedLikelihood(SeveralFactorsConditioned):
 
     def both_gradients(self, params: Floats, reading: Reading) -> tuple[Floats, ...]:
         """Its own; and that under another reading, with its information."""
-        return self.evaluate(params)[1], *self.under(reading).evaluate(params)[1:]
+        self.rival = self.under(reading)  # for `doubts`
+        return self.evaluate(params)[1], *self.rival.evaluate(params)[1:]
 
     def doubts(self, errors: Errors, reading: Reading, other_inverse: Floats) -> Floats:
         """Of each param: its variance, that of its change under that reading, and its reach."""
         own = self.unit_scores_at(errors) @ errors.inverse
-        other, errors = self.under(reading), errors._replace(inverse=other_inverse)
+        other = vars(self).pop("rival", None) or self.under(reading)  # a worker may have lost it
+        errors = errors._replace(inverse=other_inverse)
         changes = other.unit_scores_at(errors) @ other_inverse - own
         reach = self.weighted.sizes.clip(1) ** -0.5 @ np.abs(own)
         return np.array([np.sum(own**2, 0), np.sum(changes**2, 0), reach])

@@ -8,7 +8,7 @@ from scipy.special import ndtri
 from panelglm._design import Floats
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import unit_of
-from panelglm._effects.dropout import suspected_dropout
+from panelglm._effects.dropout import Dropout
 from panelglm._effects.pairs import Reading
 from panelglm._effects.readings import from_others
 from panelglm._effects.weight_ties import Tie
@@ -17,13 +17,12 @@ from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Found
 
 MOST_BIAS = 0.5  # standard errors
-FALSE_REFUSALS = 1e-4  # heavy tails make them several times as many
-FALSE_DROPOUTS = 0.05  # weights that rise steadily mostly make up for it, so less is asked
+LIKELY, CERTAIN = 0.05, 1e-4  # that chance alone gives such a change, in any param
 
 
-def _differences(found: Found, reading: Reading, chance: float) -> tuple[Floats, Floats]:
-    """In standard errors: how far a step to that reading goes beyond chance, if it is long; and how
-    far a tie of unit variance could move the params.
+def _differences(found: Found, reading: Reading) -> tuple[Floats, ...]:
+    """In standard errors: the step to that reading; what chance does not explain of it, at each of
+    the two levels; and how far a tie of unit variance could move the params.
     """
     model, errors = found.model, found.model.settings.pairs
     left, gradient, information = model.total(
@@ -32,28 +31,29 @@ def _differences(found: Found, reading: Reading, chance: float) -> tuple[Floats,
     inverse = limited_inverse(information, found.separation and found.separation.flat)
     variances, of_changes, reach = model.total("doubts", errors, reading, inverse)
     change, sds = np.abs(inverse @ gradient - errors.inverse @ left), np.sqrt(variances) + 1e-300
-    excess = change + ndtri(chance / (2 * len(change))) * np.sqrt(of_changes)
-    return excess / sds * (change > MOST_BIAS * sds), reach / sds
+    by_chance = -ndtri(np.array([[LIKELY], [CERTAIN]]) / (2 * len(change))) * np.sqrt(of_changes)
+    return change / sds, *(change - by_chance) / sds, reach / sds
 
 
-def check_readings(found: Found, tie: Tie) -> None:
+def check_readings(found: Found, tie: Tie, dropout: Dropout) -> None:
     unit = unit_of(found.model.design).name
-    if tie.shows and (rival := suspected_dropout(partial(found.model.total, "over_trials"))):
-        excess = _differences(found, rival, FALSE_DROPOUTS)[0]
-        if (excess > 0).any():
+    for rival in dropout.rivals(tie):
+        change, likely, *_ = _differences(found, rival)
+        if ((change > MOST_BIAS) & (likely > 0)).any():
             raise ModelError(
-                f"The sampling weights within the levels of {unit!r} rise or follow the earlier "
+                f"The sampling weights within the levels of {unit!r} rise or follow other rows' "
                 "outcomes, as those that make up for dropout do. The slopes here depend on "
-                "whether units left for good. If they did, name the waves in panel=, and keep "
-                "the units that start at the first and have no gap; or fit those that stayed to "
-                "the end, each with its last weight in all its rows."
+                "whether units left for good. Name the waves in panel=, as numbers or dates. If "
+                "units left, keep those that start at the first and have no gap; or fit those that "
+                "stayed to the end, each with its last weight in all its rows. If not, give each "
+                "unit one weight."
             )
     if not tie.unfitted:
         return
-    excess, reach = _differences(found, partial(from_others, tie.centre), FALSE_REFUSALS)
+    _, likely, certain, reach = _differences(found, partial(from_others, tie.centre))
     reach *= np.sqrt(tie.unfitted)
     # Beyond the tie's reach it is the heavy units' slopes that differ, as weights are meant for.
-    if ((excess > 0) & (excess < reach) & (reach > MOST_BIAS)).any():
+    if ((likely > MOST_BIAS) & (certain < reach) & (reach > MOST_BIAS)).any():
         raise ModelError(
             f"The sampling weights vary within the levels of {unit!r}, and go with the outcome and "
             "the predictors together. The slopes here depend on how much of a row's weight is its "

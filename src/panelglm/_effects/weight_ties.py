@@ -4,22 +4,21 @@ Only such a tie changes a unit's mean weight when two of its outcomes are swappe
 regressing the log weights within units; docs/derivations.md has the mathematics.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtri, ndtri
 
 from panelglm._design import Floats, Ints
-from panelglm._effects.weighted_trials import UnitRun, WeightedTrials
-
-Total = Callable[..., Floats]  # of function(weighted trials, *arguments), over the partitions
+from panelglm._effects.weighted_trials import Total, UnitRun, WeightedTrials
 
 MOST_COLUMNS = 1000  # that are searched
 MOST_CURVES = 30  # knots over all the columns; and products of two
 WIDER = 1.5  # the knots are the quantiles of a normal with this standard deviation
 FARTHEST = 4.0  # standard deviations, beyond which a column moves the tie no more
 BY_CHANCE = 1e-3  # that a tie shows where there is none
+LEAST_PART, MISSED = 0.05, 5e-4  # of what the tie and all the terms explain; less may be misfit
+TURNED = 3.0  # standard errors
 UNFITTED = 4  # times the variance that the terms show
 RIDGE = 0.1  # as if the terms were known to explain at most the whole variance
 
@@ -29,8 +28,10 @@ def _log_sums(trials: WeightedTrials) -> Floats:
 
 
 def _worth(trials: WeightedTrials, centre: float) -> Floats:
-    """By unit. It counts in the regression about as in the slopes."""
-    return np.exp(trials.mean_logs - centre)
+    """By unit. It counts in the regression about as in the slopes, where a rare heavy row has more
+    say than a geometric mean would give it. The plain mean would follow noise in the weights.
+    """
+    return trials.by_unit(np.exp((trials.logs[trials.owners] - centre) / 2)) ** 2
 
 
 def _lines(block: UnitRun) -> Floats:
@@ -58,7 +59,9 @@ def _products(trials: WeightedTrials, centre: float, means: Floats, sizes: Float
 
 
 class Terms(NamedTuple):
-    """Of the regression: functions of the columns, alone and times the outcome's surprise."""
+    """Of the regression: the columns within units times their unit's mean surprise, which show a
+    spill; and then functions of the columns, alone and times the row's own outcome's surprise.
+    """
 
     means: Floats  # of the `_lines`, and then the outcome's
     scales: Floats
@@ -76,21 +79,22 @@ class Terms(NamedTuple):
 
     @property
     def untied(self) -> int:
-        """How many come first, and have the columns alone or the outcome alone."""
-        return self.columns * (2 + len(self.knots)) + len(self.pairs[0]) + 1
+        """How many come first, and do not change their unit's mean when outcomes are swapped."""
+        return self.columns * (3 + len(self.knots)) + len(self.pairs[0]) + 1
 
     @property
     def size(self) -> int:
-        return 2 * self.untied - 1
+        return 2 * self.untied - 1 - self.columns
 
     def of(self, block: UnitRun) -> Floats:
         lines = (_lines(block) - self.means[:-1, None]) * self.scales[:, None]
         x, pairs = lines.clip(-FARTHEST, FARTHEST, lines)[: self.columns], self.pairs
         bends, ends = (np.abs(x - knot) for knot in self.knots), x.clip(-0.7, 0.7) / 0.7
-        alone = np.vstack([lines, *bends, ends[pairs[0]] * ends[pairs[1]]])
+        alone = np.vstack([x, *bends, ends[pairs[0]] * ends[pairs[1]], lines[self.columns :]])
         # The outcome itself would stand in for any function of the columns that these lack.
         surprise = block.outcomes - (self.means[-1] + self.slopes @ lines).clip(0, 1)
-        return np.vstack([alone, surprise, alone * surprise])
+        trends = lines[self.columns :] * (surprise - block.within(surprise[None]))
+        return np.vstack([trends, alone, surprise, alone * surprise])
 
 
 def _products_within(trials: WeightedTrials, centre: float, terms: Terms) -> Floats:
@@ -110,9 +114,9 @@ def _inverse(products: Floats, ridge: float = 0.0) -> Floats:
     return np.asarray(axes[:, kept] / (values[kept] + ridge) @ axes[:, kept].T)
 
 
-def _explained(products: Floats, count: int) -> tuple[float, int]:
-    """Of the last column's squares, by so many of the first; and their rank."""
-    own, along = products[:count, :count], products[-1, :count]
+def _explained(products: Floats, terms: slice) -> tuple[float, int]:
+    """Of the last column's squares, by those; and their rank."""
+    own, along = products[terms, terms], products[-1, terms]
     inverse = _inverse(own)
     return float(along @ inverse @ along), round(np.sum(inverse * own))
 
@@ -128,11 +132,24 @@ def _terms(total: Total, centre: float, moments: Floats, weight: float, count: f
     return Terms(means, scales / sizes[:-1], inverse @ (covariances[-1, :-1] * scales), places)
 
 
+def _products_between(trials: WeightedTrials, tie: "Tie") -> Floats:
+    """Of the units' mean tie, ones, trials, mean outcome and mean log weight; and the same with
+    each unit's worth squared, as its pairs' weights are before they are divided.
+    """
+    controls = np.ones(len(trials.sizes)), trials.sizes, trials.by_unit(trials.outcomes)
+    table = np.array([tie.by_unit(trials), *controls, trials.mean_logs - tie.centre])
+    counts = _worth(trials, tie.centre) * (trials.sizes > 1)
+    return np.array([table * own @ table.T for own in (counts, counts**2)])
+
+
 class Tie(NamedTuple):
     """In all the data."""
 
     centre: float  # of the log weights
-    shows: bool  # beyond chance
+    shows: bool  # beyond chance and misfit
+    relative: bool  # to the unit's mean columns, as one to time is
+    spills: bool  # onto the unit's other rows, as under dropout
+    own_effect: float  # of a row's success on its log weight
     unfitted: float  # their variance within units that a tie of another form may have
     terms: Terms
     coefficients: Floats
@@ -145,16 +162,27 @@ class Tie(NamedTuple):
         count = df**2 / squares  # so many evenly weighted differences would tell as much
         terms = _terms(total, centre, np.divide(sums, weight), weight, count)
         products = total(_products_within, centre, terms) / df
-        (apart, fewer), (whole, rank) = (
-            _explained(products, own) for own in (terms.untied, terms.size)
-        )
+        first, size = terms.columns, terms.size
+        spans = (first, terms.untied), (first, size - first), (first, size), (0, size)
+        # Without the tie; without its part within units; with all of it; and with the spill.
+        explained, ranks = np.transpose([_explained(products, slice(*own)) for own in spans])
+        whole, rank = explained[2], ranks[2]
         left = variance = products[-1, -1] + 1e-300
         if count > 2 * rank:
             left = min(max(variance - whole, 0) / (1 - rank / count), variance)
-        shown = whole - apart - left * chdtri(max(rank - fewer, 1), BY_CHANCE) / count
+        gains, more = (own[[2, 2, 3]] - own[:3] for own in (explained, ranks))
+        shown, within, spill = gains - left * chdtri(more.clip(1), BY_CHANCE) / count
         unfitted = left if searched < columns else np.clip(UNFITTED * shown, 0, left)
-        inverse = _inverse(products[:-1, :-1], RIDGE * rank / count * left / variance)
-        return cls(centre, shown > 0, unfitted, terms, inverse @ products[-1, :-1], inverse / df)
+        relative, spills = np.array([within, spill]) > max(LEAST_PART * shown, MISSED * whole)
+        # A spill would pass for a tie. Short units hardly tell them apart, so it must show first.
+        fitted, inverse = slice(0 if spills else first, size), np.zeros((size, size))
+        ridge = RIDGE * rank / count * left / variance
+        inverse[fitted, fitted] = _inverse(products[fitted, fitted], ridge)
+        untied = slice(fitted.start, terms.untied)
+        effect = _inverse(products[untied, untied])[-1] @ products[-1, untied]
+        signs = shown > MISSED * whole, relative, spills
+        coefficients = inverse @ products[-1, :-1]
+        return cls(centre, *signs, effect, unfitted, terms, coefficients, inverse / df)
 
     def by_unit(self, trials: WeightedTrials) -> Floats:
         """What it adds to each unit's mean log weight."""
@@ -162,6 +190,27 @@ class Tie(NamedTuple):
         for block in trials.blocks(self.terms.size):
             added[block.entries] = self.coefficients[first:] @ self.terms.of(block)[first:]
         return trials.by_unit(added)
+
+    def turned(self, total: Total) -> "Tie | None":
+        """As the units' mean weights show it, if that is the other way round. An outcome that
+        raises the later rows' weights lowers its own row's against them, but raises their mean.
+        """
+        if not self.shows:
+            return None
+        products, squared = total(_products_between, self)
+        inverse, along = np.linalg.pinv(products[:-1, :-1]), products[-1, :-1]
+        slope, units = inverse[0] @ along, products[1, 1] + 1e-300
+        noise = (products[-1, -1] - along @ inverse @ along) / units
+        error = np.sqrt(max(noise * inverse[0] @ squared[:-1, :-1] @ inverse[0], 0))
+        # The noisier slope undoes the loss of pairs, which turns a tie in the heavy units alone.
+        undone = np.linalg.pinv(squared[:-1, :-1])[0] @ squared[-1, :-1]
+        # A true tie has a slope of 1, and one that showed by chance has 0.
+        clear = slope < min(-0.5, 1 - TURNED * error) and undone < 0.5
+        if not (clear or (self.relative and slope < 0)):
+            return None
+        # Dropout gives from -1 to one less the trials. More is from how the units were drawn.
+        slope = max(min(slope, -1), 1 - products[1, 2] / units)
+        return self._replace(coefficients=slope * self.coefficients)
 
     def loadings(self, trials: WeightedTrials, scores: Floats) -> Floats:
         """How the regression's own scores move the sum of these, which are by unit."""

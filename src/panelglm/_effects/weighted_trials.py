@@ -1,6 +1,6 @@
 """A binary model's trials under fe(), with their log sampling weights, sorted by unit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -14,6 +14,8 @@ from panelglm._effects.conditioned import counted_trials, unit_of
 from panelglm._effects.projection import Projection
 from panelglm._kernels import core
 from panelglm._rows import Rows
+
+Total = Callable[..., Any]  # of function(weighted trials, *arguments), over the partitions
 
 # Of its unit's heaviest, in a row's log weight. Pairs are divided by their unit's geometric mean,
 # so a row of next to no weight would otherwise give the others the say of many units.
