@@ -65,6 +65,10 @@ def steep_slope(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
     return *wald(fit, data)[:2], data["truth"]
 
 
+def slope_of(truth: float, fit: Any, data: Columns) -> tuple[Any, Any, Any]:
+    return *wald(fit, data)[:2], truth
+
+
 def log_theta(fit: Any, data: Columns) -> tuple[Any, Any, Any]:
     return *(np.log(fit.theta) + np.array([-1.96, 1.96]) * fit.theta_se / fit.theta), np.log(THETA)
 
@@ -275,6 +279,15 @@ SECTIONS = {
         Case("Logit slope of 3.5, 400 workers of 10 waves in 160 firms",
              partial(truths.steep, "logit", 3.5, 400, 10, 160), FE + " + fe(other)", "binomial",
              {}, STEP, steep_slope, thinning=2),
+        Case("Logit slope of 4, few movers, 400 workers of 4 waves in 50 firms",
+             partial(truths.few_movers, 4.0, 400, 4, 50), FE + " + fe(other)", "binomial",
+             {}, DUMMIES, partial(slope_of, 4.0), thinning=2),
+        Case("Logit slope of 2, few movers, 20,000 workers of 4 waves in 2,500 firms",
+             partial(truths.few_movers, 2.0, 20_000, 4, 2500), FE + " + fe(other)", "binomial",
+             {}, DUMMIES, partial(slope_of, 2.0), thinning=10),
+        Case("Margin of a logit, few movers, 3,000 workers of 5 waves in 1,000 firms",
+             partial(truths.few_movers, 1.0, 3000, 5, 1000), FE + " + fe(other)", "binomial",
+             {}, DUMMIES, margin, thinning=5),
         Case("Negbin `fe()`, 3 waves", partial(confounded, "negbin", 200, 3), FE, "negbin",
              as_r=DUMMIES, thinning=2),
         Case("Its theta, 6 waves", partial(confounded, "negbin", 150, 6), FE, "negbin",

@@ -256,6 +256,17 @@ def steep(link: str, slope: float, units: int, waves: int, firms: int, rng: Gene
     return {"id": unit, "t": wave, "other": firm, "x": x, "y": y, "w": w, "truth": np.array(slope)}
 
 
+def few_movers(slope: float, units: int, waves: int, firms: int, rng: Generator) -> Columns:
+    """A unit draws a new firm in 15% of the waves. "truth" is the margin of x."""
+    unit, wave = np.divmod(np.arange(units * waves), waves)
+    spell = np.cumsum((wave == 0) | (rng.random(len(unit)) < 0.15)) - 1
+    trait, firm = rng.normal(size=units)[unit], rng.integers(firms, size=len(unit))[spell]
+    x = rng.normal(trait / 2)
+    p = expit(slope * (x - 0.5) + trait + rng.normal(0, 0.5, firms)[firm])
+    y, margin = 1 * (rng.random(len(unit)) < p), slope * np.mean(p * (1 - p))
+    return {"id": unit, "other": firm, "x": x, "y": y, "truth": np.array(margin)}
+
+
 def binary_averages(
     law: str, units: int, waves: int, rng: Generator, link: str = "logit", lost: float = 0.0,
     others: int = 1,

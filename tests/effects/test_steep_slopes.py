@@ -1,5 +1,7 @@
 """Binary models under fe() whose columns nearly predict the outcome."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -106,6 +108,19 @@ def test_so_does_a_logit_with_absorbed_slopes():
     assert covered(fits, 3) >= 18
 
 
+def test_the_root_is_centred_where_units_hardly_vary():
+    """With all their bias of first order it lies 4% too low."""
+    unit, wave = np.divmod(np.arange(1050), 21)
+    slopes = []
+    for rng in map(np.random.default_rng, range(60)):
+        x = rng.exponential(size=1050) - 1
+        y = 1 * (4.7 * x + 2 * rng.normal(size=50)[unit] + rng.logistic(size=1050) > 0)
+        data = {"id": unit, "t": wave, "x": x, "y": y}
+        with suppress(pg.ModelError):
+            slopes.append(pg.fit("y ~ x + fe(id[t])", data, "binomial").coef["x"])
+    assert len(slopes) >= 57 and np.mean(slopes) == pytest.approx(4.7, rel=0.025)
+
+
 def test_so_do_shares():
     """Pearson's dispersion is too small here, and with it the step."""
     panels = (steep(300, 10, 2, seed=seed) for seed in range(40))
@@ -147,58 +162,6 @@ def test_batches_dask_and_saved_fits_have_the_same_root(tmp_path):
     assert str(pg.load(tmp_path / "fit").summary()) == str(alone[1].summary())
     frame = pytest.importorskip("dask.dataframe").from_pandas(parts[1], npartitions=2)
     assert_allclose(probit(frame, weights="w").tidy(), alone[1].tidy(), rtol=1e-4, atol=1e-9)
-
-
-def workers(people, years, firms, slope, seed=0, stay=1):
-    rng, n = np.random.default_rng(seed), people * years
-    unit, firm, x = np.arange(n) // years, rng.integers(firms, size=n), rng.normal(size=n)
-    firm = firm[np.arange(n) // stay * stay]
-    eta = slope * x + rng.normal(size=people)[unit] + rng.normal(0, 0.5, firms)[firm]
-    return pd.DataFrame({"id": unit, "firm": firm, "x": x, "y": 1 * (rng.logistic(size=n) < eta)})
-
-
-def two_way(data, **options):
-    return pg.fit("y ~ x + fe(id) + fe(firm)", data, "binomial", **options)
-
-
-def test_a_steep_conditional_logit_is_corrected_for_its_other_factor():
-    fits = [two_way(workers(400, 10, 180, 4, seed)) for seed in range(20)]
-    assert np.mean([fit.coef["x"] for fit in fits]) == pytest.approx(4, abs=0.2)
-    assert covered(fits, 4) >= 18
-
-
-def test_and_so_are_weighted_pairs():
-    """The units' own scores show little of that bias where they seldom move."""
-    weights = np.random.default_rng(0).uniform(0.7, 1.3, 8000)
-    panels = (workers(1000, 8, 170, 3.6, seed, stay=7).assign(w=weights) for seed in range(8))
-    fits = [two_way(own, weights="w") for own in panels]
-    assert all("pairs" in fit.method for fit in fits)
-    assert np.mean([fit.coef["x"] for fit in fits]) == pytest.approx(3.6, abs=0.08)
-
-
-def test_and_so_with_few_levels_of_it():
-    assert "bias correction" in two_way(workers(450, 6, 45, 3.5)).method
-    assert "bias correction" not in two_way(workers(450, 6, 45, 0.5)).method
-
-
-def test_and_where_a_column_varies_mostly_between_units():
-    """Its standardised slope is large, and so is its step."""
-    data = workers(400, 6, 100, 1)
-    fit, other = two_way(data), two_way(data.assign(x=data.x + data.id))
-    assert_allclose(other.tidy(), fit.tidy(), rtol=1e-5, atol=1e-9)
-
-
-def test_it_is_refused_where_those_levels_are_too_short():
-    with pytest.raises(pg.ModelError, match="nearly predict the outcome.*Pool"):
-        two_way(workers(1000, 5, 280, 4))
-
-
-@pytest.mark.parametrize("method", ["percentile", "bca"])
-def test_bootstrap_intervals_leave_out_the_bias_that_copies_of_workers_bring(method):
-    fit = two_way(workers(200, 6, 60, 1.5))
-    boot = fit.bootstrap(99, seed=0)
-    middle = boot.confint(method, 0.5).loc["x"].mean()
-    assert abs(middle - fit.coef["x"]) < 0.3 * fit.se["x"] < boot.bias["x"] / 2
 
 
 def test_a_batch_makes_the_same_choice():

@@ -16,10 +16,10 @@ from panelglm._effects.conditioned_likelihoods import (
     OneFactorLikelihood,
     SeveralFactorsConditioned,
 )
-from panelglm._effects.corrections import Debiased, plain_model
+from panelglm._effects.corrections import Debiased, plain_model, square_of_slopes
 from panelglm._effects.lengths import Lengths
 from panelglm._effects.refined import Stepped
-from panelglm._effects.steep import GIVEN_TOTALS, Step, score_root, widened
+from panelglm._effects.steep import Step, widened
 from panelglm._errors import ModelError
 from panelglm._estimation.effects import Effects, Found, Intercepts
 from panelglm._estimation.likelihood import Likelihood
@@ -28,24 +28,14 @@ from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family, Notice
 from panelglm._kernels import CONVERGED, STALLED
 
-MANY_ROWS = 20  # a level, from which a factor that is not conditioned on leaves little bias
-ENOUGH_ROWS = 8  # from which what it leaves can be corrected
-TOO_FAR = 0.13  # of steep slopes; a shorter step is nearer the truth than the root is
-LONG_STEP = 0.5  # standard errors, from which a step is taken with fewer levels too
+ENOUGH_ROWS = 8  # a level of the factors not conditioned on, from which their bias can be corrected
+NO_STEP, LONG_STEP = 1e-6, 0.5  # standard errors; the second is taken with fewer levels too
 STEEPEST = 2.0  # the other levels reach the root of the rows over this before a step is so long
-
-
-def _at_root(found: Found, step: Step, lengths: Lengths) -> Found:
-    model, likelihood = found.model, found.model.likelihood
-    if root := score_root(found, step, likelihood.score_bias, likelihood.flat, GIVEN_TOTALS):
-        return root
-    raise ModelError(
-        f"Conditioning removes the bias from the intercepts of {unit_of(model.design).name!r}, but "
-        "where the columns nearly predict the outcome, what a correction leaves of the other "
-        "factors' can exceed the standard errors: of informative rows a level, "
-        f"{lengths.described(model)}. Pool those factors' small levels, or use "
-        'family="gaussian"; bias_correction=False gives the biased estimates.'
-    )
+FLAT = 0.05  # the least variance of the predictor, since a share of no slopes at all is only noise
+# From simulations, for a step that is a share s of the slopes. The other levels take TAKEN times s
+# of the errors. The step leaves LEFT times s squared of the slopes as bias, and IF_THIN more.
+TAKEN, MOST_TAKEN = 1.2, 0.8
+LEFT, IF_THIN = 0.2, 0.01
 
 
 def _at_summit(found: Found) -> Found:
@@ -59,8 +49,30 @@ def _at_summit(found: Found) -> Found:
     return found._replace(solution=solution, separation=separation)
 
 
+def _corrected(found: Found, step: Step, lengths: Lengths, doubt: float) -> Found:
+    """Steep slopes leave few rows that count, whose scores the other levels then take up."""
+    model, likelihood = found.model, found.model.likelihood
+    squares = abs(square_of_slopes(found))
+    flat = FLAT * likelihood.summit.at.weights.sum()
+    share, thin = step.share * (squares / (squares + flat)) ** 0.5, likelihood.thin
+    if not (taken := share * (TAKEN + thin)) <= MOST_TAKEN:
+        raise ModelError(
+            f"Conditioning removes the bias from the intercepts of {unit_of(model.design).name!r}, "
+            "but where the columns nearly predict the outcome, too few rows count to correct that "
+            f"of the other factors: of informative rows a level, {lengths.described(model)}. Pool "
+            'those factors\' small levels, or use family="gaussian"; bias_correction=False gives '
+            "the biased estimates."
+        )
+    # Except in thin levels the bias grows with the slopes, so it is too large at the maximum.
+    likelihood.correct(step.move / (1 + share * (1 - thin)))
+    left = step.length * (doubt + LEFT * share + thin**2 * IF_THIN / max(share, 2 * IF_THIN))
+    return widened(_at_summit(found), step.move, taken / (1 - taken), likelihood.flat, left)
+
+
 class Conditioned(Debiased):
     name, independent_rows = "absorbed, conditional", False
+    many_rows = 20  # a level, from which another factor leaves little bias
+    doubt = 0.0  # the share of their correction by which it may be wrong, even in ample levels
 
     def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
         return OneFactorLikelihood if len(design.absorbed) == 1 else SeveralFactorsConditioned
@@ -95,23 +107,18 @@ class Conditioned(Debiased):
         status = CONVERGED if likelihood.steps <= MOST_STEPS else STALLED
         inverse = limited_inverse(products := summit.columns.products, likelihood.flat)
         rough = Solution(status, likelihood.steps, 1.0, summit.params, 0.0, products, inverse)
-        absorbed = likelihood.plain.rank() - unit.count
+        absorbed = likelihood.rank() - unit.count
         found = Found(model, model.objective(), rough, absorbed, notices, separation=separation)
         # The bias is in proportion to the other intercepts, and the error to the root of the rows.
-        material = lengths.trials < others * max(others, MANY_ROWS)
+        material = lengths.trials < others * max(others, self.many_rows)
         suspect = material or lengths.trials < (STEEPEST * others) ** 2
         if not (suspect and model.layout.coefficients and status == CONVERGED):
             return _at_summit(found)
         step = Step.measured(found, inverse @ likelihood.score_bias(summit.params), 1.0)
-        if not (material or step.length > LONG_STEP):
+        if not step.length > (NO_STEP if material else LONG_STEP):
             return _at_summit(found)
         model.effects = self._variant(True)
-        steep = step.overshoots(others / lengths.trials, GIVEN_TOTALS)
-        if steep and step.share > TOO_FAR:
-            return _at_root(found, step, lengths)
-        likelihood.correct(step.move)
-        found = _at_summit(found)
-        return widened(found, step.move, step.share, likelihood.flat) if steep else found
+        return _corrected(found, step, lengths, self.doubt)
 
     def _holds(self, design: Design, trials: float, others: float) -> bool:
         """Whether the bias of so many intercepts of other factors can be corrected."""

@@ -1,6 +1,6 @@
 """The conditional likelihood of a logit under fe(), with one factor and with several."""
 
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,8 +19,9 @@ from panelglm._effects.conditioned import (
     counted_trials,
     unit_of,
 )
+from panelglm._effects.movers import bias_of_levels
 from panelglm._effects.projection import Projection
-from panelglm._effects.score_bias import bias_by_curvature, fitted_weights
+from panelglm._effects.score_bias import fitted_weights
 from panelglm._effects.separated import by_pairs
 from panelglm._effects.strata import ConditionalLikelihood
 from panelglm._estimation.layout import Layout
@@ -88,6 +89,9 @@ class Conditioning(Likelihood):
 
     def uninformative(self) -> np.ndarray:
         return self.plain.uninformative()
+
+    def rank(self) -> ByFit:
+        return self.plain.rank()
 
     def identified_share(self, unit: Grouping) -> float:
         return self.plain.identified_share(unit)
@@ -186,6 +190,7 @@ class SeveralFactorsConditioned(Conditioning):
     summit: Summit | None = None
     flat: Floats | None = None  # the directions of any separation, in which a step is only rounding
     steps = 0  # in the last search; more than MOST_STEPS if it failed
+    thin = 0.0  # the share of the last bias that was due to levels with few movers
 
     @cached_property
     def short(self) -> bool:
@@ -330,28 +335,11 @@ class SeveralFactorsConditioned(Conditioning):
         summit = self._summit_at(params)
         return summit.columns.scores(summit.at.residuals), None
 
-    def _bias(self, at: RowMoments) -> Floats:
-        """Of each row's slope. It is `bias_by_row` for a logit, from the chances and in place.
-
-        Given its total, a unit's other rows lose what one gains. That enlarges a row's third
-        cumulant as it does its information, so the information's weights stand in it.
-        """
-        rows, weights = self.rows, fitted_weights(self)
-        bias = np.maximum(weights, 1e-300)
-        np.subtract(self.y, np.divide(at.residuals, bias, bias), bias)  # the chances, so far
-        curvature = 1 - bias
-        curvature *= bias
-        curvature *= weights
-        bias -= 0.5
-        bias *= at.weights
-        others = (own for own in rows.design.absorbed if own is not unit_of(rows.design))
-        shares = (core.taken(bias_by_curvature(self, own, curvature), own.codes) for own in others)
-        return np.multiply(bias, reduce(np.add, shares), bias)
-
     def score_bias(self, params: Floats) -> Floats:
         """That which is due to the intercepts that are estimated."""
         summit = self._summit_at(params)
-        return summit.columns.sums(self._bias(summit.at))
+        bias, self.thin = bias_of_levels(self, summit.at)
+        return summit.columns.sums(bias * summit.at.weights)
 
     def correct(self, move: Floats) -> None:
         """Take a short `move` from the params, which the intercepts follow to first order."""

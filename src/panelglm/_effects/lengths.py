@@ -69,6 +69,15 @@ def estimated_effects(likelihood: Any, levels: Grouping) -> float:
     return effects_a_level(design, levels) * likelihood.identified_share(unit)
 
 
+def identified_others(likelihood: Any) -> float:
+    """The finite effects that the factors besides the unit add."""
+    design = likelihood.rows.design
+    others = (own for own in design.absorbed if own is not unit_of(design))
+    return sum(
+        count_informative(likelihood, own) * estimated_effects(likelihood, own) for own in others
+    )
+
+
 def _trials(likelihood: Likelihood) -> Floats:
     """The independent ones in each row, if it carries information."""
     rows, kept = likelihood.rows, likelihood.informative_rows()

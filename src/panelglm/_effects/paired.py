@@ -3,10 +3,8 @@
 from functools import partial
 
 from panelglm._design import Design, Floats
-from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import unit_of
 from panelglm._effects.conditioned_estimators import Conditioned
-from panelglm._effects.corrections import moved
 from panelglm._effects.dropout import Dropout
 from panelglm._effects.paired_likelihood import Errors, PairedLikelihood
 from panelglm._effects.reading_checks import check_readings
@@ -24,6 +22,7 @@ MOST_MISSED = 1.3  # in `_holds`; simulations then leave up to half a standard e
 
 class Paired(Conditioned):
     name, maximises = "absorbed, paired", False
+    many_rows, doubt = 100, 0.3  # pairs say less than whole units do, and their bias is less known
 
     def likelihood(self, family: Family, design: Design) -> type[Likelihood]:
         return PairedLikelihood
@@ -35,13 +34,7 @@ class Paired(Conditioned):
         model, solution = found.model, found.solution
         if not isinstance(model.effects, Paired):  # the other factors have too many levels
             return found
-        params, likelihood = solution.params, model.bound
-        if isinstance(likelihood, PairedLikelihood) and likelihood.uncorrected is not None:
-            # A step to flatter slopes adds information, but no spread to the overfitted scores.
-            information = likelihood.evaluate(params := likelihood.uncorrected)[2]
-            inverse = limited_inverse(information, likelihood.flat)
-            found = moved(found, solution._replace(information=information, inverse=inverse))
-        errors = Errors(params, found.solution.inverse, model.total("loadings", params))
+        errors = Errors(solution.params, solution.inverse, model.total("loadings", solution.params))
         found = found._replace(model=model.evaluated(pairs=errors))
         if tie is not None and columns and solution.status == CONVERGED:
             check_readings(found, tie, dropout)

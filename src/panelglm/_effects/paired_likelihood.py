@@ -8,16 +8,17 @@ import numpy as np
 
 from panelglm._design import Floats, Grouping
 from panelglm._effects.ascent import limited_inverse
-from panelglm._effects.conditioned import Trials
+from panelglm._effects.conditioned import RowMoments, Trials
 from panelglm._effects.conditioned_likelihoods import SeveralFactorsConditioned, Summit
 from panelglm._effects.dropout import Dropout
-from panelglm._effects.lengths import estimated_effects, weights_of_trials
+from panelglm._effects.lengths import identified_others, weights_of_trials
+from panelglm._effects.movers import bias_of_levels
 from panelglm._effects.pairs import Pairs, Reading
 from panelglm._effects.score_bias import fitted_weights
 from panelglm._effects.weight_ties import Tie
 from panelglm._effects.weighted_trials import WeightedTrials
 from panelglm._estimation.likelihood import Likelihood, Settings
-from panelglm._estimation.score_sums import by_code, count_informative, lies_in_clusters, runs_of
+from panelglm._estimation.score_sums import by_code, lies_in_clusters, runs_of
 from panelglm._families.base import MOST_LEVERAGE
 from panelglm._kernels import GRADIENT
 
@@ -32,7 +33,6 @@ class Errors(NamedTuple):
 
 class PairedLikelihood(SeveralFactorsConditioned):
     short = False
-    uncorrected: Floats | None = None  # the params, if a step has left them
 
     @cached_property
     def weighted(self) -> WeightedTrials:
@@ -82,20 +82,15 @@ class PairedLikelihood(SeveralFactorsConditioned):
         The first follows any tie of the weights, but steep slopes and few movers hide much of it.
         """
         _, at, columns = self._summit_at(params)
-        others = (own for own in self.rows.design.absorbed if own is not self.trials.unit)
-        count = sum(count_informative(self, own) * estimated_effects(self, own) for own in others)
-        shown = columns.sums(self.trials.bias_of_intercepts(at, count))
+        shown = columns.sums(self.trials.bias_of_intercepts(at, identified_others(self)))
         rows, kept = self.rows, fitted_weights(self) > 0
         given = Trials(self.family, rows._replace(weights=rows.trials), kept).moments(at.eta)
-        residuals = given.residuals * weights_of_trials(rows)
-        expected = columns.sums(self._bias(at._replace(residuals=residuals)))
+        each = weights_of_trials(rows)
+        given = RowMoments(at.eta, given.residuals * each, given.weights * each)
+        bias, self.thin = bias_of_levels(self, given)
+        expected = columns.sums(bias * at.weights)
         move = limited_inverse(columns.products, self.flat) @ expected
         return shown + expected * max(1 - float(move @ shown / (move @ expected + 1e-300)), 0.0)
-
-    def correct(self, move: Floats) -> None:
-        assert self.summit is not None
-        self.uncorrected = self.summit.params
-        super().correct(move)
 
     def _by_unit(self, summit: Summit, residuals: Floats) -> Floats:
         unit = self.trials.unit

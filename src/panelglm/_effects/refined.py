@@ -101,9 +101,8 @@ class Stepped(Corrected):
         share = np.minimum(IN_LOGIT + lengths.loss - 1, 1) if link is LOGIT else link.distribution
         doubt = _doubt(lengths, step.dispersion) * share * (1 + 2 * (lengths.loss - 1) ** 2)
         showing = doubt * np.clip(lengths.shortest, SHORT, LONG) / SHORT > NEGLIGIBLE
-        limits = UNDER_LOGIT if link is LOGIT else UNDER_ANY_LINK
         usual = sum(lengths.intercepts) / np.maximum(lengths.trials, 1)
-        steep = step.overshoots(usual, limits) & link.distribution
+        steep = step.overshoots(usual) & link.distribution
         if not model.data.singles_out(showing | steep):
             return stepped(found, params)
         flat = separation.flat if separation is not None and separation.flat.size else None
@@ -125,10 +124,11 @@ class Stepped(Corrected):
         if not steep:
             return stepped(found, params)
 
-        def bias_at(params: Floats) -> Floats:
-            own = model.total("apply", score_bias, params, step.dispersion, merge=add_each)
-            return np.asarray(own[0])
+        def bias_at(params: Floats, steep: bool) -> Floats:
+            given = params, step.dispersion, False, steep
+            return np.asarray(model.total("apply", score_bias, *given, merge=add_each)[0])
 
+        limits = UNDER_LOGIT if link is LOGIT else UNDER_ANY_LINK
         if (root := score_root(found, step, bias_at, flat, limits)) is None:
             raise _too_many(model, lengths, True, "Use")
         root.model.effects = Rooted()

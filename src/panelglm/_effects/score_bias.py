@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from panelglm._design import Floats, Grouping
-from panelglm._effects.lengths import estimated_effects, weights_of_trials
+from panelglm._effects.conditioned import counted_trials
+from panelglm._effects.lengths import effects_a_level, estimated_effects, weights_of_trials
 from panelglm._estimation.likelihood import Likelihood, family_by_row
 from panelglm._families.base import MOST_LEVERAGE, level_sums
 from panelglm._kernels import EXPECTED, OBSERVED, core
@@ -18,18 +19,27 @@ from panelglm._rows import ByFit, Rows
 NUDGE = 1e-4  # of log(theta), for the slope of the bias
 
 
-def _mean_weights(rows: Rows, levels: Grouping, curvature: Floats) -> Floats | None:
+def mean_weights(rows: Rows, levels: Grouping, curvature: Floats) -> Floats | None:
     """Sampling weights multiply a level's bias, where more rows would leave it as it is."""
     if rows.weight_type != SAMPLING or rows.weights is None:
         return None
     return level_sums(levels, weights_of_trials(rows) * curvature) / level_sums(levels, curvature)
 
 
-def bias_by_curvature(likelihood: Likelihood, levels: Grouping, curvature: Floats) -> Floats:
-    """By level, the share of its effects' bias that falls on a row, over the row's curvature."""
-    means = _mean_weights(likelihood.rows, levels, curvature)
-    shares = estimated_effects(likelihood, levels) / level_sums(levels, curvature)
-    return shares if means is None else shares * means
+def kept_of_bias(variances: Floats) -> Floats:
+    """The share that holds of a level's bias of first order, by the variance of its successes.
+
+    That bias takes their chance from a normal density, which passes one where they hardly vary.
+    """
+    return np.minimum(2 * variances, 1.0)
+
+
+def _variances(likelihood: Likelihood, eta: Floats, weights: Floats, levels: Grouping) -> Floats:
+    """Of each level's successes, for each of its effects."""
+    rows, chances = likelihood.rows, likelihood.family.link.inverse(eta)[0]
+    trials = 1.0 if (trials := counted_trials(rows)[0]) is None else trials
+    sums = level_sums(levels, chances * (1 - chances) * (weights > 0) * trials)
+    return sums / effects_a_level(rows.design, levels)
 
 
 def _bias_of_uneven(
@@ -41,7 +51,7 @@ def _bias_of_uneven(
     in for the expectations.
     """
     rows, predictor = likelihood.rows, np.arange(len(predictors))
-    if (means := _mean_weights(rows, levels, curvature)) is None:
+    if (means := mean_weights(rows, levels, curvature)) is None:
         return 0.0
     each = weights_of_trials(rows)  # zero in a row of no trials
     ratios = np.divide(means[levels.codes], each, out=np.ones(len(each)), where=weights > 0)
@@ -61,7 +71,7 @@ def _bias_of_even(
     likelihood: Likelihood, predictors: Floats, weights: Floats, curvature: Floats, levels: Grouping
 ) -> tuple[Floats, Floats]:
     family, rows = family_by_row(likelihood), likelihood.rows
-    if (means := _mean_weights(rows, levels, curvature)) is None:
+    if (means := mean_weights(rows, levels, curvature)) is None:
         return family.intercept_bias(rows.y, weights, predictors, curvature, levels)
     mean = means[levels.codes]
     own = family.intercept_bias(rows.y, weights / mean, predictors, curvature / mean, levels)
@@ -69,9 +79,16 @@ def _bias_of_even(
 
 
 def bias_by_row(
-    likelihood: Likelihood, predictors: Floats, weights: Floats, only_uneven: bool
+    likelihood: Likelihood,
+    predictors: Floats,
+    weights: Floats,
+    only_uneven: bool,
+    steep: ByFit | None = None,
 ) -> tuple[Floats, Floats, Floats]:
-    """The bias of each row's slopes in its predictors, and of its value; and its curvatures."""
+    """The bias of each row's slopes in its predictors, and of its value; and its curvatures.
+
+    `steep` is the dispersion of a binary response, if its levels keep only `kept_of_bias`.
+    """
     family, rows = family_by_row(likelihood), likelihood.rows
     curvatures = -family.derivatives(rows.y, weights, predictors, EXPECTED)[2]
     slopes, value = np.zeros_like(predictors), np.zeros(len(rows.y))
@@ -79,7 +96,11 @@ def bias_by_row(
         given = likelihood, predictors, weights, curvatures[0], levels
         own = (0.0, 0.0) if only_uneven else _bias_of_even(*given)
         count = estimated_effects(likelihood, levels)
-        slopes += (own[0] + _bias_of_uneven(*given)) * count
+        kept: Floats | float = 1.0
+        if steep is not None:
+            variances = _variances(likelihood, predictors[0], weights, levels)
+            kept = kept_of_bias(variances / steep)[levels.codes]
+        slopes += (own[0] * kept + _bias_of_uneven(*given)) * count
         value += own[1] * count
     return slopes, value, curvatures
 
@@ -91,14 +112,15 @@ def fitted_weights(likelihood: Likelihood) -> Floats:
 
 
 def score_bias(
-    likelihood: Any, params: Floats, share: ByFit, only_uneven: bool = False
+    likelihood: Any, params: Floats, share: ByFit, only_uneven: bool = False, steep: bool = False
 ) -> tuple[Floats, ByFit, ByFit]:
     """In the params; that of the value; and the slope of theta's in log(theta)."""
     family, rows, design = family_by_row(likelihood), likelihood.rows, likelihood.rows.design
     predictors, kept = likelihood.predictors(params), likelihood.informative_rows()
     weights = fitted_weights(likelihood)
     weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
-    slopes, value, curvatures = bias_by_row(likelihood, predictors, weights, only_uneven)
+    given = likelihood, predictors, weights, only_uneven
+    slopes, value, curvatures = bias_by_row(*given, share if steep else None)
     # The intercepts move to take up this much of the bias, which then reaches no slope.
     curvature = curvatures[0]
     if not slopes[0].any():
@@ -126,5 +148,5 @@ def score_bias(
 
     bias.append(of_theta(slopes))
     predictors[-1] += NUDGE
-    nudged = of_theta(bias_by_row(likelihood, predictors, weights, only_uneven)[0])
+    nudged = of_theta(bias_by_row(*given)[0])
     return np.array(bias).T, excess, (nudged - bias[-1]) / NUDGE

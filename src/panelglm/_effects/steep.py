@@ -23,6 +23,7 @@ from panelglm._kernels import EXPECTED
 from panelglm._options import SAMPLING
 from panelglm._rows import ByFit
 
+LONG, UNUSUAL = 0.07, 1.5  # a step's share of the slopes; and that over the intercepts a row
 SHOWING = 0.45  # the length times the share squared, over the intercepts a row
 SHORTEST = 2.7  # a small panel's step counts as so long, since the root hides how steep it is
 ACROSS = 0.25  # of what the errors gain along the bias
@@ -33,15 +34,12 @@ CLOSE = 0.01  # standard errors
 class SteepMarks(NamedTuple):
     """From simulations, with slopes of up to 5 log odds on a standard normal column."""
 
-    share: float  # of the slopes, above which a step can be too long
-    unusual: float  # the same, over the intercepts a row
     left: float  # the most of the root's length times its share squared, with which its bias goes
     gain: float  # times that share: what its errors gain, besides an allowance for that bias
 
 
-UNDER_ANY_LINK = SteepMarks(0.07, 1.5, 0.2, 2.0)
-UNDER_LOGIT = SteepMarks(0.07, 1.5, 0.5, 0.8)
-GIVEN_TOTALS = SteepMarks(0.05, 2.3, 0.12, 2.0)  # for the other factors of a conditional logit
+UNDER_ANY_LINK = SteepMarks(0.25, 2.0)
+UNDER_LOGIT = SteepMarks(0.6, 1.0)
 
 
 def trial_weight(model: Model) -> ByFit:
@@ -92,18 +90,18 @@ class Step(NamedTuple):
         length, share = (np.sqrt(squares / np.maximum(own, 1e-300)) for own in units)
         return cls(move, dispersion, length, share)
 
-    def overshoots(self, intercepts_a_row: ByFit, limits: SteepMarks) -> ByFit:
+    def overshoots(self, intercepts_a_row: ByFit) -> ByFit:
         """Gentle slopes lose about the `usual` share, and the excess tells how steep they are."""
         usual = intercepts_a_row * np.maximum(self.dispersion, 1.0)
         share = self.share / np.clip(self.dispersion, 1e-150, 1.0)  # as of a binary response
-        steep = (share > np.maximum(limits.unusual * usual, limits.share)) & (self.length > 1)
+        steep = (share > np.maximum(UNUSUAL * usual, LONG)) & (self.length > 1)
         return steep & (self.length * share**2 > SHOWING * usual)
 
 
 def score_root(
     found: Found,
     step: Step,
-    bias_at: Callable[[Floats], Floats],
+    bias_at: Callable[[Floats, bool], Floats],
     flat: Floats | None,
     limits: SteepMarks,
 ) -> Found | None:
@@ -114,7 +112,7 @@ def score_root(
         value, score, information = model.data.evaluate(found.objective, params, EXPECTED)
         if not np.isfinite(value):
             return None
-        bias = bias_at(params)
+        bias = bias_at(params, True)
         inverse = limited_inverse(information, flat)
         params = params + (move := inverse @ (score - bias))
         if move @ (score - bias) < CLOSE**2 * trial_weight(model) * dispersion:
@@ -122,11 +120,13 @@ def score_root(
     else:
         return None
     found = stepped(found._replace(model=model.evaluated()), params)
-    step = Step.measured(found, inverse @ bias, dispersion)
+    # Only the whole bias of first order tells how steep the slopes are.
+    step = Step.measured(found, inverse @ bias_at(params, False), dispersion)
     if not np.maximum(step.length, SHORTEST) * step.share**2 <= limits.left:
         return None
     gain = limits.gain * step.share
-    return widened(found, step.move, np.hypot(1 + gain, gain * step.length / 2) - 1, flat)
+    spread = gain / np.clip(dispersion, 1e-150, 1.0) ** 0.5  # shares have a shorter step
+    return widened(found, step.move, np.hypot(1 + spread, gain * step.length / 2) - 1, flat)
 
 
 def widened(

@@ -11,15 +11,23 @@ from functools import cached_property
 import numpy as np
 
 from panelglm._design import Floats, Ints, Mask
-from panelglm._effects.by_totals import LONGEST, ByTotals, has_totals, other_effects, trials_in
+from panelglm._effects.by_totals import (
+    AT_ONCE,
+    LONGEST,
+    ByTotals,
+    has_totals,
+    other_effects,
+    trials_in,
+)
 from panelglm._effects.conditioned import unit_of
 from panelglm._effects.intercepts import is_perfect
-from panelglm._effects.lengths import Lengths
+from panelglm._effects.lengths import Lengths, identified_others
 from panelglm._results.fitted import Fitted
 from panelglm._results.predict import predictors
 
 NEGLIGIBLE = 0.2  # intercepts, over the root of the trials; their bias is half that many errors
 QUIET = 0.1  # a variance of estimated intercepts in log odds, beyond which its square shows
+IF_LOST = 0.6  # of what makes up for infinite effects, by which that may be wrong
 NUDGE = 0.3  # in log odds, for differences of a mean
 
 
@@ -55,6 +63,7 @@ class ShortPanel(ByTotals):
     fine = False
     corrections: Floats | None = None  # the weights of the means a nudge below and above
     intercepts_doubt = 0.0  # the bias, over the spread of what a unit adds given its total
+    stretch = 1.0  # of every change in a mean, to make up for the rows that cannot change
     inefficiency = 1.0  # the variance of those slopes, over that of the reported ones
 
     def __init__(self, fitted: Fitted) -> None:
@@ -72,6 +81,18 @@ class ShortPanel(ByTotals):
             self.intercepts_doubt = self.totals.doubt
         if self.several or not self.short.all():
             self._correct(lengths.trials)
+        if self.several:
+            self._make_up_for_lost()
+
+    def _make_up_for_lost(self) -> None:
+        """Each effect of the other factors takes about one trial from the averages of changes.
+
+        `_correct` gives that back for the finite ones. Where few units move, most are infinite.
+        """
+        likelihood = self.model.likelihood
+        lost = max(likelihood.rank() - self.unit.count - identified_others(likelihood), 0.0)
+        share = min(lost / self.trials.sum(), 0.5)
+        self.stretch, self.slopes_doubt = 1 / (1 - share), self.slopes_doubt + IF_LOST * share
 
     def _refine_slopes(self, gaps: Floats) -> Floats:
         """Take the bias that an analytic step leaves from them. Returns what each row gains."""
@@ -97,6 +118,19 @@ class ShortPanel(ByTotals):
 
     def means(self, rows: Ints | slice, eta: Floats) -> Floats:
         """Of those rows at these predictors, with two derivatives, as the link's inverse has."""
+        found = self._corrected(rows, eta)
+        if self.stretch != 1:
+            found *= self.stretch
+            found[0] -= (self.stretch - 1) * self._own_means[rows]
+        return found
+
+    @cached_property
+    def _own_means(self) -> Floats:
+        runs = (slice(first, first + AT_ONCE) for first in range(0, len(self.fixed), AT_ONCE))
+        eta = self.fixed + self.intercepts
+        return np.hstack([self._corrected(rows, eta[rows])[0] for rows in runs])
+
+    def _corrected(self, rows: Ints | slice, eta: Floats) -> Floats:
         found = self._uncorrected(rows, eta)
         if self.corrections is None:
             return found

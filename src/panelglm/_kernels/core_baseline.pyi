@@ -90,6 +90,9 @@ class ResidualProducts:
     def of(self, y: _Floats, lengths: _Floats) -> _Floats: ...
 
 def conditional_rows(y: _Floats, weights: _Floats, eta: _Floats, starts: _Ints) -> _Floats: ...
+def shares_elsewhere(
+    values: _Floats, codes: _Ints, count: int, order: _Ints | None, starts: _Ints
+) -> _Floats: ...
 def group_sums(
     values: _Floats, weights: _Floats | None, order: _Ints | None, starts: _Ints
 ) -> _Floats: ...  # 3, groups

@@ -109,3 +109,33 @@ def conditional_rows(y, weights, eta, starts):
     with nogil:
         condition_groups(r, start, groups, scratch)
     return result
+
+
+def shares_elsewhere(values, codes, Py_ssize_t count, order, starts):
+    """By row, the share of its group's values that lies in other levels than the row's own."""
+    cdef Py_ssize_t n = len(values), groups = len(starts) - 1, g, i, row
+    cdef const double* v = floats(values, n)
+    cdef const Py_ssize_t* code = ints(codes, n)
+    cdef const Py_ssize_t* start = ints(starts, groups + 1)
+    cdef const Py_ssize_t* rows = ints(order, n) if order is not None else NULL
+    sums, result = np.zeros(count), np.empty(n)
+    cdef double* in_level = floats(sums, count)
+    cdef double* out = floats(result, n)
+    cdef double whole, scale
+    with nogil:
+        for g in range(groups):
+            whole = 0.0
+            for i in range(start[g], start[g + 1]):
+                row = rows[i] if rows else i
+                if rows and i + AHEAD < n:
+                    prefetch(v + rows[i + AHEAD])
+                    prefetch(<const double*>code + rows[i + AHEAD])
+                whole += v[row]
+                in_level[code[row]] += v[row]
+            scale = 1.0 / max(whole, 1e-300)
+            for i in range(start[g], start[g + 1]):
+                row = rows[i] if rows else i
+                out[row] = (whole - in_level[code[row]]) * scale
+            for i in range(start[g], start[g + 1]):
+                in_level[code[rows[i] if rows else i]] = 0.0
+    return result
