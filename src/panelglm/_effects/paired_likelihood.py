@@ -18,9 +18,11 @@ from panelglm._effects.score_bias import fitted_weights
 from panelglm._effects.weight_ties import Tie
 from panelglm._effects.weighted_trials import WeightedTrials
 from panelglm._estimation.likelihood import Likelihood, Settings
-from panelglm._estimation.score_sums import by_code, lies_in_clusters, runs_of
+from panelglm._estimation.score_sums import by_code, count_informative, lies_in_clusters, runs_of
 from panelglm._families.base import MOST_LEVERAGE
 from panelglm._kernels import GRADIENT
+
+IF_LONG = 0.3  # from simulations: a long unit's pairs say less than it does, and are more biased
 
 
 class Errors(NamedTuple):
@@ -88,7 +90,8 @@ class PairedLikelihood(SeveralFactorsConditioned):
         each = weights_of_trials(rows)
         given = RowMoments(at.eta, given.residuals * each, given.weights * each)
         bias, self.thin = bias_of_levels(self, given)
-        expected = columns.sums(bias * at.weights)
+        beyond_two = max(1 - 2 * count_informative(self, self.trials.unit) / kept.sum(), 0.0)
+        expected = columns.sums(bias * at.weights) * (1 + IF_LONG * beyond_two)
         move = limited_inverse(columns.products, self.flat) @ expected
         return shown + expected * max(1 - float(move @ shown / (move @ expected + 1e-300)), 0.0)
 
