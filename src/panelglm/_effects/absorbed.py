@@ -19,6 +19,7 @@ from panelglm._effects.uncertainty import AbsorbedIntercepts
 from panelglm._errors import DataError, ModelError, SeparationWarning
 from panelglm._estimation.carried import MOST_SEARCHES
 from panelglm._estimation.data import Data
+from panelglm._estimation.concerned import concerned_by
 from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercepts, Known
 from panelglm._estimation.layout import Bases, Layout
 from panelglm._estimation.likelihood import Likelihood
@@ -304,10 +305,10 @@ def _separation(model: Model, optimum: Optimum, inverse: Floats) -> Separation |
         sure = optimum.status == CONVERGED and (brief or optimum.decided)
         none = np.zeros(len(model.layout.transform), bool), inverse[:, :0], np.zeros(0)
         return Separation(None, inverse, *none) if sure and inverse.diagonal().all() else None
-    transform, flat = model.layout.transform, np.linalg.qr(optimum.flat)[0]
-    concerned = ((transform @ flat) ** 2).sum(axis=1) > 1e-9 * (transform**2).sum(axis=1)
-    direction = as_direction(concerned, transform @ optimum.path.params)
+    transform = model.layout.transform
+    concerned, flat = concerned_by(transform, np.linalg.qr(optimum.flat)[0], 1e-9)
     distances = optimum.path.params @ flat
+    direction = as_direction(concerned, transform @ (flat @ distances))
     found = Separation(direction, inverse, np.zeros_like(concerned), flat, distances)
     found = found._replace(bounds=partial(model.likelihood.bounds, optimum))
     # A joint search for each coefficient is surer, but costs a fit, and may find another maximum.

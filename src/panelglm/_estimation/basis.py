@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from panelglm._design import Floats, Mask, Matrix
+from panelglm._design import Floats, Mask
 from panelglm._dummies import (
     MOST_BYTES,
     Dummy,
@@ -16,12 +16,14 @@ from panelglm._dummies import (
     without_contrasts,
     written_out,
 )
+from panelglm._estimation.exact_sums import exact_sums
 from panelglm._estimation.recoding import ROUNDING, Recoding
 from panelglm._estimation.spans import SUSPECT
 from panelglm._kernels import core
 
 ALIASED = 1e-8  # of a column's spread; what is left of one that is less than this adds nothing
 NEARLY_COLLINEAR = 1e-2  # the same; from here the columns are made orthogonal
+CANCELLING = 1e3  # a weight in a sum of standardised columns, from which its rounding matters
 SUMS_A_ROW = 8  # of a sketch; with few, the lone rows of two levels might meet in all of them
 
 Scaling = tuple[Floats, Floats]  # each column's centre and reciprocal scale
@@ -35,7 +37,7 @@ class Basis(NamedTuple):
     intercept: bool
     transform: Floats  # the user's coefficients from those of the basis
     aliased: Mask | None = None  # over the recoded coefficients; None until they are screened
-    mixture: "tuple[Basis, Floats] | None" = None  # the columns are these sums of that basis's
+    mixture: "tuple[Basis, Floats, Floats] | None" = None  # these sums of its columns, less those
     recoding: Recoding | None = None  # of the design's columns, before all else
     instead: Mask | None = None  # the user's aliased coefficients, if contrasts make them others
 
@@ -47,7 +49,7 @@ class Basis(NamedTuple):
     def columns(self, given: tuple[Floats, ...]) -> tuple[Floats, ...]:
         """From the design's."""
         if self.mixture is not None:
-            return self.mixture[0].mixed(given, self.mixture[1])
+            return self.mixture[0].mixed(given, *self.mixture[1:])
         given = without_contrasts(given) if self.recoding is None else self.recoding.columns(given)
         if self.aliased is None:
             return given
@@ -59,23 +61,19 @@ class Basis(NamedTuple):
         kept = self.centre[own], self.scale[own], self.intercept, self.transform[:, present]
         return Basis(*kept, ~present, recoding=self.recoding)
 
-    def mixed(self, given: tuple[Floats, ...], mixing: Floats) -> tuple[Floats, ...]:
+    def mixed(self, given: tuple[Floats, ...], mixing: Floats, less: Floats) -> tuple[Floats, ...]:
         """Sums of the standardised columns. A dummy that one of them only restores stays a code."""
-        if not any_coded(columns := self.columns(given)):
-            return tuple(mixing.T @ self.standardised(given))
-        coded, rows = are_coded(columns), len(columns[0])
+        coded = are_coded(columns := self.columns(given))
+        if not coded.any() and np.abs(mixing).max() < CANCELLING:
+            return tuple(mixing.T @ self.standardised(given) - less[:, None])
         restored = (
             coded & (np.count_nonzero(mixing, 0) == 1) & (mixing.diagonal() == 1 / self.scale)
         )
-        check_room(np.sum(~restored), rows, "centre numbers that are far from zero", MOST_BYTES)
-        centred = [
-            x if code else x - c for x, c, code in zip(columns, self.centre, coded, strict=True)
-        ]
-        matrix = Matrix((), tuple(centred), False, {})
-        return tuple(
-            column if kept else matrix.linear(weights * self.scale, rows)
-            for column, weights, kept in zip(columns, mixing.T, restored, strict=True)
-        )
+        weights, rows = mixing.T[~restored] * self.scale, len(columns[0])
+        check_room(len(weights), rows, "centre numbers that are far from zero", MOST_BYTES)
+        sums = iter(exact_sums(weights, columns, weights @ self.centre + less[~restored]))
+        pairs = zip(columns, restored, strict=True)
+        return tuple(column if kept else next(sums) for column, kept in pairs)
 
     def standardised(self, given: tuple[Floats, ...]) -> Floats:
         """As the kernels see them, without the intercept, as columns by rows."""
@@ -169,10 +167,13 @@ def screened_basis(
     step[intercept:, intercept:] = mixing = (
         np.linalg.inv(triangle) * root if mixing is None else mixing
     )
-    mixed = basis._replace(mixture=(basis, mixing))
-    whitened = standard_basis(scaling(mixed), intercept)
-    transform = basis.transform @ step @ whitened.transform
-    return mixed._replace(centre=whitened.centre, scale=whitened.scale, transform=transform)
+    zeros = np.zeros(len(mixing))
+    centre, scale = scaling(basis._replace(mixture=(basis, mixing, zeros)))
+    # The sums have a spread of one, though a sample that misses a rare level sees far less.
+    scale = scale.clip(max=np.where(coded[kept], basis.scale.clip(min=2.0), 2.0))
+    transform = basis.transform @ step @ core.unscaling(centre, scale, intercept)
+    mixture = basis, mixing, centre  # which must be taken off before a sum is rounded
+    return basis._replace(centre=zeros, scale=scale, transform=transform, mixture=mixture)
 
 
 def with_aliased_at_zero(basis: Basis, plain: Basis, products: Floats) -> Basis | None:

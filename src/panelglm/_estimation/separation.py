@@ -12,6 +12,7 @@ import numpy as np
 
 from panelglm._design import SHAPE, Floats, Mask
 from panelglm._estimation.bounds import Bounds
+from panelglm._estimation.concerned import concerned_by
 from panelglm._estimation.edge_rows import Separating, has_edge_rows, row_bounds, separating
 from panelglm._estimation.effects import Found
 from panelglm._estimation.layout import block_diagonal
@@ -100,14 +101,14 @@ def _from_rows(model: Model, solution: Solution, found: Separating) -> Separatio
     if not (flat.size or faint.size):
         return None
     squares = (transform**2).sum(axis=1) + 1e-300
-    concerned, weak = (((transform @ own) ** 2).sum(axis=1) / squares for own in (flat, faint))
-    concerned, weak = concerned > 1e-16, (weak > 1e-6) & (concerned <= 1e-16)
+    concerned, flat = concerned_by(transform, flat, 1e-16)
+    weak = (((transform @ faint) ** 2).sum(axis=1) > 1e-6 * squares) & ~concerned
     inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
     # Rare events have many rows that hardly count, and yet those may add up.
     weak &= ((transform @ inverse) * transform).sum(axis=1) * model.unit > VAGUE * squares
     if not (flat.size or weak.any()):
         return None
-    direction = as_direction(concerned, transform @ flat @ distances) if flat.size else None
+    direction = as_direction(concerned, transform @ (flat @ distances)) if flat.size else None
     return Separation(direction, inverse, np.zeros_like(concerned), flat, distances, faint=weak)
 
 
@@ -143,12 +144,13 @@ def _from_information(
             k -= 1
     if not (k or empty.any()):
         return None
-    endless = np.arange(len(ratios)) < k
-    concerned = _depends_on(transform @ directions, endless, noise) & ~unidentified
-    direction = as_direction(concerned, transform @ paths[:, :k].sum(axis=1))
+    loadings = transform @ directions * ~unidentified[:, None]
+    concerned, endless = concerned_by(loadings, np.eye(len(ratios), k), noise)
+    endless = directions @ endless
+    direction = as_direction(concerned, transform @ (endless @ distances[:k]))
     rest = block_diagonal([directions[:, k:], np.eye(model.layout.variance_count)])
     inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
-    endless_params = np.vstack([directions[:, :k], np.zeros((model.layout.variance_count, k))])
+    endless_params = np.vstack([endless, np.zeros((model.layout.variance_count, k))])
     return Separation(
         direction if k else None, inverse, unidentified, endless_params, distances[:k]
     )

@@ -46,13 +46,16 @@ def candidate_positions(blocks: Sequence[Block], count: int = 1) -> Ints:
 def _wider(basis: Basis, count: int) -> Basis:
     """With more columns, which are standardised already."""
     mixture, aliased, same = basis.mixture, basis.aliased, np.eye(count)
+    if mixture is not None:
+        mixing, less = block_diagonal([mixture[1], same]), np.pad(mixture[2], (0, count))
+        mixture = _wider(mixture[0], count), mixing, less
     return Basis(
         np.append(basis.centre, np.zeros(count)),
         np.append(basis.scale, np.ones(count)),
         basis.intercept,
         block_diagonal([basis.transform, same]),
         None if aliased is None else np.append(aliased, np.zeros(count, bool)),
-        mixture and (_wider(mixture[0], count), block_diagonal([mixture[1], same])),
+        mixture,
         basis.recoding,
         None if basis.instead is None else np.append(basis.instead, np.zeros(count, bool)),
     )
