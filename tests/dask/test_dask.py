@@ -302,3 +302,21 @@ def test_a_summary_with_random_effects_has_the_pearson_dispersion(y, family, ter
     for fit in (whole, parted):
         stated = str(fit.summary()).split("Pearson dispersion: ")[1].split()[0]
         assert float(stated) == pytest.approx(wanted, abs=2e-3)
+
+
+@pytest.mark.parametrize("terms", ["b * day + fe(unit)", "C(b, sum) + (1 | unit)"])
+def test_partitions_of_unequal_size_hold_their_dummies_alike(terms, monkeypatch):
+    limit = "panelglm._formula.matrix.repay_codes_beside_effects"
+    monkeypatch.setattr(limit, lambda rows, dummies: rows > 1000)
+    rng, rows = np.random.default_rng(0), 2400
+    frame = pd.DataFrame(
+        {
+            "y": rng.poisson(3, rows),
+            "b": pd.Categorical(rng.integers(36, size=rows)),
+            "day": 20240101.0 + rng.integers(9, size=rows),
+            "unit": np.arange(rows) // 12,
+        }
+    )
+    uneven = dd.concat([spread(frame[:1800], 1), spread(frame[1800:], 1)])
+    expected, fit = (pg.fit(f"y ~ {terms}", own, "poisson") for own in (frame, uneven))
+    pd.testing.assert_series_equal(fit.coef, expected.coef, rtol=1e-5, atol=1e-6)

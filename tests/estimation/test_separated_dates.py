@@ -43,6 +43,7 @@ def sample(levels, eventless):
         ("b + day", 6, 0),
         ("region + C(b, sum) * day", 12, 7),
         ("region + b * day", 6, 0),
+        ("x + C(b, poly) * day", 6, 0),
         ("x + b / day", 12, 9),
         ("x + b / day", 36, 0),
     ],

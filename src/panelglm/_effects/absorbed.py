@@ -18,8 +18,8 @@ from panelglm._effects.rescaled import Rescaled, is_rescaled, spread_within
 from panelglm._effects.uncertainty import AbsorbedIntercepts
 from panelglm._errors import DataError, ModelError, SeparationWarning
 from panelglm._estimation.carried import MOST_SEARCHES
-from panelglm._estimation.data import Data
 from panelglm._estimation.concerned import concerned_by
+from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercepts, Known
 from panelglm._estimation.layout import Bases, Layout
 from panelglm._estimation.likelihood import Likelihood

@@ -9,7 +9,6 @@ from panelglm._design import Floats, Mask
 from panelglm._dummies import (
     MOST_BYTES,
     Dummy,
-    any_coded,
     are_coded,
     by_cells,
     check_room,

@@ -40,3 +40,8 @@ def concerned_by(loadings: Floats, flat: Floats, noise: float) -> tuple[Mask, Fl
             left[~still] -= left[~still] @ axes @ axes.T
         rows, left = rows[~still], left[~still]
     return concerned, flat
+
+
+def leaving_still(loadings: Floats, flat: Floats) -> Floats:
+    """The columns, without whatever moves these rows."""
+    return concerned_by(loadings, flat, np.inf)[1]

@@ -108,11 +108,21 @@ def _cells(codings: list[Coding]) -> int:
     return _width([own for own in codings if _shares_rows(own.value)]) * max(contrasts, default=1)
 
 
+def _rounds_numbers(codings: list[Coding]) -> bool:
+    """Written out, a contrast's weight times a date loses digits that separation depends on."""
+    last: list[Any] = [own.value.columns[-1] for own in codings if isinstance(own.value, Contrasts)]
+    rounding = any(set(own.weights.tolist()) - {-1, 0, 1} for own in last)
+    return rounding and not all(isinstance(own.value, _OF_FACTORS) for own in codings)
+
+
 def _kept_as_codes(frame: Frame, coded: TermCodings) -> list[str]:
     """The terms whose dummies are not written out."""
+    if any([_rounds_numbers(term) for term in coded.values() if len(term) > 1]):
+        return [label for label, term in coded.items() if _cells(term) > 1]
     wide = [label for label, term in coded.items() if _cells(term) > FEW_CELLS]
     count = sum([_width(coded[label]) for label in wide])
-    if frame.for_kernels and frame.plan.groups:
+    # Partitions must all choose alike, whatever their rows, since they share one basis.
+    if frame.for_kernels and frame.plan.groups and frame.table.whole:
         return wide if repay_codes_beside_effects(frame.rows, count) else []
     return wide if count >= MANY_DUMMIES else []
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from panelglm._design import Design, Floats, Mask
+from panelglm._estimation.concerned import leaving_still
 from panelglm._families.base import Family, Predictors
 from panelglm._parameters import Parameters
 from panelglm._results.coefficients import coefficients
@@ -68,7 +69,9 @@ def flat_directions(fitted: Fitted, both: Paths) -> Floats:
     count = model.layout.fixed
     lost = np.eye(count) - (solution.inverse @ solution.information)[:count, :count]
     axes, sizes, _ = np.linalg.svd(np.nan_to_num(lost))
-    flat = model.layout.transform[:, :count] @ axes[:, sizes > 0.5] * (path != 0)[:, None]
+    transform = model.layout.transform[:, :count]
+    flat = leaving_still(transform[path == 0], axes[:, sizes > 0.5])
+    flat = transform @ flat * (path != 0)[:, None]
     across = np.linalg.qr(np.linalg.lstsq(flat, path[:, None], rcond=None)[0], "complete")[0]
     return np.vstack([path, LENGTH * (flat @ across[:, 1:]).T])
 
