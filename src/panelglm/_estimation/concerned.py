@@ -11,7 +11,8 @@ from panelglm._design import Floats, Mask
 from panelglm._estimation.spans import SUSPECT, independent_columns
 
 REPEATED = 1e-4  # of a row's square; if less is new, it is judged again without the earlier rows
-LOST = 1e-11  # of a row's length; less is rounding
+ROUNDING = 1e-14  # of a row's length
+LOST = 1e-11  # the same; what is left of a row is then mostly rounding
 
 
 def concerned_by(loadings: Floats, flat: Floats, noise: float) -> tuple[Mask, Floats]:
@@ -27,8 +28,11 @@ def concerned_by(loadings: Floats, flat: Floats, noise: float) -> tuple[Mask, Fl
         real = sizes > LOST * lengths[rows]
         rows, left, sizes = rows[real], left[real] / sizes[real, None], sizes[real]
         lengths[rows] /= sizes
-        moved = ((left @ flat) ** 2).sum(axis=1) > noise + (1e-14 * lengths[rows]) ** 2
+        shares = ((left @ flat) ** 2).sum(axis=1)
+        moved = shares > noise + (ROUNDING * lengths[rows]) ** 2
         concerned[rows[moved]] = True
+        if not (shares[~moved] > ROUNDING**2).any():
+            break
         rows, left = rows[~moved], left[~moved]
         if (still := np.count_nonzero(left, axis=1) == 1).any():  # as most are; they need no QR
             own = left[still].any(axis=0)

@@ -117,7 +117,7 @@ def _rounds_numbers(codings: list[Coding]) -> bool:
 
 def _kept_as_codes(frame: Frame, coded: TermCodings) -> list[str]:
     """The terms whose dummies are not written out."""
-    if any([_rounds_numbers(term) for term in coded.values() if len(term) > 1]):
+    if any(_rounds_numbers(term) for term in coded.values() if len(term) > 1):
         return [label for label, term in coded.items() if _cells(term) > 1]
     wide = [label for label, term in coded.items() if _cells(term) > FEW_CELLS]
     count = sum([_width(coded[label]) for label in wide])
