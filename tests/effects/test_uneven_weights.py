@@ -213,6 +213,17 @@ def test_dropout_is_refused_beneath_weights_by_the_rows_own_outcome(time):
         binary(data, f"y ~ {time} + x + fe(id)")
 
 
+@pytest.mark.parametrize("seed", [14, 29, 36])
+def test_weights_scaled_by_wave_are_not_taken_for_dropout_along_an_age(seed):
+    rng, (unit, t) = np.random.default_rng(seed), np.divmod(np.arange(7500), 5)
+    x, age = rng.normal(size=7500), rng.integers(20, 70, 1500)[unit] + t
+    y = 1 * (rng.logistic(size=7500) < x + 0.3 * t + rng.normal(-0.5, 1, 1500)[unit])
+    w = rng.lognormal(0, 0.6, 1500)[unit] * (1 + 0.1 * t)
+    data = pd.DataFrame({"id": unit, "x": x, "age": age, "y": y, "w": w})
+    fit = binary(data, "y ~ x + age + fe(id)")
+    assert abs(fit.coef["age"] - 0.3) < 3 * fit.se["age"]
+
+
 def test_weights_that_grow_with_the_units_effect_are_not_taken_for_a_tie():
     data = survey("independent", 20_000, 4).sample(frac=0.8, random_state=0)
     growth = np.exp(0.15 * data.t * (data.x - data.eta))

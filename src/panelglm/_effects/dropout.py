@@ -38,7 +38,8 @@ def _seldom_fall(total: Total, time: Waves) -> bool:
 
 def _products_of_steps(trials: WeightedTrials, time: Waves) -> Floats:
     """From each row to its unit's next, less the waves' means: of the earlier outcome, the change
-    in outcome, the unit's mean outcome beyond the two, and the change in log weight; and ones.
+    in outcome, the unit's mean outcome beyond the two, and the change in log weight. The last
+    gives the degrees of freedom.
     """
     codes, waves, y = trials.unit.codes, time.of(trials), trials.rows.y
     order = np.lexsort((trials.logs, y, waves, codes))
@@ -47,9 +48,12 @@ def _products_of_steps(trials: WeightedTrials, time: Waves) -> Floats:
     before, after = order[:-1][same], order[1:][same]
     beyond = trials.by_unit(trials.outcomes)[codes[after]] - (y[before] + y[after]) / 2
     table = [y[before], y[after] - y[before], beyond, trials.logs[after] - trials.logs[before]]
-    counts = np.bincount(waves := waves[after]).clip(1)
-    table = [own - (np.bincount(waves, own) / counts)[waves] for own in table]
-    return np.asarray(np.inner(*[[*table, np.ones(len(waves))]] * 2))
+    # Where the time is an age, it is a row's place in its unit that tells the survey's wave.
+    places = np.arange(len(after)) - codes[after].searchsorted(codes[after])
+    cells = np.unique(places * len(time.ranks) + waves[after], return_inverse=True)[1]
+    counts = np.bincount(cells)[cells]
+    table = [own - np.bincount(cells, own)[cells] / counts for own in table]
+    return np.asarray(np.inner(*[[*table, np.sqrt(1 - 1 / counts)]] * 2))
 
 
 def _followed(total: Total, time: Waves) -> tuple[str | None, float]:
