@@ -117,6 +117,35 @@ def test_margins_make_up_for_the_firms_that_are_separated():
     )
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_column_that_separates_rows_gives_the_fit_without_them(seed):
+    """Some firms are then linked to the rest by those rows alone."""
+    data = few_movers(800, 5, 18, 1.5, seed=seed)
+    data["closed"] = np.random.default_rng(seed).random(len(data)) < 0.3
+    data["y"] *= ~data.closed
+    fit, absorbed = (
+        pg.fit(f"y ~ x + {term} + fe(id) + fe(firm)", data, "binomial")
+        for term in ("closed", "fe(closed)")
+    )
+    without = two_way(data[~data.closed])
+    assert_allclose([fit.coef["x"], fit.se["x"]], [without.coef["x"], without.se["x"]], rtol=1e-3)
+    assert_allclose(fit.predict()[~data.closed], without.predict(), atol=1e-3)
+    assert_allclose(fit.predict()[data.closed], 0, atol=1e-6)
+    found, expected = (own.margins().loc["x"] for own in (fit, absorbed))
+    assert found.estimate == pytest.approx(expected.estimate, abs=0.4 * expected.se)
+    assert found.se == pytest.approx(expected.se, rel=0.15)
+
+
+def test_and_those_rows_still_bound_its_profile():
+    data = workers(200, 6, 5, 1)
+    data["sure"] = data.y * (data.index % 20 == 0)
+    absorbed, dummies = (
+        pg.fit(f"y ~ x + sure + fe(id) + {term}(firm)", data, "binomial").confint(method="profile")
+        for term in ("fe", "factor")
+    )
+    assert_allclose(absorbed, dummies.loc[absorbed.index], rtol=1e-3)
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_each_row_has_the_share_of_its_unit_in_other_levels(shuffled):
     rng = np.random.default_rng(0)

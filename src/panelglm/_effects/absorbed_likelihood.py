@@ -167,6 +167,14 @@ class AbsorbedLikelihood(AbsorbedLevels):
             other.limit = Limit(present, Move(path, np.zeros(0), 0 * moves))
         return other
 
+    def without_separated(self) -> Self:
+        """Levels that only such rows link to the rest would get their effects from rounding."""
+        assert self.limit is not None and self.optimum is not None
+        other = self.fork()
+        other.weights = self.limit.weights
+        other.optimum = self.optimum._replace(effect_weights=self.optimum.weights)
+        return other
+
     def bounds(self, best: Optimum, axes: Floats) -> Bounds | None:
         """On these axes of the flat directions. Rows that the effects alone separate set none."""
         assert best.weights is not None and best.path is not None

@@ -26,7 +26,7 @@ from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import Family, Notice
-from panelglm._kernels import CONVERGED, STALLED
+from panelglm._kernels import CONVERGED, STALLED, core
 
 ENOUGH_ROWS = 8  # a level of the factors not conditioned on, from which their bias can be corrected
 NO_STEP, LONG_STEP = 1e-6, 0.5  # standard errors; the second is taken with fewer levels too
@@ -36,6 +36,13 @@ FLAT = 0.05  # the least variance of the predictor, since a share of no slopes a
 # of the errors. The step leaves LEFT times s squared of the slopes as bias, and IF_THIN more.
 TAKEN, MOST_TAKEN = 1.2, 0.8
 LEFT, IF_THIN = 0.2, 0.01
+
+
+def _with_intercepts(model: Model) -> Model:
+    """With what the search has found of them."""
+    plain = plain_model(model)
+    plain.bound = model.likelihood.plain
+    return plain
 
 
 def _at_summit(found: Found) -> Found:
@@ -127,10 +134,12 @@ class Conditioned(Debiased):
     def _variant(self, corrected: bool) -> "Conditioned":
         return ConditionedAndCorrected() if corrected else Conditioned()
 
+    def criterion(self, model: Model) -> core.Objective:
+        several = len(model.design.absorbed) > 1
+        return super().criterion(model.with_likelihood("with_separated") if several else model)
+
     def null_effects(self, model: Model, values: Floats | None) -> dict[str, Floats]:
-        plain = plain_model(model)
-        plain.bound = model.likelihood.plain
-        return super().null_effects(plain, values)
+        return super().null_effects(_with_intercepts(model), values)
 
     def method(self, model: Model) -> str:
         return (
@@ -139,7 +148,7 @@ class Conditioned(Debiased):
 
     def intercepts(self, solved: Callable[[], tuple[Model, Solution]]) -> Intercepts:
         model, solution = solved()
-        return super().intercepts(lambda: (plain_model(model), solution))
+        return super().intercepts(lambda: (_with_intercepts(model), solution))
 
     def likelihood_name(self, family: Family) -> str:
         return "Conditional log-likelihood"

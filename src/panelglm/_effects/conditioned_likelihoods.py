@@ -189,6 +189,7 @@ class SeveralFactorsConditioned(Conditioning):
 
     summit: Summit | None = None
     flat: Floats | None = None  # the directions of any separation, in which a step is only rounding
+    whole: Any = None  # `plain`, before the rows that such a separation predicts were taken out
     steps = 0  # in the last search; more than MOST_STEPS if it failed
     thin = 0.0  # the share of the last bias that was due to levels with few movers
 
@@ -240,7 +241,22 @@ class SeveralFactorsConditioned(Conditioning):
         vars(self).pop("trials", None)
         eta = self.plain.predictors(params)[0]
         offset = 0.0 if self.offsets[0] is None else self.offsets[0]
-        self.summit = self._climb(params * shrink, (eta - offset) * shrink + offset, True)
+        params, eta = params * shrink, (eta - offset) * shrink + offset
+        if (limit := self.plain.limit) is not None and limit.weights.any():
+            self.whole, self.plain = self.plain, self.plain.without_separated()
+            # Those rows stay as far out, or the effects could not be fitted again at the slopes.
+            params += (1 - shrink) * limit.path.params
+            eta += (1 - shrink) * self.projection.restored(limit.path.eta)
+        self.summit = self._climb(params, eta, True)
+
+    def with_separated(self) -> Self:
+        """With the rows that the slopes separate, which bound an infinite one on one side."""
+        if self.whole is None:
+            return self
+        other = self.fork()
+        other.plain = self.whole.fork()
+        vars(other).pop("trials", None)
+        return other
 
     @cached_property
     def trials(self) -> Trials:

@@ -12,6 +12,7 @@ import numpy as np
 
 from panelglm._design import Floats, Ints, Mask
 from panelglm._effects.by_totals import (
+    APART,
     AT_ONCE,
     LONGEST,
     ByTotals,
@@ -52,7 +53,25 @@ def _effects_of(fitted: Fitted, fixed: Floats) -> tuple[Floats, Floats, Mask]:
     if not (long or len(design.absorbed) > 1 or fitted.estimates.direction is not None):
         return np.zeros(design.rows), np.zeros(design.rows), np.ones(design.rows, bool)
     eta = predictors(fitted, design, "estimated").eta[0]
-    return eta - fixed, *other_effects(design, fitted.group_effects, is_perfect(eta))
+    others, free = other_effects(design, fitted.group_effects, is_perfect(eta))
+    if fitted.estimates.direction is not None:
+        far = 2 * APART * fitted.family.link.typical_sd
+        free = _left_by_separation(unit.codes, (fixed + others) / far, np.abs(eta) < far)
+    return eta - fixed, others, free
+
+
+def _left_by_separation(units: Ints, places: Floats, uncertain: Mask) -> Mask:
+    """The `uncertain` rows, and those whose `places` are within 1 of the middle of their unit's.
+
+    A unit that has none is constant in the rows that infinite slopes leave it, and keeps its middle
+    ones. The far predictors of the rest would pass for a part of their levels' effects.
+    """
+    finite = ~is_perfect(places)
+    chosen = np.flatnonzero(uncertain | (finite & (np.bincount(units, uncertain) == 0)[units]))
+    chosen = chosen[np.lexsort((places[chosen], units[chosen]))]
+    sizes = np.bincount(units[chosen], minlength=units.max() + 1)
+    middles = np.append(places[chosen], 0.0)[sizes.cumsum() - (sizes + 1) // 2]
+    return np.asarray(uncertain | (np.abs(places - middles[units]) < 1))
 
 
 class ShortPanel(ByTotals):
