@@ -117,6 +117,14 @@ def test_margins_make_up_for_the_firms_that_are_separated():
     )
 
 
+def test_and_do_so_in_the_rows_of_movers():
+    """One stretch for all rows leaves the stayers' 7% too high, and the movers' 14% too low."""
+    data = few_movers(20_000, 4, 15, 1)
+    data["moves"] = data.groupby("id").firm.transform("nunique") > 1
+    found, truth = two_way(data).margins(by="moves"), (data.p * (1 - data.p)).groupby(data.moves)
+    assert_allclose(found.estimate, truth.mean(), rtol=0.07)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_column_that_separates_rows_gives_the_fit_without_them(seed):
     """Some firms are then linked to the rest by those rows alone."""

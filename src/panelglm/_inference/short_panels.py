@@ -21,14 +21,18 @@ from panelglm._effects.by_totals import (
     trials_in,
 )
 from panelglm._effects.conditioned import unit_of
+from panelglm._effects.groups import arrange
 from panelglm._effects.intercepts import is_perfect
 from panelglm._effects.lengths import Lengths, identified_others
+from panelglm._families.base import level_sums
+from panelglm._kernels import core
 from panelglm._results.fitted import Fitted
 from panelglm._results.predict import predictors
 
 NEGLIGIBLE = 0.2  # intercepts, over the root of the trials; their bias is half that many errors
 QUIET = 0.1  # a variance of estimated intercepts in log odds, beyond which its square shows
 IF_LOST = 0.6  # of what makes up for infinite effects, by which that may be wrong
+FEW = 6  # trials of a level's movers, under which each makes up for no more
 NUDGE = 0.3  # in log odds, for differences of a mean
 
 
@@ -82,7 +86,7 @@ class ShortPanel(ByTotals):
     fine = False
     corrections: Floats | None = None  # the weights of the means a nudge below and above
     intercepts_doubt = 0.0  # the bias, over the spread of what a unit adds given its total
-    stretch = 1.0  # of every change in a mean, to make up for the rows that cannot change
+    stretches: Floats | None = None  # what a change in a row's mean gains, for rows that are stuck
     inefficiency = 1.0  # the variance of those slopes, over that of the reported ones
 
     def __init__(self, fitted: Fitted) -> None:
@@ -111,7 +115,17 @@ class ShortPanel(ByTotals):
         likelihood = self.model.likelihood
         lost = max(likelihood.rank() - self.unit.count - identified_others(likelihood), 0.0)
         share = min(lost / self.trials.sum(), 0.5)
-        self.stretch, self.slopes_doubt = 1 / (1 - share), self.slopes_doubt + IF_LOST * share
+        if not share:
+            return
+        # A level takes it from its movers, so they make up for it, and most where they are few.
+        groups, trials, parts = arrange(self.unit), np.array(self.trials), np.zeros(len(self.fixed))
+        for levels in (own for own in self.model.design.absorbed if own is not self.unit):
+            codes = levels.codes
+            away = core.shares_elsewhere(trials, codes, levels.count, groups.order, groups.starts)
+            parts += away / level_sums(levels, away * trials).clip(FEW)[codes]
+        mean = self.weights @ parts / (self.weights.sum() + 1e-150) + 1e-150
+        self.stretches = np.minimum(parts * (share / (1 - share) / mean), 1.0)
+        self.slopes_doubt += IF_LOST * share
 
     def _refine_slopes(self, gaps: Floats) -> Floats:
         """Take the bias that an analytic step leaves from them. Returns what each row gains."""
@@ -138,9 +152,9 @@ class ShortPanel(ByTotals):
     def means(self, rows: Ints | slice, eta: Floats) -> Floats:
         """Of those rows at these predictors, with two derivatives, as the link's inverse has."""
         found = self._corrected(rows, eta)
-        if self.stretch != 1:
-            found *= self.stretch
-            found[0] -= (self.stretch - 1) * self._own_means[rows]
+        if self.stretches is not None:
+            found *= 1 + self.stretches[rows]
+            found[0] -= self.stretches[rows] * self._own_means[rows]
         return found
 
     @cached_property
