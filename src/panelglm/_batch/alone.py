@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from panelglm._design import MAIN, Design, Mask, Matrix
 from panelglm._errors import DataError
@@ -11,6 +12,9 @@ from panelglm._estimation.model import Model
 from panelglm._families.base import Family
 from panelglm._options import Options
 from panelglm._results.fitted import Fitted
+
+Cells = dict[tuple[str, str], int]  # how many have rows, by part and term
+GLANCE = slice(1024)  # rows
 
 
 def lacks_base(level: str) -> DataError:
@@ -47,13 +51,39 @@ def check_residuals(model: Model, estimates: Estimates) -> None:
         )
 
 
-def _without_baseline(matrix: Matrix, rows: int, centred: bool) -> Mask:
+def _shows_baseline(matrix: Matrix, span: range, rows: slice) -> bool:
+    """As a row of zeros, which only treatment contrasts have."""
+    cells = np.count_nonzero([matrix.columns[j][rows] for j in span], axis=0)
+    return bool(cells.min() == 0 and cells.max() <= 1)
+
+
+def _count_cells(matrix: Matrix, span: range) -> int:
+    """Under any contrasts, a term's cells differ in their columns' signs."""
+    weights = np.random.default_rng(0).uniform(1, 2, len(span))
+    marks = sum(own * np.sign(matrix.columns[j]) for own, j in zip(weights, span, strict=True))
+    return len(pd.unique(np.asarray(marks)))
+
+
+def cells_of(design: Design) -> Cells:
+    """Of the factor terms in which a fit cannot tell by itself whether it lacks a baseline."""
+    return {
+        (part, label): _count_cells(matrix, span)
+        for part, matrix in design.parts.items()
+        for label in matrix.factors
+        if (span := matrix.terms.get(label)) and not _shows_baseline(matrix, span, GLANCE)
+    }
+
+
+def _without_baseline(design: Design, part: str, centred: bool, whole: Cells) -> Mask:
     """Over the intercept and columns: those that mean nothing, as a factor lacks its baseline."""
+    matrix, rows = design.part(part), design.rows
     (dummies, tied), absent = np.zeros((2, len(matrix.names) + 1), bool), False
-    for span in filter(None, map(matrix.terms.get, matrix.factors)):
-        cells = np.count_nonzero([matrix.columns[j] for j in span], axis=0)
-        dummies[span.start + 1 : span.stop + 1] = True
-        absent |= cells.min() == 1 or cells.max() > 1  # other contrasts have no row of zeros
+    for label in matrix.factors:
+        if span := matrix.terms.get(label):
+            dummies[span.start + 1 : span.stop + 1] = True
+            if not (absent or _shows_baseline(matrix, span, slice(None))):
+                # With every cell that the batch has, its aliasing is the formula's own.
+                absent = _count_cells(matrix, span) != whole.get((part, label))
     if absent:
         x = np.array([np.full(rows, float(centred)), *matrix.columns])
         norms = np.linalg.norm(x, axis=1)
@@ -64,14 +94,14 @@ def _without_baseline(matrix: Matrix, rows: int, centred: bool) -> Mask:
     return tied
 
 
-def anchored(fitted: Fitted, design: Design) -> Fitted:
+def anchored(fitted: Fitted, design: Design, whole: Cells) -> Fitted:
     """With NaN for the coefficients that are contrasts with an absent baseline."""
     if fitted.estimates.aliased is None:
         return fitted
     aliased, tied = fitted.estimates.aliased.copy(), {}
     for part, intercept, _ in fitted.parameters.widths:
-        matrix = design.part(part)
-        tied[part] = _without_baseline(matrix, design.rows, intercept or matrix.intercept)
+        centred = intercept or design.part(part).intercept
+        tied[part] = _without_baseline(design, part, centred, whole)
     for block in fitted.parameters.blocks:
         if block.shift != 0:  # the spacings of thresholds do not depend on a baseline
             aliased[block.indices] |= tied[block.part][1 - block.intercept :]

@@ -120,7 +120,7 @@ def bootstrap(fitted: Fitted, reps: int, seed: Any, cluster: Any, executor: Any)
     weight_type = fitted.estimates.weight_type  # which a resample's own weights must not change
     # Only the coefficients are kept, so no sandwich is needed.
     options = fitted.options._replace(vcov="model", cluster=None, weight_type=weight_type)
-    spec = Spec.of(fitted.family, options, fitted.recipe)
+    spec = Spec.of(fitted.family, options, fitted.recipe).on(population.design)
     cuts = list(cut(spec, population.design, np.full(reps, population.design.rows)))
     slabs = [
         Slab(len(fits), partial(population.resample, len(fits), own))

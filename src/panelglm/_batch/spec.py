@@ -1,14 +1,21 @@
 """The model that a batch fits, and its designs on each fit's rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from panelglm._batch.alone import anchored, check_base, check_residuals, check_varies
+from panelglm._batch.alone import (
+    Cells,
+    anchored,
+    cells_of,
+    check_base,
+    check_residuals,
+    check_varies,
+)
 from panelglm._batch.stack import Piece, Selection, Stack, stack_up
 from panelglm._design import Design, Grouping, Ints
 from panelglm._effects import effects_of
@@ -57,12 +64,13 @@ class Spec:
     hypotheses: Mapping[str, float] | None = None  # for likelihood-ratio tests; see `ratios`
     keeps: bool = False  # each fit, and not only its row of the table
     screens: bool = False  # a response that is constant or aliased is a failure
+    cells: Cells = field(default_factory=dict)  # in the rows of all the fits
 
     @classmethod
     def learn(cls, formula: str, data: Any, family: str, options: Options) -> tuple[Self, Design]:
         chosen, design, recipe = read_design(formula, data, family, options)
         checked_effects(chosen, design, options)
-        return cls.of(chosen, options, recipe), design
+        return cls.of(chosen, options, recipe).on(design), design
 
     @classmethod
     def of(cls, family: Family, options: Options, recipe: Recipe) -> Self:
@@ -70,6 +78,10 @@ class Spec:
         numbers = {label: values[:1] for label, values in recipe.constants.numbers.items()}
         kept = Constants(recipe.constants.levels, numbers)
         return cls(family, options, replace(recipe, constants=kept))
+
+    def on(self, whole: Design) -> Self:
+        """For fits that each have some of these rows."""
+        return replace(self, cells=cells_of(whole))
 
     @property
     def learns(self) -> bool:
@@ -127,7 +139,7 @@ class Spec:
         fitted = solve(model, recipe or self.recipe, data)
         if self.screens:
             check_residuals(model, fitted.estimates)
-        return anchored(fitted, design)
+        return anchored(fitted, design, self.cells)
 
     def names(self, design: Design) -> tuple[str, ...]:
         """Of the coefficients, without checking the response, in which one fit may be at fault."""

@@ -110,7 +110,8 @@ def _learn_levels(
             data[name], panel = np.where(units < 0, np.nan, own), (name, panel[1])
         spec, design = Spec.learn(formula, data, family, options._replace(panel=panel))
         plan_options = spec.recipe.options._replace(panel=tuple(options.panel or ()) or None)
-        return Spec(spec.family, options, replace(spec.recipe, options=plan_options)), design
+        recipe = replace(spec.recipe, options=plan_options)
+        return replace(spec, options=options, recipe=recipe), design
 
     try:
         spec, design = learn(members.rows(0, 1, GLANCE))

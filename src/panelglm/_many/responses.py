@@ -73,7 +73,7 @@ class SharedDesign:
         data = {**columns, name: np.arange(rows) % 2}
         chosen, design, recipe = read_design(with_response(name, right), data, family, options)
         checked_effects(chosen, design, options)
-        spec = replace(Spec.of(chosen, options, recipe), keeps=True, screens=True)
+        spec = replace(Spec.of(chosen, options, recipe).on(design), keeps=True, screens=True)
         columns = {own: columns[own] for own in recipe.columns if own in columns and own != name}
         return cls(family, spec, design, recipe, columns, factored(spec, design, recipe))
 
@@ -87,6 +87,7 @@ class SharedDesign:
             for label, every in self.recipe.constants.levels.items()
             if label != RESPONSE and len(levels.get(label, every)) < len(every)
         }
+        spec = replace(spec, cells=self.spec.cells)
         if lost:
             spec = replace(spec, recipe=replace(recipe, constants=Constants(levels | lost)))
             design, recipe = spec.read(data)
