@@ -12,6 +12,7 @@ from panelglm._errors import DataError
 MOST_BYTES = 8 * 2**30  # of columns that are written out
 MOST_CONTRAST_BYTES = 2 * 2**30  # the same, for columns that screening copies several times
 BLOCK = 2**20  # numbers that are written out at a time
+FAINT_WEIGHT = 1e-4  # of a level in a contrast; polynomials have less from 16 levels
 
 
 class CellCodes(NamedTuple):
@@ -74,6 +75,11 @@ class Contrast(Unwritten):
     ) -> None:
         self.dummy, self.codes, self.weights, self.margin = dummy, codes, weights, margin
 
+    @property
+    def is_faint(self) -> bool:
+        """In the first level, as a polynomial of high degree is; its rounding hides aliasing."""
+        return bool(0 < abs(self.weights[0]) < FAINT_WEIGHT)
+
     def __len__(self) -> int:
         return len(self.dummy)
 
@@ -98,6 +104,10 @@ def row_blocks(rows: int, width: int) -> list[slice]:
 
 def any_coded(columns: Sequence[Any]) -> bool:
     return not _UNWRITTEN.isdisjoint(map(type, columns))
+
+
+def any_faint(columns: Iterable[Any]) -> bool:
+    return any(type(own) is Contrast and own.is_faint for own in columns)
 
 
 def are_coded(columns: Sequence[Any]) -> NDArray[np.bool_]:

@@ -18,7 +18,7 @@ from panelglm._effects.rescaled import Rescaled, is_rescaled, spread_within
 from panelglm._effects.uncertainty import AbsorbedIntercepts
 from panelglm._errors import DataError, ModelError, SeparationWarning
 from panelglm._estimation.carried import MOST_SEARCHES
-from panelglm._estimation.concerned import concerned_by
+from panelglm._estimation.concerned import concerned_beyond_rounding
 from panelglm._estimation.data import Data
 from panelglm._estimation.effects import Drift, Effects, Found, Frames, Intercepts, Known
 from panelglm._estimation.layout import Bases, Layout
@@ -305,8 +305,9 @@ def _separation(model: Model, optimum: Optimum, inverse: Floats) -> Separation |
         sure = optimum.status == CONVERGED and (brief or optimum.decided)
         none = np.zeros(len(model.layout.transform), bool), inverse[:, :0], np.zeros(0)
         return Separation(None, inverse, *none) if sure and inverse.diagonal().all() else None
-    transform = model.layout.transform
-    concerned, flat = concerned_by(transform, np.linalg.qr(optimum.flat)[0], 1e-9)
+    transform, information = model.layout.transform, optimum.information
+    flat = np.linalg.qr(optimum.flat)[0]
+    concerned, flat = concerned_beyond_rounding(transform, flat, 1e-9, information, model.unit)
     distances = optimum.path.params @ flat
     direction = as_direction(concerned, transform @ (flat @ distances))
     found = Separation(direction, inverse, np.zeros_like(concerned), flat, distances)

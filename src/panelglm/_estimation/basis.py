@@ -170,15 +170,20 @@ def screened_basis(
     centre, scale = scaling(basis._replace(mixture=(basis, mixing, zeros)))
     # The sums have a spread of one, though a sample that misses a rare level sees far less.
     scale = scale.clip(max=np.where(coded[kept], basis.scale.clip(min=2.0), 2.0))
+    if intercept:  # and rows that do not count, such as a hurdle's zeros, may see far more
+        means = products.triangle[0, first:][kept] @ mixing / products.triangle[0, 0]
+        wide = scale < np.where(coded[kept], basis.scale.clip(max=1.0), 1.0) / CANCELLING
+        centre, scale = np.where(wide, means, centre), np.where(wide, 1.0, scale)
     transform = basis.transform @ step @ core.unscaling(centre, scale, intercept)
     mixture = basis, mixing, centre  # which must be taken off before a sum is rounded
     return basis._replace(centre=zeros, scale=scale, transform=transform, mixture=mixture)
 
 
-def with_aliased_at_zero(basis: Basis, plain: Basis, products: Floats) -> Basis | None:
+def with_aliased_at_zero(basis: Basis, plain: Basis, products: Floats, faint: bool) -> Basis | None:
     """Recoding shares a coefficient out, so null vectors take back what an aliased one has got.
 
     `products` are the plain basis's. None if they leave in doubt which of the user's are aliased.
+    Where `faint` contrasts would leave the others huge, the aliased ones need not be the last.
     """
     aliased, first = basis.aliased, int(basis.intercept)
     assert aliased is not None
@@ -197,7 +202,12 @@ def with_aliased_at_zero(basis: Basis, plain: Basis, products: Floats) -> Basis 
         spreads = np.where(plain.scale > 0, plain.scale, 1.0)[:, None]
         ends = np.linalg.qr(null[first:] / spreads)[0][::-1].T
         sure, likely = (_independent(ends, np.full(len(spreads), own))[0] for own in (1e-5, 1e-10))
-        if (sure != likely).any() or sure.sum() != aliased.sum():
+        doubt = (sure != likely).any() or sure.sum() != aliased.sum()
+        if faint and (doubt or np.linalg.svd(ends[:, sure])[1].min() < 1 / CANCELLING):
+            from scipy.linalg import qr
+
+            sure = np.isin(np.arange(len(sure)), qr(ends, mode="r", pivoting=True)[1][: len(ends)])
+        elif doubt:
             return None
         aliased = np.pad(sure[::-1], (first, 0))
     transform = basis.transform - null @ np.linalg.solve(null[aliased], basis.transform[aliased])

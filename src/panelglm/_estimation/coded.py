@@ -156,7 +156,10 @@ def without_aliased(
     products, squares = least_squares(np.zeros(len(plain.transform)))[2:]
     kept, sizes = independent_columns(products, squares), np.sqrt(squares)
     suspects = ~kept & (sizes > 0)
-    factor = cho_factor(products[np.ix_(kept, kept)])
+    try:
+        factor = cho_factor(products[np.ix_(kept, kept)])
+    except np.linalg.LinAlgError:  # each adds a little to those before, yet together they repeat
+        return None
     if dense and (factor[0].diagonal() < NEARLY_COLLINEAR * sizes[kept]).any():
         return None
     if suspects.any():

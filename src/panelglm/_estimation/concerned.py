@@ -13,6 +13,7 @@ from panelglm._estimation.spans import SUSPECT, independent_columns
 REPEATED = 1e-4  # of a row's square; if less is new, it is judged again without the earlier rows
 ROUNDING = 1e-14  # of a row's length
 LOST = 1e-11  # the same; what is left of a row is then mostly rounding
+UNMOVED = 1e-12  # the rows' squared moves, for a step of one along a path of a hundred or so
 
 
 def concerned_by(loadings: Floats, flat: Floats, noise: float) -> tuple[Mask, Floats]:
@@ -44,6 +45,26 @@ def concerned_by(loadings: Floats, flat: Floats, noise: float) -> tuple[Mask, Fl
             left[~still] -= left[~still] @ axes @ axes.T
         rows, left = rows[~still], left[~still]
     return concerned, flat
+
+
+def concerned_beyond_rounding(
+    loadings: Floats,
+    flat: Floats,
+    noise: float,
+    curvature: Floats,
+    unit: Floats | float,
+    slack: float = 1.0,
+) -> tuple[Mask, Floats]:
+    """As `concerned_by`, where `noise` is only a bound. Polynomial contrasts have true loadings of
+    every size, and clearing those shows: it moves the other rows, so the columns are less flat.
+    """
+    allowed = slack * (UNMOVED * unit + np.abs((curvature @ flat * flat).sum(axis=0)))
+    for share in 1.0, 1e-3, 1e-6, 1e-9:
+        concerned, cleared = concerned_by(loadings, flat, share * noise)
+        change = cleared - flat
+        if ((curvature @ change * change).sum(axis=0) <= allowed).all():
+            break
+    return concerned, cleared
 
 
 def leaving_still(loadings: Floats, flat: Floats) -> Floats:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from panelglm._design import MAIN, Floats, Grouping, copied
-from panelglm._dummies import are_coded
-from panelglm._errors import PanelGLMWarning, warn
+from panelglm._dummies import any_faint, are_coded
+from panelglm._errors import ModelError, PanelGLMWarning, warn
 from panelglm._estimation.basis import (
     Basis,
     Products,
@@ -188,7 +188,15 @@ class Model:
                     continue
                 fewer = own.recoding.sparing(own.aliased[own.intercept :])
                 again = self.layout.bases | {part: self.data.basis(part, own.intercept, fewer)}
-                return self.but(bases=again).screened_bases()
+                found = self.but(bases=again).screened_bases()
+                faint = any_faint(self.design.part(part).columns)
+                if faint and len(found[part].centre) != len(own.centre):
+                    raise ModelError(
+                        "Some columns are aliased, as when a level has no informative rows, and "
+                        "polynomial contrasts of so many levels round too much to show which. Use "
+                        "treatment contrasts, or centre any column that is far from zero."
+                    )
+                return found
         return dict(reversed(bases.items()))
 
     def _at_zero(self, part: str, plain: Basis, screened: Basis) -> Basis | None:
@@ -197,7 +205,8 @@ class Model:
             return None
         zeros = np.zeros(len(plain.transform))
         products = self.total("apply", least_squares, part, zeros, merge=add_each)[2]
-        return with_aliased_at_zero(screened, plain, products)
+        faint = any_faint(self.design.part(part).columns)
+        return with_aliased_at_zero(screened, plain, products, faint)
 
     def _screened(self, part: str, plain: Basis, before: Bases) -> Basis:
         if not len(plain.centre):

@@ -12,7 +12,7 @@ import numpy as np
 
 from panelglm._design import SHAPE, Floats, Mask
 from panelglm._estimation.bounds import Bounds
-from panelglm._estimation.concerned import concerned_by
+from panelglm._estimation.concerned import concerned_beyond_rounding, concerned_by
 from panelglm._estimation.edge_rows import Separating, has_edge_rows, row_bounds, separating
 from panelglm._estimation.effects import Found
 from panelglm._estimation.layout import block_diagonal
@@ -145,9 +145,16 @@ def _from_information(
     if not (k or empty.any()):
         return None
     loadings = transform @ directions * ~unidentified[:, None]
-    concerned, endless = concerned_by(loadings, np.eye(len(ratios), k), noise)
-    endless = directions @ endless
-    direction = as_direction(concerned, transform @ (endless @ distances[:k]))
+    given = np.eye(len(ratios), k)
+    concerned, cleared = concerned_by(loadings, given, noise)
+    endless = directions @ cleared
+    if objective.rough < 0 and model.effects.sets_aside_separated(model.family):
+        # The search for those rows takes the least move in the others for a real one.
+        unit = model.unit * (directions[:, :k] ** 2).sum(axis=0)
+        more = concerned_beyond_rounding(loadings, given, noise, np.diag(ratios), unit, 1e-4)
+        if (more[0] != concerned).any():
+            (concerned, cleared), endless = more, directions[:, :k]
+    direction = as_direction(concerned, transform @ (directions @ cleared @ distances[:k]))
     rest = block_diagonal([directions[:, k:], np.eye(model.layout.variance_count)])
     inverse = rest @ core.invert(rest.T @ solution.information @ rest) @ rest.T
     endless_params = np.vstack([endless, np.zeros((model.layout.variance_count, k))])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._design import Floats, Matrix
-from .._dummies import MOST_BYTES, CellCodes, Contrast, Dummy, repay_codes_beside_effects
+from .._dummies import MOST_BYTES, CellCodes, Contrast, Dummy, any_faint, repay_codes_beside_effects
 from .._errors import DataError
 from .contrasts import Contrasts, contrast_columns
 from .frame import Frame
@@ -117,7 +117,9 @@ def _rounds_numbers(codings: list[Coding]) -> bool:
 
 def _kept_as_codes(frame: Frame, coded: TermCodings) -> list[str]:
     """The terms whose dummies are not written out."""
-    if any(_rounds_numbers(term) for term in coded.values() if len(term) > 1):
+    values = (own.value for term in coded.values() for own in term)
+    faint = any_faint(own.columns[-1] for own in values if isinstance(own, Contrasts))
+    if faint or any(_rounds_numbers(term) for term in coded.values() if len(term) > 1):
         return [label for label, term in coded.items() if _cells(term) > 1]
     wide = [label for label, term in coded.items() if _cells(term) > FEW_CELLS]
     count = sum([_width(coded[label]) for label in wide])
