@@ -267,6 +267,15 @@ def few_movers(slope: float, units: int, waves: int, firms: int, rng: Generator)
     return {"id": unit, "other": firm, "x": x, "y": y, "truth": np.array(margin)}
 
 
+def few_events(theta: float, units: int, waves: int, firms: int, rng: Generator) -> Columns:
+    """Negative binomial counts with a mean of about 0.6. Units change firm each wave."""
+    unit, firm = np.arange(units).repeat(waves), rng.integers(firms, size=units * waves)
+    effects = rng.normal(0, 0.7, units)[unit] + rng.normal(0, 0.5, firms)[firm] * (firms > 1)
+    x = rng.normal(0.3 * effects)
+    y = rng.negative_binomial(theta, theta / (theta + np.exp(SLOPE * x + effects - 1)))
+    return {"id": unit, "other": firm, "x": x, "y": y}
+
+
 def binary_averages(
     law: str, units: int, waves: int, rng: Generator, link: str = "logit", lost: float = 0.0,
     others: int = 1,

@@ -11,6 +11,7 @@ from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._effects.ascent import COLLINEAR, Optimum, least_pivot, limited_inverse
 from panelglm._effects.coded_intercepts import absorbed_likelihood
 from panelglm._effects.conditional import check_varies_within
+from panelglm._effects.crossed_counts import bias_of_crossing
 from panelglm._effects.intercepts import PERFECT, is_perfect, suits_grouped_kernel
 from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.rank import rank_of
@@ -151,6 +152,11 @@ class Absorbed(Effects):
 
     def method(self, model: Model) -> str:
         return f"{super().method(model)}, intercepts absorbed"
+
+    def bias_left(self, model: Model, solution: Solution) -> Floats | None:
+        if len(model.design.absorbed) < 2:
+            return None
+        return bias_of_crossing(model.likelihood, solution.params)
 
     def many_intercepts(self, model: Model) -> tuple[str, ByFit]:
         counts = [grouping.count for grouping in model.design.absorbed]

@@ -2,20 +2,24 @@
 
 import numpy as np
 
+from panelglm._design import Floats
 from panelglm._effects.absorbed import Absorbed
 from panelglm._effects.ascent import limited_inverse
+from panelglm._effects.conditioned import unit_of
 from panelglm._effects.corrections import moved, times
 from panelglm._effects.lengths import Lengths, effects_a_level
-from panelglm._effects.score_bias import score_bias
+from panelglm._effects.score_bias import score_bias, telling_weights, unweighted
+from panelglm._effects.steep import SLIGHT, trial_weight, widened
 from panelglm._errors import ModelError
 from panelglm._estimation.data import add_each
 from panelglm._estimation.effects import Effects, Found
-from panelglm._estimation.likelihood import Penalty
+from panelglm._estimation.likelihood import Likelihood, Penalty, family_by_row
 from panelglm._estimation.model import Model
 from panelglm._estimation.separation import Separation, at_its_limit, lost_slopes
 from panelglm._estimation.solve import Solution, greatest
 from panelglm._families.base import Family
 from panelglm._kernels import CONVERGED, OBSERVED, STALLED, core
+from panelglm._rows import ByFit
 
 MOST_UNEVEN = 1.0  # in `_check_uneven`; simulations then leave up to half a standard error of bias
 MOST_STEPS = 100
@@ -45,6 +49,26 @@ def _check_uneven(model: Model, lengths: Lengths) -> None:
             f"of informative rows a level, {lengths.described(model)}. Give each unit one weight, "
             "such as its longitudinal one; bias_correction=False gives the biased estimates."
         )
+
+
+def _steepening(likelihood: Likelihood, params: Floats) -> tuple[ByFit, ByFit]:
+    rows, weights = likelihood.rows, telling_weights(likelihood)
+    given = rows.y, unweighted(rows, weights), likelihood.predictors(params), unit_of(rows.design)
+    if (found := family_by_row(likelihood).steepening(*given)) is None:
+        return 0.0, 1.0
+    return rows.reduce(found[0]), rows.reduce(found[1]) + 1e-300
+
+
+def _allowing(found: Found, lengths: Lengths, flat: Floats | None) -> Found:
+    """With the bias that is left in theta in its error, where that would show."""
+    model, solution = found.model, found.solution
+    theta = np.exp(solution.params[..., -1].clip(-FARTHEST, FARTHEST))
+    others = np.sum(lengths.intercepts, axis=0) - np.max(lengths.intercepts, axis=0)
+    bias = model.family.theta_doubt(theta, lengths.shortest, others, model.outcome)
+    bias = bias / np.sqrt(np.abs(solution.inverse[..., -1, -1]) * trial_weight(model) + 1e-300)
+    if not model.data.singles_out((bias > SLIGHT) & (solution.status == CONVERGED)):
+        return found
+    return widened(found, solution.inverse[-1], 0.0, flat, bias)
 
 
 class Adjusted(Absorbed):
@@ -98,6 +122,9 @@ class Adjusted(Absorbed):
                 "apply", score_bias, params, share, merge=add_each
             )
             information[..., -1, -1] += curvature
+            if shapes:
+                gained, whole = model.total("apply", _steepening, params, merge=add_each)
+                information[..., :shapes, :shapes] *= np.expand_dims(1 + gained / whole, (-1, -2))
             step = times(limited_inverse(information, flat), gradient - bias)
             decrement = np.abs((step * (gradient - bias)).sum(axis=-1))
             done = ~(decrement > close)
@@ -115,7 +142,7 @@ class Adjusted(Absorbed):
         solution = Solution(status, steps, plain.least_pivot, params, value, information, inverse)
         model = model.evaluated(penalty=Penalty(params, bias, curvature))
         found = found._replace(model=model, objective=model.objective(), excess=excess)
-        return moved(found, solution)
+        return _allowing(moved(found, solution), lengths, flat)
 
     def _check_length(self, model: Model) -> None:
         """Any will do."""

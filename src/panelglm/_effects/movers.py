@@ -10,13 +10,19 @@ import numpy as np
 
 from panelglm._design import Floats
 from panelglm._effects.conditioned import RowMoments, unit_of
-from panelglm._effects.groups import arrange
+from panelglm._effects.groups import Groups, arrange
 from panelglm._effects.lengths import effects_a_level, identified_others
 from panelglm._effects.score_bias import fitted_weights, kept_of_bias, mean_weights
 from panelglm._families.base import level_sums
 from panelglm._kernels import core
 
 THIN = 1.0  # the variance of a level's successes, under which its bias is known only roughly
+
+
+def groups_of_unit(likelihood: Any) -> Groups:
+    """The projection's, unless absorbed slopes give another factor more effects."""
+    groups, unit = likelihood.projection.groups, unit_of(likelihood.rows.design)
+    return groups if groups.grouping is unit else arrange(unit)
 
 
 def bias_of_levels(likelihood: Any, at: RowMoments) -> tuple[Floats, float]:
@@ -26,9 +32,7 @@ def bias_of_levels(likelihood: Any, at: RowMoments) -> tuple[Floats, float]:
     information, which so stands in for it.
     """
     rows, weights = likelihood.rows, fitted_weights(likelihood)
-    design, groups = rows.design, likelihood.projection.groups
-    if groups.grouping is not (unit := unit_of(design)):
-        groups = arrange(unit)
+    design, unit, groups = rows.design, unit_of(rows.design), groups_of_unit(likelihood)
     chances = np.maximum(weights, 1e-300)
     np.subtract(likelihood.y, np.divide(at.residuals, chances, chances), chances)
     curvature = np.abs(chances * (1 - chances) * weights)

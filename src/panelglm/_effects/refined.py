@@ -19,6 +19,7 @@ from panelglm._effects.lengths import Lengths
 from panelglm._effects.projection import effects_in
 from panelglm._effects.score_bias import score_bias
 from panelglm._effects.steep import (
+    SLIGHT,
     UNDER_ANY_LINK,
     UNDER_LOGIT,
     Step,
@@ -45,7 +46,6 @@ IN_LOGIT = 0.13  # the share of the doubt that is left under that link
 FOR_OTHER_FACTORS = 0.2  # whose intercepts are still corrected only to first order
 SHORT, LONG = 8, 24  # rows a unit, between which a rare outcome's bias hardly falls
 TOO_FAR, SAFE = 0.5, 0.3  # shares of the slopes: after the first, a search starts from the second
-SLIGHT = 0.3  # standard errors of bias, which need no allowance
 MOST_STEPS = 10
 NUDGE = 0.04  # of the slopes
 CLOSE = 1.5  # standard errors; a step leaves about a tenth of its length to go

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from panelglm._design import Floats, Grouping
-from panelglm._effects.conditioned import counted_trials
+from panelglm._effects.conditioned import counted_trials, unit_of
 from panelglm._effects.lengths import effects_a_level, estimated_effects, weights_of_trials
 from panelglm._estimation.likelihood import Likelihood, family_by_row
 from panelglm._families.base import MOST_LEVERAGE, level_sums
@@ -24,6 +24,13 @@ def mean_weights(rows: Rows, levels: Grouping, curvature: Floats) -> Floats | No
     if rows.weight_type != SAMPLING or rows.weights is None:
         return None
     return level_sums(levels, weights_of_trials(rows) * curvature) / level_sums(levels, curvature)
+
+
+def unweighted(rows: Rows, weights: Floats) -> Floats:
+    """How often each row counts, without any sampling weights."""
+    if rows.weight_type != SAMPLING or rows.weights is None:
+        return weights
+    return weights / weights_of_trials(rows).clip(1e-300)
 
 
 def kept_of_bias(variances: Floats) -> Floats:
@@ -71,11 +78,14 @@ def _bias_of_even(
     likelihood: Likelihood, predictors: Floats, weights: Floats, curvature: Floats, levels: Grouping
 ) -> tuple[Floats, Floats]:
     family, rows = family_by_row(likelihood), likelihood.rows
-    if (means := mean_weights(rows, levels, curvature)) is None:
-        return family.intercept_bias(rows.y, weights, predictors, curvature, levels)
-    mean = means[levels.codes]
-    own = family.intercept_bias(rows.y, weights / mean, predictors, curvature / mean, levels)
-    return own[0] * mean, own[1] * mean
+    unit, means = unit_of(rows.design), mean_weights(rows, levels, curvature)
+    mean = 1.0 if means is None else means[levels.codes]
+    given = (weights, curvature) if means is None else (weights / mean, curvature / mean)
+    slopes, value = family.intercept_bias(rows.y, given[0], predictors, given[1], levels)
+    if levels is not unit:
+        more = family.bias_beside(rows.y, unweighted(rows, weights), predictors, levels, unit)
+        slopes, value = (slopes, value) if more is None else (slopes + more[0], value + more[1])
+    return (slopes, value) if means is None else (slopes * mean, value * mean)
 
 
 def bias_by_row(
@@ -111,27 +121,38 @@ def fitted_weights(likelihood: Likelihood) -> Floats:
     return np.ones(len(likelihood.y)) if weights is None else weights
 
 
+def telling_weights(likelihood: Likelihood) -> Floats:
+    """With zero also for the rows that a level fits exactly."""
+    weights, kept = fitted_weights(likelihood), likelihood.informative_rows()
+    return weights if kept is None else weights * kept
+
+
+def taken_by_intercepts(likelihood: Any, bias: Floats, curvature: Floats) -> Floats:
+    """How far they move to take up a bias of the rows' slopes, which so reaches no coefficient."""
+    design = likelihood.rows.design
+    if not bias.any():
+        return bias
+    if len(design.absorbed) == 1 and not design.slopes:
+        levels = design.absorbed[0]
+        return (np.bincount(levels.codes, bias) / level_sums(levels, curvature))[levels.codes]
+    working = bias / np.where(curvature > 0, curvature, np.inf)
+    return np.asarray(working - likelihood.projection.residuals(working[None], curvature)[0])
+
+
 def score_bias(
     likelihood: Any, params: Floats, share: ByFit, only_uneven: bool = False, steep: bool = False
 ) -> tuple[Floats, ByFit, ByFit]:
     """In the params; that of the value; and the slope of theta's in log(theta)."""
     family, rows, design = family_by_row(likelihood), likelihood.rows, likelihood.rows.design
     predictors, kept = likelihood.predictors(params), likelihood.informative_rows()
-    weights = fitted_weights(likelihood)
-    weights, alone = (weights, None) if kept is None else (weights * kept, weights * ~kept)
+    weights = telling_weights(likelihood)
+    alone = None if kept is None else fitted_weights(likelihood) * ~kept
     given = likelihood, predictors, weights, only_uneven
     slopes, value, curvatures = bias_by_row(*given, share if steep else None)
-    # The intercepts move to take up this much of the bias, which then reaches no slope.
     curvature = curvatures[0]
-    if not slopes[0].any():
-        taken = slopes[0]
-    elif len(design.absorbed) == 1 and not design.slopes:
-        levels = design.absorbed[0]
-        taken = (np.bincount(levels.codes, slopes[0]) / level_sums(levels, curvature))[levels.codes]
-    else:
+    if len(design.absorbed) > 1 or design.slopes:
         curvature = np.abs(curvature)  # a projection takes no negative weights
-        working = slopes[0] / np.where(curvature > 0, curvature, np.inf)
-        taken = working - likelihood.projection.residuals(working[None], curvature)[0]
+    taken = taken_by_intercepts(likelihood, slopes[0], curvature)
     bias = list(likelihood.column_sums(slopes[0] - curvature * taken) * share)
     excess = rows.reduce(value) * share
     if not likelihood.family.shaped:

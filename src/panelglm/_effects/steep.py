@@ -27,6 +27,7 @@ LONG, UNUSUAL = 0.07, 1.5  # a step's share of the slopes; and that over the int
 SHOWING = 0.45  # the length times the share squared, over the intercepts a row
 SHORTEST = 2.7  # a small panel's step counts as so long, since the root hides how steep it is
 ACROSS = 0.25  # of what the errors gain along the bias
+SLIGHT = 0.3  # standard errors of bias, which need no allowance
 MOST_STEPS = 30
 CLOSE = 0.01  # standard errors
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from panelglm._design import Floats, Ints, Mask
 from panelglm._errors import PanelGLMWarning, warn
+from panelglm._estimation.layout import block_diagonal
+from panelglm._kernels import core
 from panelglm._rows import ByFit
 
 REFERENCES: dict[str, type["Reference"]] = {}  # by name, for saved fits
@@ -49,6 +51,15 @@ class Covariance(NamedTuple):
             return self.name or None
         named = (name + f" ({n:,} clusters)" * counted for name, n in self.clusters.items())
         return f"clustered by {' and '.join(named)}" + f", {self.name}" * bool(self.name)
+
+    def plus(self, directions: Floats, added: Floats) -> "Covariance":
+        """With a covariance of moves along those columns."""
+        if (factored := self.factored) is not None:
+            transform = np.hstack([factored.transform, directions])
+            factored = Unmultiplied(transform, block_diagonal([factored.inner, added]))
+        return self._replace(
+            matrix=self.matrix + core.congruent(directions, added), factored=factored
+        )
 
     def variances(self, contrasts: Floats) -> Floats:
         """NaN where rounding has taken one, or clusters leave it negative."""

@@ -343,6 +343,10 @@ class Effects(ABC):
         """If only fits that remove these groups alike compare: words for it, and the refusal."""
         return None
 
+    def bias_left(self, model: "Model", solution: Solution) -> Floats | None:
+        """In the coefficients' score, if the estimates keep one that may show."""
+        return None
+
     def contains(self, other: "Effects") -> bool:
         """Whether a model under the other's can be a special case of one under these."""
         return type(other) is type(self) or not other.has_unit_effects

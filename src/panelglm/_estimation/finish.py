@@ -41,6 +41,7 @@ from panelglm._rows import ByFit
 SHORT_PANEL = 20  # rows a level; below this, an intercept for each biases binary slopes by over 5%
 EXACT = 1e12  # the predictors' size over a row's sd, from which that sd is rounding
 SHORT_FOR_FIRTH = 5  # the same under that penalty
+SHOWING = 0.75  # standard errors of bias, from which they allow for it
 
 
 class Estimates(NamedTuple):
@@ -73,6 +74,22 @@ def estimate(model: Model) -> tuple[Model, Solution, Estimates]:
     except Collinear:
         model = model.but(bases=model.screened_bases())
     return finish(search(model))
+
+
+def _allowing_for_bias(
+    model: Model, solution: Solution, covariance: Covariance, notices: list[Notice]
+) -> Covariance:
+    """One that the estimates keep, and that more rows of the same kind would not shrink."""
+    if (score := model.effects.bias_left(model, solution)) is None:
+        return covariance
+    move = model.layout.transform @ solution.inverse[:, : len(score)] @ score
+    if not (move**2 > SHOWING**2 * covariance.matrix.diagonal()).any():
+        return covariance
+    notices.append(
+        "Levels with few events bias the slopes under several fe() factors, and the errors allow "
+        "for that; bias_correction=False leaves it out."
+    )
+    return covariance.plus(move[:, None], np.ones((1, 1)))
 
 
 def finish(found: Found) -> tuple[Model, Solution, Estimates]:
@@ -128,6 +145,8 @@ def finish(found: Found) -> tuple[Model, Solution, Estimates]:
     notices += doubts
     if model.settings.jeffreys is not None and covariance.is_sandwich:
         covariance = allow_for_separation(model, solution, covariance, dispersion, notices)
+    if covariance.by_default and model.options.bias_correction is None:
+        covariance = _allowing_for_bias(model, solution, covariance, notices)
     if model.design.lagged_response:
         notices += lag_warnings(model)
     for notice in notices:

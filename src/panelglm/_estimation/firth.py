@@ -4,9 +4,8 @@ import numpy as np
 
 from panelglm._design import Floats
 from panelglm._errors import ModelError
-from panelglm._estimation.covariance import Covariance, Unmultiplied
+from panelglm._estimation.covariance import Covariance
 from panelglm._estimation.effects import Effects, Found
-from panelglm._estimation.layout import block_diagonal
 from panelglm._estimation.likelihood import JeffreysPenalty
 from panelglm._estimation.model import Model
 from panelglm._estimation.separation import find_separation
@@ -150,14 +149,8 @@ def allow_for_separation(
         return sandwich
     paths = separation.flat[:count]
     own = core.invert(paths.T @ solution.information[:count, :count] @ paths)
-    added = core.congruent(model.layout.transform[:, :count] @ paths, own) * (dispersion or 1.0)
     notices.append(
         "Separated rows leave a sandwich no residuals, so the model's own variance is added for "
         "the terms that separate them."
     )
-    if (factored := sandwich.factored) is not None:
-        transform = np.hstack([factored.transform, model.layout.transform[:, :count] @ paths])
-        factored = Unmultiplied(
-            transform, block_diagonal([factored.inner, own * (dispersion or 1.0)])
-        )
-    return sandwich._replace(matrix=sandwich.matrix + added, factored=factored)
+    return sandwich.plus(model.layout.transform[:, :count] @ paths, own * (dispersion or 1.0))

@@ -499,6 +499,22 @@ class Family(ABC):
         products = d1[0] / copies * d2[predictor * (predictor + 1) // 2] / left
         return (products + d3 / 2) / information, np.zeros(len(y))
 
+    def bias_beside(
+        self, y: Floats, weights: Floats, predictors: Floats, levels: Grouping, unit: Grouping
+    ) -> tuple[Floats, Floats] | None:
+        """What that bias gains where each unit's intercept is estimated too, if anything."""
+        return None
+
+    def steepening(
+        self, y: Floats, weights: Floats, predictors: Floats, unit: Grouping
+    ) -> Floats | None:
+        """If the slopes' bias is in proportion to them: its slope by row, and their information."""
+        return None
+
+    def theta_doubt(self, theta: ByFit, length: ByFit, others: ByFit, outcome: Outcome) -> ByFit:
+        """The bias that may be left in its log, by units so long and by so many other effects."""
+        return 0.0
+
     def row_copies(self, weights: Floats, predictors: Floats) -> Floats:
         """How many independent rows each of the kernel's weights stands for."""
         return weights

@@ -1,13 +1,13 @@
-"""Counts: Poisson and negative binomial."""
+"""What the families of counts share, and the Poisson."""
 
 import math
 
 import numpy as np
 from numpy.random import Generator
 
-from panelglm._design import Floats, Grouping, Mask
-from panelglm._families.base import Boundary, Family, Predictors, level_sums, not_whole
-from panelglm._families.glm import GLM, WithExpectedInformation
+from panelglm._design import Floats, Mask
+from panelglm._families.base import Boundary, Family, Predictors, not_whole
+from panelglm._families.glm import GLM
 from panelglm._families.links import IDENTITY, INVERSE, LOG, SQRT
 from panelglm._kernels import core
 from panelglm._parameters import Block, Parameters
@@ -128,50 +128,3 @@ class Poisson(Counts, GLM):
 
 def _totals(rows: Rows) -> Rows:
     return rows if rows.weights is None else rows._replace(y=rows.y * rows.weights)
-
-
-class NegativeBinomial(Counts, WithExpectedInformation):
-    """With variance mu + mu^2 / theta."""
-
-    likelihood_kernel = "NEGBIN"
-    links = (LOG, SQRT, IDENTITY)
-    has_theta, bounded_parameters = True, 1
-
-    def has_on_boundary(self, other: Family) -> bool:
-        return other.same_as(Poisson(other.name, self.link))
-
-    def intercept_bias(
-        self, y: Floats, weights: Floats, predictors: Floats, curvature: Floats, levels: Grouping
-    ) -> tuple[Floats, Floats]:
-        """The log-probability of each level's total at its own mean, less the Poisson's.
-
-        Taking that away conditions on the total. The total is taken as negative binomial, with the
-        information that the rows have, which is exact where their means are equal.
-        """
-        mean = self.link.inverse(predictors[0])[0].clip(0, 1e100)
-        excess = mean / (mean + np.exp(predictors[1].clip(-300, 300)))
-        counts, above = weights * mean, weights * mean * excess
-        total, lost = level_sums(levels, weights * y), level_sums(levels, above)
-        kept = level_sums(levels, counts - above)
-        size = kept * (kept + lost) / lost  # the total's theta
-        (high, high_slope), (low, low_slope) = map(_stirling_error, (total + size, size))
-        value = high - low - 0.5 * np.log1p(total / size)
-        slope = (0.5 * total / (total + size) + size * (high_slope - low_slope)) * (
-            1 / kept + 1 / lost
-        )
-        slopes = np.zeros_like(predictors)
-        slopes[1] = slope[levels.codes] * above * (1 - excess)
-        return slopes, (value / kept)[levels.codes] * (counts - above)
-
-
-def _stirling_error(x: Floats) -> tuple[Floats, Floats]:
-    """log(gamma(x)) less Stirling's formula, and its derivative."""
-    from scipy.special import digamma, gammaln
-
-    small, r = x < 50, 1 / np.maximum(x, 50)
-    s = r * r
-    value, slope = r * (1 / 12 - s * (1 / 360 - s / 1260)), -s * (1 / 12 - s * (1 / 120 - s / 252))
-    x = x[small]
-    value[small] = gammaln(x) - (x - 0.5) * np.log(x) + x - 0.5 * math.log(2 * math.pi)
-    slope[small] = digamma(x) - np.log(x) + 0.5 / x
-    return value, slope

@@ -9,8 +9,9 @@ from numpy.random import Generator
 
 from panelglm._design import MAIN, Floats, Mask
 from panelglm._families.base import Boundary, Family, OverRows, Pilot, Predictors
-from panelglm._families.counts import Counts, NegativeBinomial, Poisson
+from panelglm._families.counts import Counts, Poisson
 from panelglm._families.links import LOG
+from panelglm._families.negbin import NegativeBinomial
 from panelglm._parameters import Parameters
 from panelglm._rows import Rows
 

@@ -19,8 +19,9 @@ from panelglm._families.base import (
     pushed,
 )
 from panelglm._families.binary import LOGISTIC
-from panelglm._families.counts import Counts, NegativeBinomial, Poisson
+from panelglm._families.counts import Counts, Poisson
 from panelglm._families.links import LOG, LOGIT
+from panelglm._families.negbin import NegativeBinomial
 from panelglm._families.truncated import TruncatedNegativeBinomial, TruncatedPoisson
 from panelglm._parameters import Block, Parameters
 from panelglm._rows import ByFit, Outcome, Rows, Target

@@ -80,7 +80,8 @@ class InterceptErrors:
             scores, gradient = scores @ gradient.T, np.eye(1)
         products = meat(model, estimates.df_resid, SideBySide(scores, own.T), None, clusters)
         variances = _squares(np.hstack([gradient, mixture]), products)
-        if estimates.covariance.reference is not None:  # CR2 enlarges the slopes' part
+        # CR2 enlarges the slopes' part, and so may an allowance for their bias.
+        if estimates.covariance.reference is not None or estimates.covariance.by_default:
             slopes = np.s_[: gradient.shape[1]]
             adjusted = estimates.covariance.variances(given)
             variances += (adjusted - _squares(gradient, products[slopes, slopes])).clip(0)

@@ -91,7 +91,12 @@ class ResidualProducts:
 
 def conditional_rows(y: _Floats, weights: _Floats, eta: _Floats, starts: _Ints) -> _Floats: ...
 def shares_elsewhere(
-    values: _Floats, codes: _Ints, count: int, order: _Ints | None, starts: _Ints
+    values: _Floats,
+    codes: _Ints,
+    count: int,
+    order: _Ints | None,
+    starts: _Ints,
+    of_whole: bool = True,
 ) -> _Floats: ...
 def group_sums(
     values: _Floats, weights: _Floats | None, order: _Ints | None, starts: _Ints

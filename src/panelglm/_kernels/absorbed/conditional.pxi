@@ -111,8 +111,8 @@ def conditional_rows(y, weights, eta, starts):
     return result
 
 
-def shares_elsewhere(values, codes, Py_ssize_t count, order, starts):
-    """By row, the share of its group's values that lies in other levels than the row's own."""
+def shares_elsewhere(values, codes, Py_ssize_t count, order, starts, bint of_whole=True):
+    """By row, its group's values in other levels than the row's own: as a share, or their sum."""
     cdef Py_ssize_t n = len(values), groups = len(starts) - 1, g, i, row
     cdef const double* v = floats(values, n)
     cdef const Py_ssize_t* code = ints(codes, n)
@@ -132,7 +132,7 @@ def shares_elsewhere(values, codes, Py_ssize_t count, order, starts):
                     prefetch(<const double*>code + rows[i + AHEAD])
                 whole += v[row]
                 in_level[code[row]] += v[row]
-            scale = 1.0 / max(whole, 1e-300)
+            scale = 1.0 / max(whole, 1e-300) if of_whole else 1.0
             for i in range(start[g], start[g + 1]):
                 row = rows[i] if rows else i
                 out[row] = (whole - in_level[code[row]]) * scale

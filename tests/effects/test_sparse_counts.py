@@ -1,0 +1,81 @@
+"""Counts under fe() whose levels have few events."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import panelglm as pg
+
+pytestmark = pytest.mark.usefixtures("quiet")
+ONE, TWO = "y ~ x + fe(id)", "y ~ x + fe(id) + fe(firm)"
+
+
+def counts(units, waves, base, theta, firms=1, moving=1.0, slope=0.5, seed=0):
+    rng, n = np.random.default_rng(seed), units * waves
+    unit, wave = np.divmod(np.arange(n), waves)
+    firm = rng.integers(firms, size=n)[np.cumsum((wave == 0) | (rng.random(n) < moving)) - 1]
+    effects = rng.normal(0, 0.7, units)[unit] + rng.normal(0, 0.5, firms)[firm] * (firms > 1)
+    x = rng.normal(0.3 * effects)
+    y = rng.negative_binomial(theta, theta / (theta + np.exp(base + slope * x + effects)))
+    return pd.DataFrame({"id": unit, "firm": firm, "x": x, "y": y})
+
+
+def test_negbin_slopes_are_centred_where_theta_is_small():
+    """At the true theta, the maximum lies 7% too high."""
+    fits = [pg.fit(ONE, counts(10_000, 4, -1, 0.5, seed=seed), "negbin") for seed in range(5)]
+    assert np.mean([fit.coef["x"] for fit in fits]) == pytest.approx(0.5, rel=0.03)
+
+
+def test_their_search_settles_where_that_bias_exceeds_them():
+    fit = pg.fit(ONE, counts(3000, 2, 0, 0.1), "negbin")
+    assert fit.converged and abs(fit.coef["x"] - 0.5) < 2 * fit.se["x"]
+
+
+@pytest.mark.parametrize("moving", [0.15, 1.0])
+def test_theta_is_centred_under_two_factors(moving):
+    """Adding up the factors' own adjustments leaves it a quarter too low."""
+    fits = [pg.fit(TWO, counts(6000, 4, -1, 2, 1600, moving, seed=s), "negbin") for s in range(4)]
+    assert np.mean([fit.theta for fit in fits]) == pytest.approx(2, rel=0.12)
+    assert all(abs(np.log(fit.theta / 2)) < 2 * fit.theta_se / fit.theta for fit in fits)
+
+
+def test_a_batch_has_the_same_estimates():
+    parts = [counts(4000, 2, 0, theta).assign(k=theta) for theta in (0.2, 3)]
+    fits = pg.fit_many(ONE, pd.concat(parts), "negbin", by="k")
+    alone = [pg.fit(ONE, own, "negbin") for own in parts]
+    found = np.column_stack([fits.tidy()[["estimate", "se"]], fits.theta])
+    assert_allclose(found, [(own.coef["x"], own.se["x"], own.theta) for own in alone], 1e-5)
+
+
+@pytest.fixture(scope="module")
+def sparse():
+    return counts(12_000, 3, -2, 50, 1200, slope=1)
+
+
+@pytest.mark.parametrize("family", ["poisson", "quasipoisson", "negbin"])
+def test_default_errors_allow_for_the_bias_of_crossed_factors(sparse, family):
+    fit, asked = (pg.fit(TWO, sparse, family, cluster=own) for own in (None, "id"))
+    assert fit.coef["x"] == asked.coef["x"]
+    assert 2 * asked.se["x"] < fit.coef["x"] - 1 < 2 * fit.se["x"] < 0.16
+    assert "few events" in str(fit.summary()) and "few events" not in str(asked.summary())
+
+
+def test_so_do_those_of_margins_and_saved_fits(sparse, tmp_path):
+    fit = pg.fit(TWO, sparse, "poisson")
+    fit.save(tmp_path / "fit")
+    assert pg.load(tmp_path / "fit").se["x"] == fit.se["x"]
+    assert fit.margins().se["x"] == pytest.approx(fit.se["x"] * sparse.y.mean(), rel=0.02)
+
+
+def test_the_allowance_ignores_scales_origins_and_the_order_of_rows(sparse):
+    other = sparse.assign(y=sparse.y / 1000, x=sparse.x + 2e7).sample(frac=1, random_state=0)
+    fits = pg.fit(TWO, sparse, "poisson"), pg.fit(TWO, other, "quasipoisson")
+    assert fits[0].se["x"] == pytest.approx(fits[1].se["x"], rel=1e-4)
+
+
+def test_there_is_none_with_many_events_or_without_the_correction(sparse):
+    ample = counts(3000, 6, 2, 50, 600)
+    for data, options in ((ample, {}), (sparse, {"bias_correction": False})):
+        fit, asked = (pg.fit(TWO, data, "poisson", cluster=own, **options) for own in (None, "id"))
+        assert fit.se["x"] == pytest.approx(asked.se["x"], rel=1e-9)
