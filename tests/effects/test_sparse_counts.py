@@ -79,3 +79,14 @@ def test_there_is_none_with_many_events_or_without_the_correction(sparse):
     for data, options in ((ample, {}), (sparse, {"bias_correction": False})):
         fit, asked = (pg.fit(TWO, data, "poisson", cluster=own, **options) for own in (None, "id"))
         assert fit.se["x"] == pytest.approx(asked.se["x"], rel=1e-9)
+
+
+def test_a_theta_that_is_corrected_to_first_order_allows_for_the_rest():
+    """That is 2% at six rows a unit, or three standard deviations in so large a panel."""
+    rng, unit = np.random.default_rng(1), np.arange(120_000) // 6
+    x = rng.normal(size=len(unit))
+    means, y = np.exp(1 + x / 2 + rng.normal(0, 0.7, 20_000)[unit]), np.zeros(len(unit))
+    while (zero := y == 0).any():
+        y[zero] = rng.negative_binomial(2, 2 / (2 + means[zero]))
+    fit = pg.fit(ONE, {"id": unit, "x": x, "y": y}, "truncated_negbin")
+    assert abs(fit.theta - 2) < 2 * fit.theta_se < 0.1

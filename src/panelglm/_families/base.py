@@ -29,6 +29,7 @@ STILL = 1e-2  # a smaller drift along the path to infinity is rounding
 FAR = 1e3  # a logit this large gives a probability of exactly 0 or 1
 
 MOST_LEVERAGE = 0.5
+SECOND_ORDER = 0.7  # from simulations: the bias left in log(theta), times a unit's rows squared
 AddUp = Callable[[Any], Any]  # extends a sum over the rows in hand to all the partitions
 OverRows = Callable[..., Any]  # function(rows, *arguments), added over all the data
 Notice = str | PanelGLMWarning  # a line for the summary, which may be a warning too
@@ -513,7 +514,8 @@ class Family(ABC):
 
     def theta_doubt(self, theta: ByFit, length: ByFit, others: ByFit, outcome: Outcome) -> ByFit:
         """The bias that may be left in its log, by units so long and by so many other effects."""
-        return 0.0
+        first_order = self.has_theta and self.rows_to_correct > 0
+        return first_order * SECOND_ORDER / np.maximum(length, 1.0) ** 2
 
     def row_copies(self, weights: Floats, predictors: Floats) -> Floats:
         """How many independent rows each of the kernel's weights stands for."""
