@@ -19,6 +19,7 @@ from panelglm._results.fitted import Fitted
 _FLAT = (Doubt.ALIASED, Doubt.ABSORBED)
 CANCELLED = 1e-7  # of the terms of a sum; what is left of one that is less than this is rounding
 DRIFTING = 1e-6
+VANISHED = 1e-290  # what the links leave of a zero, in rows whose intercept is infinite
 
 
 class Quantities(NamedTuple):
@@ -186,6 +187,8 @@ def tabulate(fitted: Fitted, found: Quantities, level: float, of_means: bool = F
     se = np.sqrt(variances.clip(0))
     if fitted.estimates.direction is not None:  # every row that counts is at its limit
         doubts[se < 1e-12] |= Doubt.AT_LIMIT if of_means else Doubt.SEPARATED
+    if (limits := (values != 0) & (np.abs(values) < VANISHED)).any():
+        values, doubts = np.where(limits, 0.0, values), doubts | limits * Doubt.AT_LIMIT
     if found.slopes_doubt:
         se = np.hypot(se, found.slopes_doubt * gradient @ fitted.estimates.values)
     se = np.hypot(se, found.bias)
