@@ -90,3 +90,31 @@ def test_a_theta_that_is_corrected_to_first_order_allows_for_the_rest():
         y[zero] = rng.negative_binomial(2, 2 / (2 + means[zero]))
     fit = pg.fit(ONE, {"id": unit, "x": x, "y": y}, "truncated_negbin")
     assert abs(fit.theta - 2) < 2 * fit.theta_se < 0.1
+
+
+def test_long_units_without_events_do_not_hide_the_bias(sparse):
+    idle = sparse.assign(y=0, id=-1 - sparse.id % 50)
+    fits = (pg.fit(TWO, own, "poisson") for own in (sparse, pd.concat([sparse] + [idle] * 12)))
+    assert next(fits).se["x"] == pytest.approx(next(fits).se["x"], rel=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_factor_that_holds_whole_units_changes_nothing(size):
+    data = counts(1500, 3, -0.5, 0.4)
+    fits = (pg.fit(own, data.assign(firm=data.id // size), "negbin") for own in (ONE, TWO))
+    assert_allclose(*[(fit.coef["x"], fit.se["x"], fit.theta, fit.theta_se) for fit in fits], 1e-5)
+
+
+@pytest.mark.parametrize(("formula", "seed"), [(ONE, 143), (TWO, 30)])
+def test_slopes_stay_finite_where_theta_does_not(formula, seed):
+    data = counts(30, 4, 0, 1e6, 4, seed=seed)
+    fit, poisson = (pg.fit(formula, data, own) for own in ("negbin", "poisson"))
+    assert fit.theta == np.inf and fit.coef["x"] == pytest.approx(poisson.coef["x"], rel=1e-6)
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_a_level_without_events_has_a_margin_of_zero(family):
+    data = counts(800, 5, 0, 50, 5)
+    data["y"] = 1 * ((data.y > 0) & (data.firm != 2))
+    found = pg.fit(TWO, data, family).margins(by="firm").loc["x"]
+    assert found.estimate[2] == 0 and list(found.se.isna()) == list(found.index == 2)

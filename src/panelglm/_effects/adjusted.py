@@ -7,7 +7,7 @@ from panelglm._effects.absorbed import Absorbed
 from panelglm._effects.ascent import limited_inverse
 from panelglm._effects.conditioned import unit_of
 from panelglm._effects.corrections import moved, times
-from panelglm._effects.lengths import Lengths, effects_a_level
+from panelglm._effects.lengths import Lengths, effects_unless_nested
 from panelglm._effects.score_bias import score_bias, telling_weights, unweighted
 from panelglm._effects.steep import SLIGHT, trial_weight, widened
 from panelglm._errors import ModelError
@@ -37,6 +37,17 @@ def _of_slopes(model: Model, found: Separation) -> Separation:
     direction[model.parameters.count :] = 0.0
     distances = found.flat @ found.distances @ flat
     return found._replace(direction=direction, flat=flat, distances=distances)
+
+
+def _is_on_boundary(root: Found) -> bool:
+    """A root that flat is tilted in the slopes, which would pass for infinite along with theta."""
+    model = root.model
+    if root.separation is not None or not model.family.bounded_parameters:
+        return False
+    separation = at_its_limit(model.fork(), root)[1]
+    if separation is None or separation.direction is None:
+        return False
+    return bool(separation.direction[model.parameters.count :].any())
 
 
 def _check_uneven(model: Model, lengths: Lengths) -> None:
@@ -93,7 +104,7 @@ class Adjusted(Absorbed):
         flat = found.separation.flat if found.separation and found.separation.flat.size else None
         # Intercepts that the factors share are estimated once.
         levels = sum(
-            data.group_count(k) * effects_a_level(model.design, own)
+            data.group_count(k) * effects_unless_nested(model.design, own)
             for k, own in enumerate(model.design.absorbed)
         )
         share = 1 - (levels - found.absorbed) / np.maximum(sum(lengths.intercepts), 1)
@@ -141,8 +152,9 @@ class Adjusted(Absorbed):
         inverse = core.invert(information)
         solution = Solution(status, steps, plain.least_pivot, params, value, information, inverse)
         model = model.evaluated(penalty=Penalty(params, bias, curvature))
-        found = found._replace(model=model, objective=model.objective(), excess=excess)
-        return _allowing(moved(found, solution), lengths, flat)
+        root = found._replace(model=model, objective=model.objective(), excess=excess)
+        root = moved(root, solution)
+        return found if _is_on_boundary(root) else _allowing(root, lengths, flat)
 
     def _check_length(self, model: Model) -> None:
         """Any will do."""

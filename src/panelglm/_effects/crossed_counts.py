@@ -12,6 +12,7 @@ from panelglm._design import Floats
 from panelglm._effects.conditioned import unit_of
 from panelglm._effects.movers import groups_of_unit
 from panelglm._effects.score_bias import taken_by_intercepts, telling_weights
+from panelglm._estimation.score_sums import count_informative
 from panelglm._families.base import MOST_LEVERAGE, level_sums
 from panelglm._kernels import EXPECTED, core
 
@@ -22,8 +23,11 @@ def _may_show(likelihood: Any) -> bool:
     family, rows = likelihood.family, likelihood.rows
     if not (family.counts and family.link.multiplicative) or family.rows_to_correct:
         return False
-    *others, units = sorted(own.count for own in rows.design.absorbed)
-    return bool(sum(others) * units / len(rows.y) > SUSPECT * np.count_nonzero(rows.y) ** 0.5)
+    unit, kept = unit_of(rows.design), likelihood.informative_rows()
+    others = sum(own.count for own in rows.design.absorbed if own is not unit)
+    kept = np.ones(len(rows.y), bool) if kept is None else kept
+    least = SUSPECT * rows.observations(kept) * rows.observations(kept & (rows.y > 0)) ** 0.5
+    return bool(others * count_informative(likelihood, unit) > least)
 
 
 def bias_of_crossing(likelihood: Any, params: Floats) -> Floats | None:

@@ -1,5 +1,6 @@
 """How short a panel is under fe(): its informative rows, and the intercepts that they estimate."""
 
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,12 +61,20 @@ def effects_a_level(design: Design, levels: Grouping) -> int:
     return 1 + len(design.slope_columns(levels.name))
 
 
+def effects_unless_nested(design: Design, levels: Grouping) -> int:
+    """Intercepts add none if each level is a union of a finer factor's."""
+    by_size = sorted(design.absorbed, key=lambda own: -own.count)
+    finer = takewhile(lambda own: own is not levels, by_size)
+    count = effects_a_level(design, levels)
+    return 0 if count == 1 and any(own.lies_within(levels) for own in finer) else count
+
+
 def estimated_effects(likelihood: Any, levels: Grouping) -> float:
     """The same, less those that cost nothing, as a firm's does if none of its workers move."""
     design, family = likelihood.rows.design, likelihood.family
-    # `Adjusted` allows for them itself, down to the last one.
+    # `Adjusted` allows for the rest of them itself, down to the last one.
     if levels is (unit := unit_of(design)) or family.has_theta or family.rows_to_correct:
-        return effects_a_level(design, levels)
+        return effects_unless_nested(design, levels)
     return effects_a_level(design, levels) * likelihood.identified_share(unit)
 
 
