@@ -118,3 +118,26 @@ def test_a_level_without_events_has_a_margin_of_zero(family):
     data["y"] = 1 * ((data.y > 0) & (data.firm != 2))
     found = pg.fit(TWO, data, family).margins(by="firm").loc["x"]
     assert found.estimate[2] == 0 and list(found.se.isna()) == list(found.index == 2)
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_likelihood_ratios_hold_for_a_column_that_goes_with_the_offset(seed):
+    """Differences in `loglik` are off by several units here, and often negative."""
+    data = counts(3000, 4, 0, 1, seed=seed)
+    data["z"] = data.x + np.random.default_rng(9).normal(size=len(data))
+    null = "y ~ offset(x / 2) + fe(id)"
+    small, large = (pg.fit(null + own, data, "negbin", vcov="model") for own in ("", " + z"))
+    ratios = (
+        large.drop1().statistic["z"],
+        large.tests().statistic["lr"],
+        pg.anova(small, large).statistic[1],
+        pg.scan(null, data, "negbin", ["z"], vcov="model").statistic["z"],
+    )
+    assert_allclose(ratios, (large.coef["z"] / large.se["z"]) ** 2, 0.1)
+
+
+def test_likelihood_ratios_hold_for_a_column_that_separates_rows():
+    data = counts(500, 4, 0, 1)
+    data["z"] = 1.0 * ((data.y == 0) & (data.x > 1.5))
+    fit = pg.fit("y ~ z + offset(x / 2) + fe(id)", data, "negbin", vcov="model")
+    assert fit.drop1().p_value["z"] < 1e-6

@@ -19,7 +19,7 @@ from panelglm._results.null import (
     unrestricted,
     warn_of_default,
 )
-from panelglm._results.penalised import is_penalised, penalised_gain
+from panelglm._results.penalised import are_tilted, is_penalised, needs_one_penalty, penalised_gain
 
 
 def anova(fits: list[Fitted]) -> pd.DataFrame:
@@ -28,7 +28,7 @@ def anova(fits: list[Fitted]) -> pd.DataFrame:
         _check_likelihoods(a, b)
     fits, note = _on_one_likelihood(fits)
     largest = max(fits, key=_size) if all(fit.family.profiled for fit in fits) else None
-    by_wald = falls_back_on_wald("pg.anova()", *fits)
+    by_wald = falls_back_on_wald("pg.anova()", *fits) or _lack_rows(fits)
     tests = [(math.nan,) * 3, *(_test(a, b, largest, by_wald) for a, b in pairwise(fits))]
     table = pd.DataFrame(
         [
@@ -43,6 +43,19 @@ def anova(fits: list[Fitted]) -> pd.DataFrame:
         table.attrs["note"] = note
         warn(PanelGLMWarning(note))
     return table
+
+
+def _lack_rows(fits: list[Fitted]) -> bool:
+    """Which a ratio of adjusted likelihoods needs, beside an offset."""
+    lacking = any(are_tilted(a, b) and not (a.held and b.held) for a, b in pairwise(fits))
+    if lacking:
+        warn(
+            PanelGLMWarning(
+                "pg.anova() goes by Wald's statistic: with an offset, a ratio of adjusted "
+                "likelihoods needs the rows, which these fits do not hold."
+            )
+        )
+    return lacking
 
 
 def _size(fit: Fitted) -> int:
@@ -190,7 +203,7 @@ def _test(
         warn(PanelGLMWarning(f"No test (NaN) of {pair}: {why}."))
     if by_wald and not why:
         return extra_terms_test(small, large)
-    if is_penalised(large) and not why:
+    if not why and needs_one_penalty(small, large):
         gain = penalised_gain(small, large)
     if why or not gain >= -2e-6 * size:
         return math.nan, df, math.nan

@@ -38,6 +38,7 @@ from panelglm._results.null import (
     unrestricted,
     value_scale,
 )
+from panelglm._results.penalised import is_tilted
 from panelglm._results.pipeline import fit_formula
 
 
@@ -246,7 +247,7 @@ def parallel_test(fitted: Fitted, test: str | None) -> pd.DataFrame:
 def step(fitted: Fitted, k: float) -> Fitted:
     if isinstance(k, bool) or not isinstance(k, Real) or not 0 <= k < math.inf:
         raise ModelError(f"k is the penalty a parameter, such as 2 or log(nobs); not {k!r}.")
-    if not (by_wald := falls_back_on_wald("Selection", fitted)):
+    if not (by_wald := falls_back_on_wald("Selection", fitted) or is_tilted(fitted)):
         allow_likelihood(fitted, "Selection by AIC", "drop1(), which is Wald")
     if not fitted.family.has_likelihood:
         raise ModelError(f"{fitted.family.name} has no likelihood, and so no AIC; use drop1().")

@@ -13,7 +13,7 @@ from panelglm._kernels import EXPECTED, OBSERVED, core
 from panelglm._results.coefficients import redundant, wald_statistic
 from panelglm._results.distributions import wald_tail
 from panelglm._results.fitted import Fitted, remembered
-from panelglm._results.penalised import is_penalised, penalised_gain
+from panelglm._results.penalised import needs_one_penalty, penalised_gain
 from panelglm._results.pipeline import solve
 from panelglm._rows import Rows
 
@@ -48,7 +48,7 @@ def height(fitted: Fitted) -> float:
 
 def likelihood_ratio(small: Fitted, large: Fitted) -> float:
     """Its statistic, before any dispersion divides it."""
-    if is_penalised(large):
+    if needs_one_penalty(small, large):
         return max(penalised_gain(small, large), 0.0)
     return max(2 * (height(large) - height(small)), 0.0)
 

@@ -1,4 +1,4 @@
-"""Likelihood ratios under Firth's penalty.
+"""Likelihood ratios under Firth's penalty, or under an adjustment beside an offset.
 
 Each model has a penalty of its own, which depends on its columns' units, so two fits' maxima do not
 compare. The smaller model is instead fitted as a restriction of the larger, under the larger's.
@@ -23,13 +23,39 @@ def is_penalised(fitted: Fitted) -> bool:
     return fitted.options.firth and not fitted.family.linear
 
 
+def is_tilted(fitted: Fitted) -> bool:
+    """An adjustment's size goes with the predictors' spread within levels, which its root ignores.
+
+    A column that goes with an offset changes that spread, and so the `loglik`, to first order.
+    """
+    adjusted = fitted.effects.corrects_bias and fitted.family.has_theta
+    return adjusted and fitted.effects.maximises and bool(fitted.recipe.plan.offsets)
+
+
+def are_tilted(a: Fitted, b: Fitted) -> bool:
+    return (is_tilted(a) or is_tilted(b)) and a.family.same_as(b.family)
+
+
+def needs_one_penalty(small: Fitted, large: Fitted) -> bool:
+    """Whether their ratio is `penalised_gain`. A theta on its boundary has no adjustment."""
+    if is_penalised(large):
+        return True
+    return are_tilted(small, large) and large.model(PURPOSE).settings.penalty is not None
+
+
 def penalised_gain(small: Fitted, large: Fitted) -> float:
     """Twice what the restriction costs, before any dispersion divides it; NaN if a search fails."""
     (inner, start), (model, solution) = small.solved(PURPOSE), large.solved(PURPOSE)
     objective = model.penalised()
     top = objective.evaluate(solution.params, GRADIENT)[0]
-    restricted = core.Mapped(objective, *_embedding(inner, model))
-    found = model.maximise(restricted, start.params, subsample=False)
+    (matrix, base), params = _embedding(inner, model), start.params.copy()
+    if adjusted := model.settings.penalty is not None:  # the smaller's theta may be infinite
+        params[-1] = solution.params[-1]
+    found = model.maximise(core.Mapped(objective, matrix, base), params, subsample=False)
+    if adjusted and not (found.status == CONVERGED and found.value <= top):
+        # A theta that the rows hardly bound runs off under this penalty, and may as well be held.
+        held = core.Mapped(objective, matrix[:, :-1].copy(), base + matrix[:, -1] * params[-1])
+        found = model.maximise(held, params[:-1], subsample=False)
     return 2 * (top - found.value) if found.status == CONVERGED else math.nan
 
 
@@ -47,14 +73,14 @@ def _embedding(small: Model, large: Model) -> tuple[Floats, Floats]:
     if not isinstance(large.data, InMemory):  # whose only smaller model is its own null model
         return matrix, base
     point = np.random.default_rng(0).normal(size=small.layout.size)
-    wanted = _predictors(small, point)
+    wanted = _predictors(small, large, point)
 
     def agrees() -> bool:
-        gaps = _predictors(large, base + matrix @ point) - wanted
+        gaps = _predictors(large, large, base + matrix @ point) - wanted
         return bool(np.abs(gaps).max() <= 1e-6 * max(np.abs(wanted).max(), 1.0))
 
     if not agrees():  # the larger spells some of the smaller's columns otherwise
-        (offset, columns), (own_offset, own) = _columns(large), _columns(small)
+        (offset, columns), (own_offset, own) = _columns(large, large), _columns(small, large)
         solved = np.linalg.lstsq(columns, np.column_stack([own, own_offset - offset]), None)[0]
         matrix, base = solved[:, :-1], solved[:, -1].copy()
         if not agrees():
@@ -65,16 +91,16 @@ def _embedding(small: Model, large: Model) -> tuple[Floats, Floats]:
     return matrix, base
 
 
-def _predictors(model: Model, params: Floats) -> Floats:
-    """All that the likelihood depends on, as one vector."""
+def _predictors(model: Model, large: Model, params: Floats) -> Floats:
+    """All that the larger's likelihood depends on, as one vector."""
     at = model.family.predictors(model.parameters, model.design, model.layout.values(params))
-    by_row = model.likelihood.within(at.eta if at.second is None else at.second - at.eta)
-    informative = model.likelihood.informative_rows()
+    by_row = large.likelihood.within(at.eta if at.second is None else at.second - at.eta)
+    informative = large.likelihood.informative_rows()
     return np.append(by_row if informative is None else by_row[:, informative], at.log_shape)
 
 
-def _columns(model: Model) -> tuple[Floats, Floats]:
+def _columns(model: Model, large: Model) -> tuple[Floats, Floats]:
     """Those predictors at params of zero, and their slopes in each param."""
     size = model.layout.size
-    offset, *moved = (_predictors(model, point) for point in np.eye(size + 1, size, -1))
+    offset, *moved = (_predictors(model, large, point) for point in np.eye(size + 1, size, -1))
     return offset, (np.reshape(moved, (size, len(offset))) - offset).T

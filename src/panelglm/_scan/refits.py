@@ -23,7 +23,7 @@ from panelglm._kernels import CONVERGED, GRADIENT, core
 from panelglm._results import coefficients
 from panelglm._results.fitted import Fitted
 from panelglm._results.null import height, likelihood_ratio, value_scale
-from panelglm._results.penalised import is_penalised
+from panelglm._results.penalised import is_penalised, is_tilted
 from panelglm._results.pipeline import make_model, solve
 from panelglm._rows import ByFit
 from panelglm._scan.candidates import Candidates
@@ -79,6 +79,8 @@ class Refits(NamedTuple):
             return estimate(null.started(model.check() if incomplete else model, guess))
 
         if data.family != null.model.family:  # other rows have made the weights of another type
+            return np.zeros(len(at), bool)
+        if self.test == "lr" and is_tilted(null.fitted):
             return np.zeros(len(at), bool)
         model, solution, estimates = fitted([column], steps and steps.guess[at])
         data.singles_out(~(np.einsum("sjj->s", solution.inverse) * data.outcome.weight < LOST))
