@@ -130,7 +130,7 @@ def weighted(what: str, law: str, tie: str, units: int, waves: int, **more: Any)
     draw = partial(truths.unevenly_weighted, law, tie, units, waves)
     family, link = (law, {}) if law == "negbin" else ("binomial", {"link": law})
     given = WEIGHTED | link | {"weight_type": "sampling"}
-    return Case(name, draw, FE, family, given, PLAIN, thinning=2)._replace(**more)
+    return Case(name, draw, FE, family, given, BIASED, thinning=2)._replace(**more)
 
 
 PLAIN, FE, TWO_WAY = "y ~ x", "y ~ x + fe(id)", "y ~ x + fe(id) + fe(t)"
@@ -144,12 +144,12 @@ PROBIT, MODEL, ML, LAPLACE = (
     {"quadrature": 1},
 )
 CR2, FIRTH, STEP = {"vcov": "CR2"}, {"bias_correction": "firth"}, {"bias_correction": True}
-PLAIN = {"bias_correction": False}
-DUMMIES, LIMITS = PLAIN | MODEL, "Known limits"
+BIASED = {"bias_correction": False}
+DUMMIES, LIMITS = BIASED | MODEL, "Known limits"
 DYNAMIC = "y ~ lag(y) + x + fe(id)"
 LAGGED: Any = {
     "given": PANEL,
-    "as_r": PLAIN,
+    "as_r": BIASED,
     "interval": of_lag,
     "thinning": 2,
 }
@@ -289,12 +289,12 @@ SECTIONS = {
              {}, DUMMIES, margin, thinning=5),
         Case("Poisson with few events, 5,000 units of 4 waves in 1,300 firms",
              partial(truths.few_events, 1000, 5000, 4, 1300), FE + " + fe(other)", "poisson",
-             as_r=PLAIN, thinning=5),
+             as_r=BIASED, thinning=5),
         Case("Negbin's theta on the same design",
              partial(truths.few_events, THETA, 5000, 4, 1300), FE + " + fe(other)", "negbin",
-             {}, PLAIN, log_theta, thinning=10),
+             {}, BIASED, log_theta, thinning=10),
         Case("Negbin slope, a theta of 0.5 and few events, 10,000 units of 4 waves",
-             partial(truths.few_events, 0.5, 10_000, 4, 1), FE, "negbin", as_r=PLAIN, thinning=10),
+             partial(truths.few_events, 0.5, 10_000, 4, 1), FE, "negbin", as_r=BIASED, thinning=10),
         Case("Negbin `fe()`, 3 waves", partial(confounded, "negbin", 200, 3), FE, "negbin",
              as_r=DUMMIES, thinning=2),
         Case("Its theta, 6 waves", partial(confounded, "negbin", 150, 6), FE, "negbin",
@@ -342,7 +342,7 @@ SECTIONS = {
     ],
     "Other families under `fe()`, 200 units of 6 waves": [
         Case(f"`{family}`", partial(confounded, law, 200, 6), formula, family,
-             as_r=PLAIN, thinning=2)
+             as_r=BIASED, thinning=2)
         for family, law, formula in [
             ("negbin1", "negbin1", FE),
             ("truncated_poisson", "positive poisson", FE),
