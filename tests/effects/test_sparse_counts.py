@@ -136,6 +136,15 @@ def test_likelihood_ratios_hold_for_a_column_that_goes_with_the_offset(seed):
     assert_allclose(ratios, (large.coef["z"] / large.se["z"]) ** 2, 0.1)
 
 
+def test_likelihood_ratios_hold_for_a_slope_that_goes_with_the_intercepts():
+    rng, unit = np.random.default_rng(0), np.arange(16_000) // 4
+    effects, x = rng.normal(0, 1.2, 4000)[unit], rng.normal(size=len(unit))
+    y = rng.negative_binomial(1, 1 / (1 + np.exp(effects + 0.7 * x)))
+    data = {"id": unit, "x": x, "z": x * effects, "y": y}
+    fit = pg.fit(ONE + " + z", data, "negbin", vcov="model")
+    assert fit.drop1().statistic["z"] == pytest.approx((fit.coef["z"] / fit.se["z"]) ** 2, rel=0.1)
+
+
 def test_likelihood_ratios_hold_for_a_column_that_separates_rows():
     data = counts(500, 4, 0, 1)
     data["z"] = 1.0 * ((data.y == 0) & (data.x > 1.5))

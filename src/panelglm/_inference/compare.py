@@ -46,13 +46,13 @@ def anova(fits: list[Fitted]) -> pd.DataFrame:
 
 
 def _lack_rows(fits: list[Fitted]) -> bool:
-    """Which a ratio of adjusted likelihoods needs, beside an offset."""
+    """Which a ratio of adjusted likelihoods needs."""
     lacking = any(are_tilted(a, b) and not (a.held and b.held) for a, b in pairwise(fits))
     if lacking:
         warn(
             PanelGLMWarning(
-                "pg.anova() goes by Wald's statistic: with an offset, a ratio of adjusted "
-                "likelihoods needs the rows, which these fits do not hold."
+                "pg.anova() goes by Wald's statistic: a ratio of adjusted likelihoods needs the "
+                "rows, which these fits do not hold."
             )
         )
     return lacking

@@ -1,4 +1,4 @@
-"""Likelihood ratios under Firth's penalty, or under an adjustment beside an offset.
+"""Likelihood ratios under Firth's penalty, or under the adjustment for absorbed intercepts.
 
 Each model has a penalty of its own, which depends on its columns' units, so two fits' maxima do not
 compare. The smaller model is instead fitted as a restriction of the larger, under the larger's.
@@ -26,10 +26,10 @@ def is_penalised(fitted: Fitted) -> bool:
 def is_tilted(fitted: Fitted) -> bool:
     """An adjustment's size goes with the predictors' spread within levels, which its root ignores.
 
-    A column that goes with an offset changes that spread, and so the `loglik`, to first order.
+    An idle column changes that, and so the `loglik`, to first order if it goes with an offset or
+    interacts with something that goes with the intercepts.
     """
-    adjusted = fitted.effects.corrects_bias and fitted.family.has_theta
-    return adjusted and fitted.effects.maximises and bool(fitted.recipe.plan.offsets)
+    return fitted.effects.corrects_bias and fitted.family.has_theta and fitted.effects.maximises
 
 
 def are_tilted(a: Fitted, b: Fitted) -> bool:
