@@ -150,3 +150,15 @@ def test_likelihood_ratios_hold_for_a_column_that_separates_rows():
     data["z"] = 1.0 * ((data.y == 0) & (data.x > 1.5))
     fit = pg.fit("y ~ z + offset(x / 2) + fe(id)", data, "negbin", vcov="model")
     assert fit.drop1().p_value["z"] < 1e-6
+
+
+def test_default_errors_allow_for_the_bias_of_absorbed_slopes():
+    data = counts(4000, 4, -1, 1000, slope=1).assign(day=np.arange(16_000) % 4 + 20240101)
+    formula = "y ~ x + fe(id[day])"
+    fit, asked = (pg.fit(formula, data, "poisson", cluster=own) for own in (None, "id"))
+    assert 2 * asked.se["x"] < fit.coef["x"] - 1 < 2 * fit.se["x"] < 0.2
+    twice = pg.fit(formula, pd.concat([data, data]), "poisson")
+    weighted = pg.fit(formula, data.assign(w=2), "poisson", weights="w")
+    assert weighted.se["x"] == pytest.approx(twice.se["x"], rel=1e-5)
+    frame = pytest.importorskip("dask.dataframe").from_pandas(data, npartitions=2)
+    assert pg.fit(formula, frame, "poisson").se["x"] == pytest.approx(fit.se["x"], rel=1e-4)

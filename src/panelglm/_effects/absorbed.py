@@ -11,7 +11,7 @@ from panelglm._effects.absorbed_likelihood import AbsorbedLikelihood
 from panelglm._effects.ascent import COLLINEAR, Optimum, least_pivot, limited_inverse
 from panelglm._effects.coded_intercepts import absorbed_likelihood
 from panelglm._effects.conditional import check_varies_within
-from panelglm._effects.crossed_counts import bias_of_crossing
+from panelglm._effects.crossed_counts import bias_of_counts
 from panelglm._effects.intercepts import PERFECT, is_perfect, suits_grouped_kernel
 from panelglm._effects.projection import Projection, effects_in
 from panelglm._effects.rank import rank_of
@@ -154,9 +154,12 @@ class Absorbed(Effects):
         return f"{super().method(model)}, intercepts absorbed"
 
     def bias_left(self, model: Model, solution: Solution) -> Floats | None:
-        if len(model.design.absorbed) < 2:
+        family, design = model.family, model.design
+        if not (family.counts and family.link.multiplicative) or family.rows_to_correct:
             return None
-        return bias_of_crossing(model.likelihood, solution.params)
+        if not ((len(design.absorbed) > 1 or design.slopes) and model.layout.coefficients):
+            return None
+        return model.total("apply", bias_of_counts, solution.params)
 
     def many_intercepts(self, model: Model) -> tuple[str, ByFit]:
         counts = [grouping.count for grouping in model.design.absorbed]

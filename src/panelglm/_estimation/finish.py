@@ -86,7 +86,7 @@ def _allowing_for_bias(
     if not (move**2 > SHOWING**2 * covariance.matrix.diagonal()).any():
         return covariance
     notices.append(
-        "Levels with few events bias the slopes under several fe() factors, and the errors allow "
+        "Absorbed effects that rest on few events bias the coefficients, and the errors allow "
         "for that; bias_correction=False leaves it out."
     )
     return covariance.plus(move[:, None], np.ones((1, 1)))
