@@ -162,3 +162,18 @@ def test_default_errors_allow_for_the_bias_of_absorbed_slopes():
     assert weighted.se["x"] == pytest.approx(twice.se["x"], rel=1e-5)
     frame = pytest.importorskip("dask.dataframe").from_pandas(data, npartitions=2)
     assert pg.fit(formula, frame, "poisson").se["x"] == pytest.approx(fit.se["x"], rel=1e-4)
+
+
+def test_an_infinite_absorbed_slope_has_no_margin():
+    """It is that of a unit whose only events are in its first row or its last."""
+    data = counts(300, 5, -1, 1000).assign(t=np.arange(1500) % 5)
+    margins = pg.fit("y ~ x + fe(id[t])", data, "poisson").margins().estimate
+    assert np.isnan(margins["t"]) and np.isfinite(margins["x"])
+    data = data[data.y.gt(0).groupby(data.id).transform("sum") > 1]
+    assert np.isfinite(pg.fit("y ~ x + fe(id[t])", data, "poisson").margins().estimate).all()
+
+
+def test_step_drops_an_idle_factor_of_many_levels():
+    """Its clustered Wald statistic is far too large."""
+    data = counts(50, 12, 1, 2).assign(g=np.random.default_rng(0).integers(40, size=600))
+    assert list(pg.fit("y ~ x + factor(g) + fe(id)", data, "negbin").step().coef.index) == ["x"]

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from panelglm._design import MAIN, Design, Floats, Ints
+from panelglm._design import MAIN, Design, Floats, Ints, Mask
 from panelglm._estimation.effects import Known
-from panelglm._families.base import Predictors
+from panelglm._families.base import STILL, Predictors
 from panelglm._formula.derivatives import Moving, derivative
 from panelglm._formula.frame import Frame
 from panelglm._formula.rates import DesignRates, MatrixRates
@@ -53,3 +53,14 @@ class AbsorbedSlopes:
         """How far effects that the fitted rows leave undecided move each row, for these changes."""
         null = null_effects(self.fitted)
         return (self._by_row(null) * changes).sum(axis=0) if null else 0 * changes[0]
+
+    def are_infinite(self, rates: Floats) -> Mask:
+        """The rows that move along a slope that separation takes to infinity."""
+        found, rows = np.zeros(rates.shape[1], bool), iter(rates)
+        for levels, matrix in zip(self.levels, self.design.slopes, strict=True):
+            # Any path of separation follows the intercept and slopes, and has one of each too.
+            path = self.fitted.group_effects[levels.name][:, 2 + len(matrix.columns) :]
+            for k, (column, rate) in enumerate(zip(matrix.columns, rows, strict=False)):
+                if path.size:
+                    found |= (np.abs(path[levels.codes, k]) * np.ptp(column) > STILL) & (rate != 0)
+        return found

@@ -166,6 +166,9 @@ class Scene:
             of_mean = sum(slope.values[0] for slope in self.outcome.slopes() if slope.of_main)
             chunk.moves(found, k)[1:, chunk.rows] += of_mean * chunk.shares * own_rates
             undecided = chunk.absorbed.departures(own_rates)
+            # Such a slope is harmless in rows that are at their limit anyway.
+            endless = chunk.absorbed.are_infinite(own_rates) & (np.abs(of_mean) > 1e-12)
+            chunk.flag(found.doubts[k], endless, Doubt.SEPARATED)
         if rates.undefined is not None:
             self.chunk.flag(found.doubts[k], rates.undefined, Doubt.NO_DERIVATIVE)
         if self.averager.scenarios.moves_absorbed(moving.label, not own.slopes):

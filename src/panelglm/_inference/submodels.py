@@ -247,7 +247,7 @@ def parallel_test(fitted: Fitted, test: str | None) -> pd.DataFrame:
 def step(fitted: Fitted, k: float) -> Fitted:
     if isinstance(k, bool) or not isinstance(k, Real) or not 0 <= k < math.inf:
         raise ModelError(f"k is the penalty a parameter, such as 2 or log(nobs); not {k!r}.")
-    if not (by_wald := falls_back_on_wald("Selection", fitted) or is_tilted(fitted)):
+    if not (by_wald := falls_back_on_wald("Selection", fitted)):
         allow_likelihood(fitted, "Selection by AIC", "drop1(), which is Wald")
     if not fitted.family.has_likelihood:
         raise ModelError(f"{fitted.family.name} has no likelihood, and so no AIC; use drop1().")
@@ -268,6 +268,8 @@ def step(fitted: Fitted, k: float) -> Fitted:
     def candidate(kept: frozenset[FixedTerm]) -> Fitted:
         with collecting_warnings():
             found = fit(kept, compared)
+        if is_tilted(fitted):
+            return found
         return replace(
             found, held=None, data=None, solution=None, known={"reference": found.reference}
         )
@@ -281,6 +283,9 @@ def step(fitted: Fitted, k: float) -> Fitted:
         if not (new.estimates.converged and old.estimates.converged):
             return -math.inf if new.estimates.converged else math.inf
         df = new.estimates.parameter_count - old.estimates.parameter_count
+        if df and not by_wald and is_tilted(fitted):
+            gain = likelihood_ratio(*((old, new) if df > 0 else (new, old)))
+            return math.inf if math.isnan(gain) else k * df - math.copysign(gain, df)
         if not (by_wald and df):
             after, before = new.estimates.loglik, old.estimates.loglik  # infinite in exact fits
             return k * df - 2 * (0.0 if after == before else after - before)
