@@ -25,6 +25,11 @@ def unit_of(design: Design) -> Grouping:
     return max(design.absorbed, key=lambda own: own.count)
 
 
+def other_factors(design: Design) -> list[Grouping]:
+    unit = unit_of(design)
+    return [own for own in design.absorbed if own is not unit]
+
+
 def counted_trials(rows: Rows) -> tuple[Floats | None, Floats | None]:
     """How many trials each row is, and their weight; None for ones."""
     if rows.weight_type != SAMPLING or rows.weights is None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from panelglm._design import Floats, Grouping
-from panelglm._effects.conditioned import unit_of
+from panelglm._effects.conditioned import other_factors, unit_of
 from panelglm._effects.movers import groups_of_unit
 from panelglm._effects.score_bias import taken_by_intercepts, telling_weights
 from panelglm._estimation.score_sums import count_informative
@@ -25,7 +25,7 @@ LEAST_LEFT = 0.01  # of a row's variance in its residual
 def _may_show(likelihood: Any) -> bool:
     rows = likelihood.rows
     unit, kept = unit_of(rows.design), likelihood.informative_rows()
-    others = sum(own.count for own in rows.design.absorbed if own is not unit)
+    others = sum(own.count for own in other_factors(rows.design))
     kept = np.ones(len(rows.y), bool) if kept is None else kept
     least = SUSPECT * rows.observations(kept) * rows.observations(kept & (rows.y > 0)) ** 0.5
     return bool(others * count_informative(likelihood, unit) > least)
@@ -35,7 +35,7 @@ def _of_crossing(likelihood: Any, residuals: Floats, curvature: Floats) -> Itera
     design = likelihood.rows.design
     unit, groups = unit_of(design), groups_of_unit(likelihood)
     whole = level_sums(unit, curvature)[unit.codes]
-    for levels in (own for own in design.absorbed if own is not unit):
+    for levels in other_factors(design):
         cells = levels.codes, levels.count, groups.order, groups.starts
         away = core.shares_elsewhere(curvature, *cells)
         away *= away > 1e-9

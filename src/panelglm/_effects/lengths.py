@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from panelglm._design import Design, Floats, Grouping
-from panelglm._effects.conditioned import counted_trials, unit_of
+from panelglm._effects.conditioned import counted_trials, other_factors, unit_of
 from panelglm._estimation.data import add_each
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
@@ -80,8 +80,7 @@ def estimated_effects(likelihood: Any, levels: Grouping) -> float:
 
 def identified_others(likelihood: Any) -> float:
     """The finite effects that the factors besides the unit add."""
-    design = likelihood.rows.design
-    others = (own for own in design.absorbed if own is not unit_of(design))
+    others = other_factors(likelihood.rows.design)
     return sum(
         count_informative(likelihood, own) * estimated_effects(likelihood, own) for own in others
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from panelglm._design import Floats
-from panelglm._effects.conditioned import RowMoments, unit_of
+from panelglm._effects.conditioned import RowMoments, other_factors, unit_of
 from panelglm._effects.groups import Groups, arrange
 from panelglm._effects.lengths import effects_a_level, identified_others
 from panelglm._effects.score_bias import fitted_weights, kept_of_bias, mean_weights
@@ -32,12 +32,12 @@ def bias_of_levels(likelihood: Any, at: RowMoments) -> tuple[Floats, float]:
     information, which so stands in for it.
     """
     rows, weights = likelihood.rows, fitted_weights(likelihood)
-    design, unit, groups = rows.design, unit_of(rows.design), groups_of_unit(likelihood)
+    design, groups = rows.design, groups_of_unit(likelihood)
     chances = np.maximum(weights, 1e-300)
     np.subtract(likelihood.y, np.divide(at.residuals, chances, chances), chances)
     curvature = np.abs(chances * (1 - chances) * weights)
     shares, linked, whole, thin = np.zeros(len(chances)), 0, 1e-150, 0.0
-    for levels in (own for own in design.absorbed if own is not unit):
+    for levels in other_factors(design):
         codes, effects = levels.codes, effects_a_level(design, levels)
         away = core.shares_elsewhere(curvature, codes, levels.count, groups.order, groups.starts)
         sums = level_sums(levels, telling := away * curvature)

@@ -13,7 +13,7 @@ import numpy as np
 from panelglm._design import Floats, Grouping, Ints, Mask
 from panelglm._effects.conditioned import Left, RowMoments, partial_trials, unit_of, within_scale
 from panelglm._effects.weighted_trials import WeightedTrials
-from panelglm._estimation.score_sums import cells_of
+from panelglm._estimation.score_sums import cells_of, paired_within
 from panelglm._families.base import MOST_LEVERAGE, level_sums
 from panelglm._families.binary import LOGISTIC
 from panelglm._kernels import OBSERVED, core
@@ -28,16 +28,6 @@ def can_pair(rows: Rows) -> ByFit:
     pairs = rows.reduce(np.bincount(unit.codes, rows.y < 1)[unit.codes] * (rows.y > 0))
     few = pairs <= np.maximum(MOST_PAIRS, MOST_A_ROW * rows.observations(None))
     return few & ~rows.reduce(partial_trials(rows), np.logical_or)
-
-
-def _paired(unit: Grouping, successes: Ints, failures: Ints) -> tuple[Ints, Ints]:
-    """Each of the first rows with each of the second that is in its unit."""
-    failures = failures[unit.codes[failures].argsort(kind="stable")]
-    counts, owners = np.bincount(unit.codes[failures], None, unit.count), unit.codes[successes]
-    partners = counts[owners]
-    shifts = (counts.cumsum() - counts)[owners] - (partners.cumsum() - partners)
-    places = shifts.repeat(partners) + np.arange(partners.sum())
-    return successes.repeat(partners), failures[places]
 
 
 class OtherFactor(NamedTuple):
@@ -63,7 +53,7 @@ class Pairs:
         self.rows = rows = trials.rows
         assert rows.weights is not None
         self.trials, self.unit, self.size = trials, trials.unit, len(rows.y)
-        self.won, self.lost = _paired(
+        self.won, self.lost = paired_within(
             self.unit, np.flatnonzero(kept & (rows.y > 0)), np.flatnonzero(kept & (rows.y < 1))
         )
         products = (rows.weights * rows.y)[self.won] * (rows.weights * (1 - rows.y))[self.lost]

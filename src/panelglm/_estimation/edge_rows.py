@@ -13,6 +13,7 @@ from panelglm._estimation.basis import triangle_of
 from panelglm._estimation.bounds import APART, MOST_DIRECTIONS, MOST_MOVES, Bounds, nearest_sum
 from panelglm._estimation.likelihood import Likelihood
 from panelglm._estimation.model import Model
+from panelglm._estimation.score_sums import paired_within
 from panelglm._estimation.solve import Solution
 from panelglm._families.base import STILL
 from panelglm._kernels import CONVERGED, EXPECTED, core
@@ -68,13 +69,10 @@ def _pairs(sides: Floats, live: Mask, groups: Grouping, most: int) -> tuple[Ints
     inner[codes[live & (sides == 0)]] = np.flatnonzero(live & (sides == 0))
     pinned = inner[codes] >= 0
     rising, falling = (np.flatnonzero(live & ~pinned & (sides == own)) for own in (1, -1))
-    falling = falling[codes[falling].argsort(kind="stable")]
-    counts = np.bincount(codes[falling], minlength=groups.count)[codes[rising]]
-    if counts.sum() > most:
+    if np.bincount(codes[falling], minlength=groups.count)[codes[rising]].sum() > most:
         return None
-    firsts = codes[falling].searchsorted(codes[rising]) - (counts.cumsum() - counts)
-    rows, others = np.flatnonzero(live & pinned), firsts.repeat(counts) + np.arange(counts.sum())
-    return np.r_[rows, rising.repeat(counts)], np.r_[inner[codes[rows]], falling[others]]
+    rows, (rising, falling) = np.flatnonzero(live & pinned), paired_within(groups, rising, falling)
+    return np.r_[rows, rising], np.r_[inner[codes[rows]], falling]
 
 
 def _table(likelihood: Likelihood, params: Floats) -> Floats | None:

@@ -237,6 +237,16 @@ def cells_of(a: Grouping, b: Grouping) -> Grouping:
     return Grouping("", codes, len(cells), labels)
 
 
+def paired_within(groups: Grouping, firsts: Ints, seconds: Ints) -> tuple[Ints, Ints]:
+    """Each of the first rows with each of the second that is in its group."""
+    seconds = seconds[groups.codes[seconds].argsort(kind="stable")]
+    counts, owners = np.bincount(groups.codes[seconds], None, groups.count), groups.codes[firsts]
+    partners = counts[owners]
+    shifts = (counts.cumsum() - counts)[owners] - (partners.cumsum() - partners)
+    places = shifts.repeat(partners) + np.arange(partners.sum())
+    return firsts.repeat(partners), seconds[places]
+
+
 def combinations_of(ways: Sequence[Any]) -> list[tuple[Any, ...]]:
     """Each alone, then the pairs, and so on."""
     return [own for size in range(1, len(ways) + 1) for own in combinations(ways, size)]

@@ -20,10 +20,10 @@ from panelglm._effects.by_totals import (
     other_effects,
     trials_in,
 )
-from panelglm._effects.conditioned import unit_of
-from panelglm._effects.groups import arrange
+from panelglm._effects.conditioned import other_factors, unit_of
 from panelglm._effects.intercepts import is_perfect
 from panelglm._effects.lengths import Lengths, identified_others
+from panelglm._effects.movers import groups_of_unit
 from panelglm._families.base import level_sums
 from panelglm._kernels import core
 from panelglm._results.fitted import Fitted
@@ -118,8 +118,9 @@ class ShortPanel(ByTotals):
         if not share:
             return
         # A level takes it from its movers, so they make up for it, and most where they are few.
-        groups, trials, parts = arrange(self.unit), np.array(self.trials), np.zeros(len(self.fixed))
-        for levels in (own for own in self.model.design.absorbed if own is not self.unit):
+        groups, trials = groups_of_unit(likelihood), np.array(self.trials)
+        parts = np.zeros(len(trials))
+        for levels in other_factors(self.model.design):
             codes = levels.codes
             away = core.shares_elsewhere(trials, codes, levels.count, groups.order, groups.starts)
             parts += away / level_sums(levels, away * trials).clip(FEW)[codes]
